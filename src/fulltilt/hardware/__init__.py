@@ -1,0 +1,1 @@
+"""What this machine offers. Nothing here imports torch."""
