@@ -1,0 +1,1 @@
+"""Files to samples. Nothing here knows of models or training."""

@@ -1,0 +1,27 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fulltilt.data.holdout import hold_out
+from fulltilt.data.samples import Samples
+
+
+def numbered(class_sizes):
+    labels = np.repeat(np.arange(len(class_sizes)), class_sizes)
+    return Samples(np.arange(len(labels)), labels, "numbers")
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=6), st.integers(0, 200), st.integers(0, 9))
+def test_every_sample_lands_on_one_side_and_no_class_is_lost(class_sizes, count, seed):
+    samples = numbered(class_sizes)
+    rest, held = hold_out(samples, count, seed)
+    assert sorted([*rest.inputs, *held.inputs]) == samples.inputs.tolist()
+    assert len(held) == min(count, len(samples) - len(class_sizes))
+    assert set(rest.labels) == set(samples.labels)
+
+
+def test_classes_keep_their_shares_and_the_seed_picks_the_samples():
+    samples = numbered([700, 200, 100])
+    first, again, other = (hold_out(samples, 100, seed)[1] for seed in (0, 0, 1))
+    assert np.bincount(first.labels).tolist() == [70, 20, 10]
+    assert first.inputs.tolist() == again.inputs.tolist() != other.inputs.tolist()

@@ -1,0 +1,80 @@
+import gzip
+
+import numpy as np
+import pytest
+
+from fulltilt.data.reading import read_inputs, read_splits, read_test_samples
+from fulltilt.errors import InputError
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "{split}-{role}-idx{rank}-ubyte",
+        "{split}-{role}.idx{rank}-ubyte",
+        "{split}-{role}-idx{rank}-ubyte (1).gz",
+        "emnist-digits-{split}-{role}-idx{rank}-ubyte.gz",
+        "MNIST/raw/{split}-{role}-idx{rank}-ubyte",
+        "{split}-{role}-idx{rank}-ubyte/{split}-{role}-idx{rank}-ubyte",
+        "{split}/{role}.idx",
+        "{split}{role}.bin",
+        "{split}.idx{rank}",
+    ],
+)
+@pytest.mark.parametrize("case", [str, str.upper])
+def test_files_are_found_under_the_names_people_give_them(tmp_path, write_idx, pattern, case):
+    for split, count in [("train", 5), ("val", 4), ("test", 3)]:
+        for role, shape in [("images", (count, 2, 2)), ("labels", (count,))]:
+            name = case(pattern.format(split=split, role=role, rank=len(shape)))
+            write_idx(tmp_path / name, np.zeros(shape, np.uint8))
+    splits = read_splits(tmp_path)
+    assert (len(splits.train), len(splits.val), len(splits.test)) == (5, 4, 3)
+
+
+def test_litter_and_unpacked_copies_change_nothing(stripes):
+    before = read_splits(stripes)
+    images = stripes / "train-images-idx3-ubyte.gz"
+    images.with_suffix("").write_bytes(gzip.decompress(images.read_bytes()))
+    for name in [".DS_Store", "._train-images-idx3-ubyte", "train-images-idx3-ubyte.md5", "labels.txt"]:
+        (stripes / name).write_text("litter")
+    np.testing.assert_array_equal(read_splits(stripes).train.inputs, before.train.inputs)
+
+
+def test_two_data_sets_in_one_folder_are_refused(stripes, write_split):
+    write_split(stripes, "other-train", 200, seed=1)
+    with pytest.raises(InputError, match="both look like the train images, but they differ"):
+        read_splits(stripes)
+
+
+def test_unequal_counts_name_both_files(stripes, write_idx):
+    write_idx(stripes / "t10k-labels-idx1-ubyte.gz", np.zeros(30, np.uint8))
+    with pytest.raises(InputError, match=r"t10k-images.* 31 images .*t10k-labels.* 30 labels"):
+        read_splits(stripes)
+
+
+def test_a_missing_label_file_stops_training_but_not_prediction(stripes):
+    (stripes / "t10k-labels-idx1-ubyte.gz").unlink()
+    with pytest.raises(InputError, match="no test labels"):
+        read_splits(stripes)
+    names, inputs = read_inputs(stripes)
+    assert len(names) == len(inputs) == 31
+
+
+def test_scoring_another_split_than_test_is_announced(tmp_path, write_split, caplog):
+    write_split(tmp_path, "train", 9)
+    assert len(read_test_samples(tmp_path)) == 9
+    assert "no test split" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "cause"), [("absent", "no such folder"), (".", "no IDX files"), ("a", "is a file")])
+def test_a_path_without_data_is_refused(tmp_path, name, cause):
+    (tmp_path / "a").touch()
+    with pytest.raises(InputError, match=cause):
+        read_splits(tmp_path / name)
+
+
+def test_real_mnist_has_its_published_labels(mnist):
+    splits = read_splits(mnist)
+    assert splits.train.inputs.shape == (60000, 1, 28, 28)
+    assert splits.train.labels[:5].tolist() == [5, 0, 4, 1, 9]
+    assert np.bincount(splits.test.labels).tolist() == [980, 1135, 1032, 1010, 982, 892, 958, 1028, 974, 1009]
