@@ -1,0 +1,81 @@
+"""Progress on stderr: a bar on a terminal, plain lines anywhere else."""
+
+import time
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
+from fulltilt.training.history import Epoch, History
+from fulltilt.training.plan import Plan
+
+_BAR_SECONDS = 0.25
+_LINE_SECONDS = 5.0
+_MAX_EPOCH_LINES = 20
+_STEPS_IN_LOSS = 50
+
+
+class ProgressReport:
+    """Draws from the training thread: a refresh thread would take a core from the kernels."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar = Progress(
+            BarColumn(bar_width=None),
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
+            console=self._console,
+            auto_refresh=False,
+            redirect_stdout=False,
+            transient=True,
+            expand=True,
+        )
+        self._task = self._bar.add_task("preparing the model", total=plan.steps)
+        self._has_bar = self._console.is_interactive
+        self._shown_at = time.perf_counter()
+        self._first_step_at, self._first_samples = 0.0, 0
+
+    def __enter__(self) -> Self:
+        if self._plan.merges_last_sample:
+            self._console.print("One sample is left over in each epoch, and joins the last batch.")
+        if self._has_bar:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._has_bar:
+            self._bar.stop()
+
+    def after_step(self, history: History, epoch: Epoch | None) -> None:
+        step, now = len(history.losses), time.perf_counter()
+        if step == 1:  # it includes graph capture, so speed is measured from its end
+            self._first_step_at, self._first_samples = now, history.samples
+        elif step == self._plan.steps or now - self._shown_at >= (_BAR_SECONDS if self._has_bar else _LINE_SECONDS):
+            status = self._status(history, now - self._first_step_at)
+            self._shown_at = now
+            if self._has_bar:
+                self._bar.update(self._task, completed=step, description=status, refresh=True)
+            else:
+                self._console.print(status)
+        if epoch is not None:
+            self._print_epoch(epoch)
+
+    def _status(self, history: History, seconds: float) -> str:
+        step, steps = len(history.losses), self._plan.steps
+        recent = history.losses[-_STEPS_IN_LOSS:]
+        speed = (history.samples - self._first_samples) / seconds
+        left = timedelta(seconds=round(seconds / (step - 1) * (steps - step)))
+        return f"step {step:,}/{steps:,}  loss {sum(recent) / len(recent):.4g}  {speed:,.0f} samples/s  {left} left"
+
+    def _print_epoch(self, epoch: Epoch) -> None:
+        epochs = self._plan.epoch_of(self._plan.steps)
+        if epoch.epoch != epochs and epoch.epoch % -(-epochs // _MAX_EPOCH_LINES):
+            return
+        line = f"epoch {epoch.epoch}/{epochs}  loss {epoch.train_loss:.4g}"
+        if epoch.val_loss is not None:
+            line += f"  validation loss {epoch.val_loss:.4g}"
+        if epoch.val_accuracy is not None:
+            line += f"  accuracy {epoch.val_accuracy:.2%}"
+        self._console.print(line)

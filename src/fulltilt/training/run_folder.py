@@ -1,0 +1,126 @@
+"""The folder that a run is stored in. docs/runs.md describes the format."""
+
+import json
+import os
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+from torch import Tensor, nn
+
+from fulltilt import __version__
+from fulltilt.errors import InputError, describe
+
+FORMAT_VERSION = 1
+
+_SETTINGS = "run.json"
+_WEIGHTS = "weights.safetensors"
+
+
+class RunFolder:
+    """A run's settings and weights. Each is replaced in one move, so a crash never leaves half a file."""
+
+    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+        self.path = path
+        self.settings = settings
+
+    @classmethod
+    def create(cls, path: Path) -> Self:
+        """Claim a new or empty folder."""
+        require_unused(path)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            (path / _SETTINGS).touch(exist_ok=False)  # of two runs started at once, only one gets it
+        except OSError as error:
+            raise _cannot_create(path, error) from None
+        run = cls(path, {})
+        run.update(format_version=FORMAT_VERSION, fulltilt_version=__version__)
+        return run
+
+    @classmethod
+    def create_numbered(cls, parent: Path, stem: str) -> Self:
+        """Claim the first of parent/stem-1, parent/stem-2 and so on that does not exist."""
+        numbers = count(1)
+        while True:
+            path = parent / f"{stem}-{next(numbers)}"
+            try:
+                path.mkdir(parents=True)
+            except OSError as error:
+                if not os.path.lexists(path):
+                    raise _cannot_create(path, error) from None
+            else:
+                return cls.create(path)
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        file = path / _SETTINGS
+        if not file.is_file():
+            raise InputError(f"{path} is not a run: it has no {_SETTINGS}. Give a folder that `fulltilt train` made.")
+        try:
+            settings = json.loads(file.read_bytes())
+            is_newer = settings["format_version"] > FORMAT_VERSION
+        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+            raise damaged(file, error) from None
+        if is_newer:
+            raise InputError(
+                f"{file} is in run format {settings['format_version']}, from a newer fulltilt; "
+                f"version {__version__} reads format {FORMAT_VERSION}. Upgrade fulltilt."
+            )
+        return cls(path, settings)
+
+    @property
+    def settings_file(self) -> Path:
+        return self.path / _SETTINGS
+
+    def update(self, **sections: object) -> None:
+        self.settings.update(sections)
+        self.write(_SETTINGS, (json.dumps(self.settings, indent=2) + "\n").encode())
+
+    def save_weights(self, model: nn.Module) -> None:
+        # Copies, because safetensors refuses tied weights and strided tensors.
+        tensors = {
+            name: tensor.to("cpu", copy=True).contiguous()
+            for name, tensor in model.state_dict().items()
+            if isinstance(tensor, Tensor)
+        }
+        self.write(_WEIGHTS, safetensors.torch.save(tensors))
+
+    def load_weights(self, model: nn.Module) -> None:
+        file = self.path / _WEIGHTS
+        if not file.is_file():
+            raise InputError(f"{file} is missing. Wait for the run to end or, if it was killed, train again.")
+        try:
+            model.load_state_dict(safetensors.torch.load(file.read_bytes()))
+        except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+            raise damaged(file, error) from None
+
+    def write(self, name: str, content: bytes) -> None:
+        partial = self.path / f".{name}.partial"
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path / name)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path / name)) from error
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def require_unused(path: Path) -> None:
+    try:
+        is_used = path.exists() and (not path.is_dir() or any(path.iterdir()))
+    except OSError as error:
+        raise _cannot_create(path, error) from None
+    if is_used:
+        raise InputError(f"{path} already exists, and a run never overwrites. Choose another folder, or delete it.")
+
+
+def damaged(file: Path, cause: Exception) -> InputError:
+    return InputError(f"{file} is damaged ({describe(cause)}). Copy the run again, or train it again.")
+
+
+def _cannot_create(path: Path, error: OSError) -> InputError:
+    return InputError(f"The run folder {path} cannot be made: {error.strerror}. Choose another folder.")
