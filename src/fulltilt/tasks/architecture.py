@@ -1,0 +1,71 @@
+"""Which network a run uses: how it is named on the command line, built, stored and found again."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from fulltilt.errors import InputError
+from fulltilt.tasks.networks import NETWORKS
+from fulltilt.tasks.task import Task
+from fulltilt.tasks.trust import trust, trusted_origin
+from fulltilt.tasks.user_model import UserModel
+from fulltilt.training.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+Architecture = str | UserModel  # a string names a built-in network
+
+_MODEL_FILE = "model.py"
+
+
+def parse_architecture(option: str) -> Architecture:
+    if option in NETWORKS:
+        return option
+    file, _, function = option.rpartition(":")
+    if not (file.lower().endswith(".py") and function.isidentifier()):
+        raise InputError(f"There is no model {option!r}. Choose {', '.join(NETWORKS)}, or FILE.py:FUNCTION.")
+    return UserModel.read(Path(file).expanduser(), function)
+
+
+def build_model(architecture: Architecture, task: Task) -> nn.Module:
+    if isinstance(architecture, str):
+        return NETWORKS[architecture](task.input_shape, len(task.labels))
+    return architecture.build(task.input_shape, len(task.labels))
+
+
+def store_architecture(architecture: Architecture, run: RunFolder) -> None:
+    if isinstance(architecture, str):
+        run.update(model={"network": architecture})
+    else:
+        run.write(_MODEL_FILE, architecture.source)
+        run.update(model={"function": architecture.function})
+        trust(architecture)
+
+
+def stored_architecture(run: RunFolder) -> Architecture:
+    """Runs no code. Raises TypeError or LookupError where the settings are not what store_architecture wrote."""
+    stored = run.settings["model"]
+    if "function" in stored:
+        return UserModel.read(run.path / _MODEL_FILE, str(stored["function"]))
+    if stored["network"] not in NETWORKS:
+        raise InputError(f"{run.path} uses {stored['network']!r}, a network unknown to this version. Upgrade fulltilt.")
+    return str(stored["network"])
+
+
+def rebuild_model(architecture: Architecture, task: Task, *, trust_code: bool) -> nn.Module:
+    """Build a stored run's network, running its code only if that is trusted."""
+    if isinstance(architecture, str):
+        return build_model(architecture, task)
+    origin = trusted_origin(architecture)
+    if origin is None and not trust_code:
+        raise InputError(
+            f"Loading this run would run {architecture.file}, Python code that you have not trained with here. "
+            "Read it and, if you trust it, pass --trust-code (in Python, trust_code=True)."
+        )
+    if origin is not None:
+        logger.info("Building the network with %s, a copy of %s.", architecture.file, origin)
+        # Run as if from where it was trained, so that it imports the modules there and none from the run folder.
+        architecture = replace(architecture, file=origin)
+    return build_model(architecture, task)

@@ -1,0 +1,50 @@
+"""`fulltilt.load`."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from fulltilt.engine.capture import CapturedModel
+from fulltilt.errors import InputError
+from fulltilt.tasks.architecture import rebuild_model, stored_architecture
+from fulltilt.tasks.classifier import Classifier
+from fulltilt.tasks.predictor import Predictor, StrPath
+from fulltilt.tasks.task import Task
+from fulltilt.training.run_folder import RunFolder, damaged
+from fulltilt.training.runtime import seeded
+
+logger = logging.getLogger(__name__)
+
+_BATCH_SIZE = 100
+
+
+def load(run: StrPath, *, trust_code: bool = False) -> Predictor:
+    """The classifier that `fulltilt train` stored in the folder `run`, on the CPU.
+
+    A run of a built-in network is only data. A run made with `--model FILE.py:FUNCTION` holds a copy of that file,
+    which loading must run: it does so if you have trained with the same file on this machine, or if `trust_code`.
+    """
+    return Predictor(load_classifier(Path(run), trust_code=trust_code))
+
+
+def load_classifier(run: Path, *, trust_code: bool) -> Classifier:
+    folder = RunFolder.open(run)
+    if "task" not in folder.settings:
+        raise InputError(
+            f"{run} was made by fit(), so it has weights but no network or label names. Build the model, then call "
+            "model.load_state_dict(safetensors.torch.load_file(...)) on its weights.safetensors."
+        )
+    try:
+        task = Task.from_json(folder.settings["task"])
+        architecture = stored_architecture(folder)
+    except InputError:
+        raise
+    except (ValueError, TypeError, LookupError, OverflowError) as error:
+        raise damaged(folder.settings_file, error) from None
+    with seeded(0, torch.device("cpu")):  # initialising the layers must not move the caller's generators
+        model = rebuild_model(architecture, task, trust_code=trust_code)
+    folder.load_weights(model)
+    if (status := folder.settings.get("status")) != "finished":
+        logger.warning("%s did not finish training (its status is %r), so it may predict poorly.", run, status)
+    return Classifier(model, task, CapturedModel(model), _BATCH_SIZE)
