@@ -1,0 +1,6 @@
+"""`python -m fulltilt`."""
+
+from fulltilt.cli.app import main
+
+if __name__ == "__main__":
+    main()

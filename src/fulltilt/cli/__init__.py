@@ -1,0 +1,1 @@
+"""Flags and printing, a file per command. Torch is imported only once a command runs."""

@@ -1,0 +1,61 @@
+"""The `fulltilt` command: its subcommands, notices and exit status."""
+
+import io
+import logging
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from fulltilt import __version__
+from fulltilt.cli.evaluate import evaluate
+from fulltilt.cli.predict import predict
+from fulltilt.cli.train import train
+from fulltilt.errors import FulltiltError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(train)
+app.command()(predict)
+app.command()(evaluate)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fulltilt {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Train neural networks at the full speed of the hardware at hand."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file name need not fit the terminal's encoding
+    logger, notices = logging.getLogger("fulltilt"), logging.StreamHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(notices)
+    try:
+        app(arguments, prog_name="fulltilt")
+    except FulltiltError as error:
+        _fail(str(error), error.exit_status)
+    except OSError as error:  # such as a full disk
+        _fail(str(error), 1)
+    finally:
+        logger.removeHandler(notices)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(status)
