@@ -1,0 +1,39 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def examples_in(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL))
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/training.md"])
+def test_the_examples_train(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "example"}
+    exec(examples_in(page), names)
+    first, *_, last = names["history"].epochs
+    assert last.train_loss < first.train_loss
+
+
+def test_the_example_model_file_trains(cli, stripes):
+    Path("net.py").write_text(examples_in("docs/cli.md"))
+    assert "100.00% of 31" in cli("train", stripes, "--model", "net.py:build", "--steps", 30, "--lr", 0.01).out
+
+
+def test_links_lead_to_pages_and_headings_that_exist():
+    broken = []
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert broken == []
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
