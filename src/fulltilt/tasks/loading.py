@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from fulltilt.engine.capture import CapturedModel
+from fulltilt.engine.accelerate import CapturedModel
 from fulltilt.errors import InputError
 from fulltilt.tasks.architecture import rebuild_model, stored_architecture
 from fulltilt.tasks.classifier import Classifier

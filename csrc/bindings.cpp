@@ -1,0 +1,136 @@
+// The module fulltilt._native. Tensors arrive as addresses, which fulltilt.engine has checked; 0 stands for none.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+
+#include "runtime/arena.h"
+#include "runtime/instruction_sets.h"
+#include "runtime/threads.h"
+
+namespace nb = nanobind;
+
+namespace fulltilt {
+namespace {
+
+using Address = std::uintptr_t;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <class Argument>
+using FromPython = std::conditional_t<std::is_pointer_v<Argument>, Address, Argument>;
+
+template <class Argument>
+Argument from_python(FromPython<Argument> value) {
+  if constexpr (std::is_pointer_v<Argument>) {
+    return reinterpret_cast<Argument>(value);
+  } else {
+    return value;
+  }
+}
+
+// A method that calls one entry of the table, with an address for each pointer.
+template <class... Arguments>
+auto method(void (*Kernels::*entry)(Arguments...)) {
+  return [entry](const Kernels& kernels, FromPython<Arguments>... values) {
+    (kernels.*entry)(from_python<Arguments>(values)...);
+  };
+}
+
+// A struct whose fields are all pointers or sizes arrives as a tuple of integers.
+template <class Struct>
+using Fields = std::array<Address, sizeof(Struct) / sizeof(Address)>;
+
+template <class Settings>
+auto update_method(void (*Kernels::*entry)(const Settings&, std::span<const Parameter>)) {
+  return [entry](const Kernels& kernels, const Settings& settings, const std::vector<Fields<Parameter>>& rows) {
+    std::vector<Parameter> parameters;
+    for (const auto& row : rows) parameters.push_back(std::bit_cast<Parameter>(row));
+    (kernels.*entry)(settings, parameters);
+  };
+}
+
+nb::ndarray<nb::pytorch, float> empty(const std::vector<std::size_t>& shape, const std::vector<Index>& strides) {
+  Index size = 1;
+  for (const std::size_t length : shape) size *= length;
+  float* data = allocate_floats(size).release();
+  return {data, shape.size(), shape.data(), nb::capsule(data, arena_free), strides.data()};
+}
+
+void bind_descriptions(nb::module_& m) {
+  nb::enum_<Algorithm>(m, "Algorithm")
+      .value("direct", Algorithm::direct)
+      .value("depthwise", Algorithm::depthwise)
+      .value("winograd", Algorithm::winograd);
+  nb::enum_<Norm>(m, "Norm")
+      .value("none", Norm::none)
+      .value("batch", Norm::batch)
+      .value("running", Norm::running)
+      .value("group", Norm::group);
+  nb::enum_<Curve>(m, "Curve")
+      .value("clamp", Curve::clamp)
+      .value("leaky_relu", Curve::leaky_relu)
+      .value("elu", Curve::elu)
+      .value("tanh", Curve::tanh)
+      .value("sigmoid", Curve::sigmoid)
+      .value("silu", Curve::silu)
+      .value("gelu", Curve::gelu)
+      .value("gelu_tanh", Curve::gelu_tanh)
+      .value("hardswish", Curve::hardswish);
+  nb::enum_<Pool>(m, "Pool")
+      .value("none", Pool::none)
+      .value("max", Pool::max)
+      .value("average", Pool::average)
+      .value("average_without_padding", Pool::average_without_padding);
+
+  nb::class_<Axis>(m, "Axis").def(nb::init<Index, Index, Index, Index, Index, Index>());
+  nb::class_<Convolution>(m, "Convolution").def(nb::init<Index, Index, Index, Index, Axis, Axis, bool>());
+  nb::class_<Tile>(m, "Tile").def(nb::init<int, int>());
+  nb::class_<Method>(m, "Method").def(nb::init<Algorithm, Tile, Tile>());
+  nb::class_<Activation>(m, "Activation").def(nb::init<Curve, float, float>());
+  nb::class_<Tail>(m, "Tail").def(
+      nb::init<Index, Index, Norm, Index, double, double, Activation, Pool, Axis, Axis, bool>());
+  nb::class_<Adam>(m, "Adam").def(nb::init<double, double, double, double, double, bool, bool>());
+  nb::class_<Sgd>(m, "Sgd").def(nb::init<double, double, double, double, bool, bool>());
+}
+
+void bind_kernels(nb::module_& m) {
+  nb::class_<Kernels>(m, "Kernels")
+      .def_ro("name", &Kernels::name)
+      .def_ro("lanes", &Kernels::lanes)
+      .def("convolve", method(&Kernels::convolve), WithoutGil())
+      .def("input_gradient", method(&Kernels::input_gradient), WithoutGil())
+      .def("weight_gradient", method(&Kernels::weight_gradient), WithoutGil())
+      .def("sum_rows", method(&Kernels::sum_rows), WithoutGil())
+      .def("transpose", method(&Kernels::transpose), WithoutGil())
+      .def("dropout", method(&Kernels::dropout), WithoutGil())
+      .def("adam", update_method(&Kernels::adam), WithoutGil())
+      .def("sgd", update_method(&Kernels::sgd), WithoutGil())
+      .def(
+          "tail_forward",
+          [](const Kernels& kernels, const Tail& tail, Fields<TailTensors> tensors) {
+            kernels.tail_forward(tail, std::bit_cast<TailTensors>(tensors));
+          },
+          WithoutGil())
+      .def(
+          "tail_backward",
+          [](const Kernels& kernels, const Tail& tail, Fields<TailTensors> tensors, Fields<TailGradients> gradients) {
+            kernels.tail_backward(tail, std::bit_cast<TailTensors>(tensors), std::bit_cast<TailGradients>(gradients));
+          },
+          WithoutGil());
+  m.def("usable_kernels", usable_kernels, nb::rv_policy::reference);
+}
+
+}  // namespace
+}  // namespace fulltilt
+
+NB_MODULE(_native, m) {
+  using namespace fulltilt;
+  nb::set_leak_warnings(false);  // captured graphs keep descriptions alive until the process ends
+  bind_descriptions(m);
+  bind_kernels(m);
+  m.def("empty", empty);
+  m.def("arena_resident_bytes", arena_resident_bytes);
+  m.def("use_thread_pool", [](Fields<ThreadPool> functions) { use_thread_pool(std::bit_cast<ThreadPool>(functions)); });
+}

@@ -1,0 +1,138 @@
+// Activation functions and their slopes. NaN passes through as it does in PyTorch.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace fulltilt::FULLTILT_ISA {
+
+// A bound that is NaN has no effect.
+FULLTILT_INLINE Vec clamp(Vec x, float low, float high) {
+  x = x < low ? splat(low) : x;
+  return x > high ? splat(high) : x;
+}
+
+// exp(x) = power * (1 + fraction), kept apart so that exp(x) - 1 stays accurate near zero.
+struct Exponential {
+  Vec power, fraction;
+
+  FULLTILT_INLINE explicit Exponential(Vec x) {
+    constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves the biased exponent in the lowest bits
+    x = clamp(x, -88.f, 88.f);
+    const Vec rounded = x * 1.44269504f + kRounder, exponent = rounded - kRounder;
+    const Vec r = x - exponent * 0.693359375f + exponent * 2.12194440e-4f;  // ln 2 in two parts
+    power = as_floats((as_ints(rounded) & 0xff) << 23);
+    fraction =
+        r + r * r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040))))));
+  }
+  FULLTILT_INLINE Vec value() const { return power * fraction + power; }
+  FULLTILT_INLINE Vec minus_one() const { return power * fraction + (power - 1.f); }
+};
+
+FULLTILT_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + Exponential(-x).value()); }
+
+FULLTILT_INLINE Vec tanh(Vec x) {
+  const Vec grown = Exponential(2.f * clamp(x, -10.f, 10.f)).minus_one();
+  return grown / (grown + 2.f);
+}
+
+// The standard normal distribution, by formula 26.2.17 of Abramowitz and Stegun (error below 7.5e-8).
+struct Normal {
+  Vec density, cumulative;
+
+  FULLTILT_INLINE explicit Normal(Vec x) : density(0.39894228f * Exponential(-0.5f * x * x).value()) {
+    const Vec t = 1.f / (1.f + 0.2316419f * (x < 0 ? -x : x));
+    const Vec beyond =
+        density * t * (0.31938153f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
+    cumulative = x < 0 ? beyond : 1.f - beyond;
+  }
+};
+
+// GELU's tanh approximation is x * sigmoid(x * (kGeluLinear + kGeluCubic * x^2)).
+constexpr float kGeluLinear = 1.59576912f, kGeluCubic = kGeluLinear * 0.044715f;
+
+// Loops are compiled once for the clamps, which are nearly free, and once for all other curves.
+struct Clamp {
+  float low, high;
+
+  FULLTILT_INLINE Vec operator()(Vec x) const { return clamp(x, low, high); }
+  FULLTILT_INLINE Vec backward(Vec x, Vec upstream) const {
+    upstream = x <= low ? Vec{} : upstream;
+    return x >= high ? Vec{} : upstream;
+  }
+  FULLTILT_INLINE Vec backward_from_output(Vec y, Vec upstream) const { return backward(y, upstream); }
+};
+
+struct AnyCurve {
+  Curve curve;
+  float parameter;
+
+  FULLTILT_INLINE Vec operator()(Vec x) const {
+    switch (curve) {
+      case Curve::leaky_relu:
+        return x > 0 ? x : parameter * x;
+      case Curve::elu:
+        return x > 0 ? x : parameter * Exponential(x).minus_one();
+      case Curve::tanh:
+        return tanh(x);
+      case Curve::sigmoid:
+        return sigmoid(x);
+      case Curve::silu:
+        return x * sigmoid(x);
+      case Curve::gelu:
+        return x * Normal(x).cumulative;
+      case Curve::gelu_tanh:
+        return x * sigmoid(x * (kGeluLinear + kGeluCubic * x * x));
+      default:
+        return x * clamp(x + 3.f, 0, 6) * (1.f / 6);
+    }
+  }
+
+  FULLTILT_INLINE Vec backward(Vec x, Vec upstream) const {
+    switch (curve) {
+      case Curve::leaky_relu:
+        return x > 0 ? upstream : parameter * upstream;
+      case Curve::elu:
+        return x > 0 ? upstream : parameter * Exponential(x).value() * upstream;
+      case Curve::tanh:
+        return backward_from_output(tanh(x), upstream);
+      case Curve::sigmoid:
+        return backward_from_output(sigmoid(x), upstream);
+      case Curve::silu: {
+        const Vec gate = sigmoid(x);
+        return gate * (1.f + x * (1.f - gate)) * upstream;
+      }
+      case Curve::gelu: {
+        const Normal normal(x);
+        return (normal.cumulative + x * normal.density) * upstream;
+      }
+      case Curve::gelu_tanh: {
+        const Vec gate = sigmoid(x * (kGeluLinear + kGeluCubic * x * x));
+        return gate * (1.f + x * (1.f - gate) * (kGeluLinear + 3 * kGeluCubic * x * x)) * upstream;
+      }
+      default:
+        return x <= -3.f ? Vec{} : x >= 3.f ? upstream : (x * (1.f / 3) + 0.5f) * upstream;
+    }
+  }
+
+  // Only for the curves that rise throughout: leaky ReLU and ELU with a positive parameter, tanh and sigmoid.
+  FULLTILT_INLINE Vec backward_from_output(Vec y, Vec upstream) const {
+    switch (curve) {
+      case Curve::leaky_relu:
+        return y > 0 ? upstream : parameter * upstream;
+      case Curve::elu:
+        return y > 0 ? upstream : (y + parameter) * upstream;
+      case Curve::tanh:
+        return (1.f - y * y) * upstream;
+      default:
+        return y * (1.f - y) * upstream;
+    }
+  }
+};
+
+template <class Use>
+void with_curve(const Activation& activation, Use use) {
+  activation.curve == Curve::clamp ? use(Clamp{activation.first, activation.second})
+                                   : use(AnyCurve{activation.curve, activation.first});
+}
+
+}  // namespace fulltilt::FULLTILT_ISA

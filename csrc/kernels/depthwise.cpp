@@ -1,0 +1,189 @@
+// Convolution in which every channel has a filter of its own. A piece of the source is first copied into cache with
+// its padding, so the inner loops need no bounds checks, and run over channels with any filter size.
+#include "kernels/correlation.h"
+#include "runtime/scratch.h"
+#include "runtime/threads.h"
+
+namespace fulltilt::FULLTILT_ISA {
+namespace {
+
+constexpr int kPixels = 8;  // computed together, to share each weight
+constexpr Index kWidestBlock = 256, kPieceFloats = 16'384;
+
+Index reach(const Sweep& sweep, Index targets) {
+  return (targets - 1) * sweep.stride + std::max<Index>(sweep.taps - 1, 0) * sweep.dilation + 1;
+}
+
+// Cuts the images into pieces, and shares pieces and channel blocks among tasks.
+struct Pieces {
+  Index block, blocks;  // of channels
+  Index rows, columns;  // of the target pixels of one phase in a piece
+  Index down, across, count, parts;
+  Index window_floats = 0;
+
+  explicit Pieces(const Correlation& c)
+      : block(even_block(c.source.channels, kWidestBlock, kLanes)), blocks(ceil_div(c.source.channels, block)) {
+    const Sweep &y = c.phases[0].y, &x = c.phases[0].x;
+    const Index wanted = ceil_div(tasks_for_pass(c.pixels(c.phases[0]) * c.source.channels * c.filters.taps), blocks);
+    const Index pixels = std::max<Index>(
+        kPixels, std::min(kPieceFloats / (block * y.stride * x.stride), c.pixels(c.phases[0]) / wanted));
+    // Tall and wide enough that copying the overlap with the neighbours does not dominate.
+    columns = even_block(x.count, std::max(pixels / std::min(y.count, reach(y, 1)), 2 * reach(x, 1)));
+    rows = even_block(y.count, std::max(pixels / columns, reach(y, 1)));
+    down = ceil_div(y.count, rows);
+    across = ceil_div(x.count, columns);
+    count = c.batch * down * across;
+    parts = std::min(count, wanted);
+    for (const Phase& phase : c.phases) {
+      window_floats = std::max(window_floats, reach(phase.y, rows) * reach(phase.x, columns) * block);
+    }
+  }
+};
+
+// Up to kPixels target pixels, with the start of each one's window. Unused places repeat the last window.
+struct Bundle {
+  int size;
+  const float* windows[kPixels];
+  float* targets[kPixels];
+};
+
+void copy_window(const Images& source, Index sample, Index top, Index left, Index height, Index width, Range channels,
+                 Index block, float* window) {
+  const Range columns = steps_inside(left, 1, width, source.width);
+  for (Index y = top; y < top + height; ++y, window += width * block) {
+    if (y < 0 || y >= source.height || columns.size() == 0) {
+      zero_padded(window, width * block);
+      continue;
+    }
+    zero_padded(window, columns.begin * block);
+    const float* from = source.pixel(sample, y, left + columns.begin) + channels.begin;
+    if (block == source.channels) {
+      copy_padded(from, window + columns.begin * block, columns.size() * block);
+    } else {
+      for (Index x = 0; x < columns.size(); ++x) {
+        copy_padded(from + x * source.channels, window + (columns.begin + x) * block, channels.size());
+      }
+    }
+    zero_padded(window + columns.end * block, (width - columns.end) * block);
+  }
+}
+
+// Calls visit(bundle, first slot, each tap's offset within a window) for all pixels of one piece.
+template <class Visit>
+void for_each_bundle(const Correlation& c, const Pieces& pieces, Index piece, Range channels, float* window,
+                     std::span<Index> offsets, Visit visit) {
+  const Position place(piece, pieces.down, pieces.across);
+  for (const Phase& phase : c.phases) {
+    const Sweep y = phase.y, x = phase.x;
+    const Range ys = Range{0, y.count}.block(place.y * pieces.rows, pieces.rows);
+    const Range xs = Range{0, x.count}.block(place.x * pieces.columns, pieces.columns);
+    if (ys.size() == 0 || xs.size() == 0) continue;
+    const Index width = reach(x, xs.size());
+    copy_window(c.source, place.sample, y.source(ys.begin), x.source(xs.begin), reach(y, ys.size()), width, channels,
+                pieces.block, window);
+    for (Index i = 0; i < y.taps; ++i) {
+      for (Index j = 0; j < x.taps; ++j) {
+        offsets[i * x.taps + j] = (i * y.dilation * width + j * x.dilation) * pieces.block;
+      }
+    }
+    const Index window_step = x.stride * pieces.block, target_step = x.step * c.target.channels;
+    Bundle bundle;
+    bundle.size = 0;
+    for (Index row = 0; row < ys.size(); ++row) {
+      const float* from = window + row * y.stride * width * pieces.block;
+      float* to = c.target.pixel(place.sample, y.target(ys.begin + row), x.target(xs.begin)) + channels.begin;
+      for (Index column = 0; column < xs.size(); ++column) {
+        bundle.windows[bundle.size] = from + column * window_step;
+        bundle.targets[bundle.size++] = to + column * target_step;
+        if (bundle.size < kPixels && (row + 1 < ys.size() || column + 1 < xs.size())) continue;
+        std::fill(bundle.windows + bundle.size, bundle.windows + kPixels, bundle.windows[bundle.size - 1]);
+        visit(bundle, phase.first_slot, offsets.first(phase.taps()));
+        bundle.size = 0;
+      }
+    }
+  }
+}
+
+// The weights seen as one source channel that feeds all target channels.
+Filters by_channel(const Filters& filters) { return {filters.data, filters.taps, filters.taps, filters.taps, 1, 0}; }
+
+}  // namespace
+
+void depthwise_target(const Correlation& c) {
+  const Pieces pieces(c);
+  const Index block = pieces.block;
+  run_tasks(pieces.blocks * pieces.parts, [&](Index task) {
+    const Range channels = Range{0, c.source.channels}.block(task % pieces.blocks * block, block);
+    const Range share = Range{0, pieces.count}.part(task / pieces.blocks, pieces.parts);
+    const auto [packed, window] = scratch(c.filters.taps * block, pieces.window_floats);
+    const float *filters = packed, *bias = c.bias ? c.bias + channels.begin : nullptr;
+    pack_filters(by_channel(c.filters), {0, 1}, channels, c.slots, packed, block, 0);
+    std::vector<Index> offsets(c.filters.taps);
+    const auto convolve = [=](const Bundle& bundle, Index first_slot, std::span<const Index> taps) {
+      for_each_vector(channels.size(), [&](Index channel, int lanes) {
+        Vec sums[kPixels];
+        FULLTILT_UNROLL
+        for (Vec& sum : sums) sum = bias ? load(bias + channel, lanes) : Vec{};
+        const float* weights = filters + first_slot * block + channel;
+        for (const Index offset : taps) {
+          const Vec weight = load(weights);
+          FULLTILT_UNROLL
+          for (int p = 0; p < kPixels; ++p) sums[p] = fma(load(bundle.windows[p] + channel + offset), weight, sums[p]);
+          weights += block;
+        }
+        FULLTILT_UNROLL
+        for (int p = 0; p < kPixels; ++p) {
+          if (p < bundle.size) store(bundle.targets[p] + channel, sums[p], lanes);
+        }
+      });
+    };
+    for (Index piece = share.begin; piece < share.end; ++piece) {
+      for_each_bundle(c, pieces, piece, channels, window, offsets, convolve);
+    }
+  });
+}
+
+void depthwise_filters(const Correlation& c) {
+  const Pieces pieces(c);
+  const Index block = pieces.block, size = c.filters.taps * block;
+  const auto compute = [&](Index task, std::span<const Filters> parts) {
+    const Range channels = Range{0, c.source.channels}.block(task % pieces.blocks * block, block);
+    const Index part = task / pieces.blocks;
+    const Range share = Range{0, pieces.count}.part(part, pieces.parts);
+    const auto [totals, piece_sums, window] = scratch(size, size, pieces.window_floats);
+    float* const sums = piece_sums;
+    std::vector<Index> offsets(c.filters.taps);
+    const auto accumulate = [=](const Bundle& bundle, Index, std::span<const Index> taps) {
+      for_each_vector(channels.size(), [&](Index channel, int lanes) {
+        Vec upstream[kPixels];
+        FULLTILT_UNROLL
+        for (int p = 0; p < kPixels; ++p) {
+          upstream[p] = p < bundle.size ? load(bundle.targets[p] + channel, lanes) : Vec{};
+        }
+        float* sum = sums + channel;
+        for (const Index offset : taps) {
+          Vec halves[2] = {};
+          FULLTILT_UNROLL
+          for (int p = 0; p < kPixels; ++p) {
+            halves[p % 2] = fma(load(bundle.windows[p] + channel + offset), upstream[p], halves[p % 2]);
+          }
+          store(sum, load(sum) + (halves[0] + halves[1]));
+          sum += block;
+        }
+      });
+    };
+    zero_padded(totals, size);
+    // Summing in two levels keeps the rounding error small.
+    for (Index first = share.begin; first < share.end; first += 16) {
+      zero_padded(sums, size);
+      for (Index piece = first; piece < share.block(first, 16).end; ++piece) {
+        for_each_bundle(c, pieces, piece, channels, window, offsets, accumulate);
+      }
+      for (Index at = 0; at < size; at += kLanes) store(totals + at, load(totals + at) + load(sums + at));
+    }
+    unpack_filter(by_channel(parts[part]), channels, 0, totals, block, false);
+  };
+  sum_filter_parts(c.filters, c.weights(), pieces.parts, pieces.blocks * pieces.parts, compute);
+}
+
+}  // namespace fulltilt::FULLTILT_ISA

@@ -1,0 +1,197 @@
+// Convolution as a matrix product. The windows of a few dozen pixels at a time are copied into rows ("patches") that
+// stay in cache; a 1x1 convolution or a linear layer is multiplied where it lies.
+#include "kernels/correlation.h"
+#include "kernels/matmul.h"
+#include "runtime/grid.h"
+#include "runtime/scratch.h"
+#include "runtime/threads.h"
+
+namespace fulltilt::FULLTILT_ISA {
+namespace {
+
+constexpr Index kPatchFloats = 36'000;  // of the patches in flight
+constexpr Index kLongestPatch = 1024;
+// In cycles per float: a multiply-add, a copy from memory, and a transposing copy.
+constexpr double kMultiplyCost = 0.5 / kLanes, kCopyCost = 0.25, kPackCost = 0.5;
+
+// Writes a row of (tap, channel) for each of `pixels`, in order, as each may spill zeros into the next.
+void gather_patches(const Images& images, const Phase& phase, Range pixels, Range channels, float* patches,
+                    Index stride) {
+  const Images source = images;
+  const Sweep y = phase.y, x = phase.x;
+  const Index width = channels.size(), line = x.taps * width;
+  const bool taps_adjoin = width == source.channels && x.dilation == 1;
+  const Index row_step = y.dilation * source.width * source.channels, tap_step = x.dilation * source.channels;
+  Position at(pixels.begin, y.count, x.count);
+  for (Index left = pixels.size(); left > 0; --left, at.advance(), patches += stride) {
+    const Range rows = steps_inside(y.source(at.y), y.dilation, y.taps, source.height);
+    const Range taps = steps_inside(x.source(at.x), x.dilation, x.taps, source.width);
+    if (taps.size() == 0 || rows.size() == 0) {
+      zero_padded(patches, y.taps * line);
+      continue;
+    }
+    const float* from =
+        source.pixel(at.sample, y.source(at.y) + rows.begin * y.dilation, x.source(at.x) + taps.begin * x.dilation) +
+        channels.begin;
+    float* to = patches + rows.begin * line;
+    zero_padded(patches, rows.begin * line);
+    if (taps_adjoin && taps.size() == x.taps) {
+      for (Index row = 0; row < rows.size(); ++row, to += line) copy_padded(from + row * row_step, to, line);
+    } else {
+      const Index runs = taps_adjoin ? 1 : taps.size(), run = taps_adjoin ? taps.size() * width : width;
+      for (Index row = 0; row < rows.size(); ++row, to += line) {
+        zero_padded(to, taps.begin * width);
+        for (Index j = 0; j < runs; ++j) {
+          copy_padded(from + row * row_step + j * tap_step, to + (taps.begin + j) * width, run);
+        }
+        zero_padded(to + taps.end * width, line - taps.end * width);
+      }
+    }
+    zero_padded(to, (y.taps - rows.end) * line);
+  }
+}
+
+bool is_pointwise(const Correlation& c) {
+  const auto one_to_one = [](const Sweep& sweep, Index size) {
+    return sweep.origin == 0 && sweep.stride == 1 && sweep.count == size;
+  };
+  return c.filters.taps == 1 && c.phases.size() == 1 && one_to_one(c.phases[0].y, c.source.height) &&
+         one_to_one(c.phases[0].x, c.source.width);
+}
+
+void fetch_pixels(const Images& images, Range pixels, Range channels, Lookahead& lookahead) {
+  const float* first = images.data + pixels.begin * images.channels + channels.begin;
+  if (channels.size() == images.channels) return lookahead.add(first, pixels.size() * images.channels);
+  for (Index pixel = 0; pixel < pixels.size(); ++pixel) lookahead.add(first + pixel * images.channels, channels.size());
+}
+
+// Fetches the source pixels that the windows of `pixels` reach and earlier ones did not, near enough.
+void fetch_windows(const Correlation& c, const Phase& phase, Range pixels, Range channels, Lookahead& lookahead) {
+  if (pixels.size() == 0) return;
+  const auto window_end = [&](Index pixel) {
+    const Position at(pixel, phase.y.count, phase.x.count);
+    const auto last = [](const Sweep& sweep, Index t, Index size) {
+      return std::clamp<Index>(sweep.source(t) + (sweep.taps - 1) * sweep.dilation, 0, size - 1);
+    };
+    return (at.sample * c.source.height + last(phase.y, at.y, c.source.height)) * c.source.width +
+           last(phase.x, at.x, c.source.width);
+  };
+  const Index begin = window_end(pixels.begin);
+  fetch_pixels(c.source, {begin, std::max(begin, window_end(pixels.end - 1) + 1)}, channels, lookahead);
+}
+
+// Stores or adds the rows of `results` at the target pixels of a phase, which lie apart.
+void scatter(const Images& target, const Phase& phase, Range pixels, Range channels, const float* results, Index stride,
+             bool accumulate) {
+  Position at(pixels.begin, phase.y.count, phase.x.count);
+  for (Index left = pixels.size(); left > 0; --left, at.advance(), results += stride) {
+    float* to = target.pixel(at.sample, phase.y.target(at.y), phase.x.target(at.x)) + channels.begin;
+    for_each_vector(channels.size(), [&](Index c, int lanes) {
+      store(to + c, accumulate ? load(to + c, lanes) + load(results + c, lanes) : load(results + c, lanes), lanes);
+    });
+  }
+}
+
+Index source_block(const Correlation& c) {
+  const Index limit = kLongestPatch / c.filters.taps;
+  return std::min(c.source_channels(), even_block(c.source_channels(), limit, limit >= 16 ? 16 : 1));
+}
+
+}  // namespace
+
+void direct_target(const Correlation& c) {
+  const Index block = source_block(c), depth = block * c.filters.taps;
+  const double whole_depth = c.source_channels() * c.filters.taps;
+  const Grid grid =
+      plan_grid(c.groups, c.pixels(c.phases[0]), c.target_channels(), std::min<Index>(512, kCachedFloats / depth),
+                kLanes, {whole_depth * kCopyCost, whole_depth * kPackCost, whole_depth * kMultiplyCost});
+  const bool in_place = is_pointwise(c), scattered = c.phases.size() > 1;
+  const Index filter_stride = padded_stride(grid.channel_block), patch_stride = padded_stride(depth);
+  const Index chunk = std::clamp<Index>(kPatchFloats / std::max(depth, grid.channel_block) / 24, 1, 8) * 24;
+
+  run_tasks(grid.tasks(), [&](Index index) {
+    const Grid::Task task = grid.task(index);
+    const Range targets = task.channels.shifted(task.layer * c.target_channels());
+    const auto [filters, patches, results] =
+        scratch(depth * filter_stride, chunk * patch_stride + kLanes, scattered ? chunk * filter_stride : 0);
+    Lookahead lookahead;
+    for (Index first = 0; first < c.source_channels(); first += block) {
+      const Range in_group = Range{0, c.source_channels()}.block(first, block);
+      const Range sources = in_group.shifted(task.layer * c.source_channels());
+      pack_filters(c.filters.of_group(task.layer), in_group, task.channels, c.slots, filters,
+                   sources.size() * filter_stride, filter_stride);
+      for (const Phase& phase : c.phases) {
+        const Range share = Range{0, c.pixels(phase)}.part(task.part, grid.parts);
+        for (Index start = share.begin; start < share.end; start += chunk) {
+          const Range pixels = share.block(start, chunk), next = share.block(start + chunk, chunk);
+          if (!in_place) gather_patches(c.source, phase, pixels, sources, patches, patch_stride);
+          lookahead.clear();
+          fetch_windows(c, phase, next, sources, lookahead);
+          if (!scattered) fetch_pixels(c.target, next, targets, lookahead);
+          multiply({.rows = pixels.size(),
+                    .columns = targets.size(),
+                    .depth = phase.taps() * sources.size(),
+                    .left = in_place ? c.source.data + start * c.source.channels + sources.begin : patches,
+                    .left_row_stride = in_place ? c.source.channels : patch_stride,
+                    .left_depth_stride = 1,
+                    .right = filters + phase.first_slot * sources.size() * filter_stride,
+                    .right_stride = filter_stride,
+                    .out = scattered ? results : c.target.data + start * c.target.channels + targets.begin,
+                    .out_stride = scattered ? filter_stride : c.target.channels,
+                    .accumulate = first > 0 && !scattered,
+                    .bias = first == 0 && c.bias ? c.bias + targets.begin : nullptr},
+                   lookahead);
+          if (scattered) scatter(c.target, phase, pixels, targets, results, filter_stride, first > 0);
+        }
+      }
+    }
+  });
+}
+
+// gradient[target channel][tap, source channel] = the sum over pixels of upstream * patch.
+void direct_filters(const Correlation& c) {
+  const Phase& phase = c.phases[0];
+  const Index block = source_block(c), blocks = ceil_div(c.source_channels(), block);
+  const Index width = block * c.filters.taps, stride = padded_stride(width);
+  const Grid grid = plan_grid(c.groups * blocks, c.pixels(phase), c.target_channels(), kCachedFloats / stride, 8,
+                              {width * kCopyCost, width * 2 * kPackCost, round_up(width, kLanes) * kMultiplyCost});
+  const Index chunk = std::clamp<Index>(2 * kPatchFloats / stride, 16, 128);
+  const bool in_place = c.filters.taps == 1;
+
+  sum_filter_parts(c.filters, c.weights(), grid.parts, grid.tasks(), [&](Index index, std::span<const Filters> parts) {
+    const Grid::Task task = grid.task(index);
+    const Index group = task.layer / blocks;
+    const Filters result = parts[task.part].of_group(group);
+    const Range in_group = Range{0, c.source_channels()}.block(task.layer % blocks * block, block);
+    const Range sources = in_group.shifted(group * c.source_channels());
+    const Range targets = task.channels.shifted(group * c.target_channels());
+    const Range share = Range{0, grid.pixels}.part(task.part, grid.parts);
+    const auto [patches, sums] = scratch(chunk * stride + kLanes, in_place ? 0 : targets.size() * stride);
+    Lookahead lookahead;
+    for (Index start = share.begin; start < share.end; start += chunk) {
+      const Range pixels = share.block(start, chunk), next = share.block(start + chunk, chunk);
+      gather_patches(c.source, phase, pixels, sources, patches, stride);
+      lookahead.clear();
+      fetch_pixels(c.target, next, targets, lookahead);
+      fetch_windows(c, phase, next, sources, lookahead);
+      multiply({.rows = targets.size(),
+                .columns = sources.size() * c.filters.taps,
+                .depth = pixels.size(),
+                .left = c.target.data + start * c.target.channels + targets.begin,
+                .left_row_stride = 1,
+                .left_depth_stride = c.target.channels,
+                .right = patches,
+                .right_stride = stride,
+                .out = in_place ? result.data + task.channels.begin * result.target_stride + in_group.begin : sums,
+                .out_stride = in_place ? result.target_stride : stride,
+                .accumulate = start > share.begin},
+               lookahead);
+    }
+    if (in_place) return;
+    for (Index row = 0; row < targets.size(); ++row) {
+      unpack_filter(result, in_group, task.channels.begin + row, sums + row * stride, sources.size(), false);
+    }
+  });
+}
+
+}  // namespace fulltilt::FULLTILT_ISA

@@ -1,0 +1,100 @@
+#include "kernels/norm.h"
+
+namespace fulltilt::FULLTILT_ISA {
+namespace {
+
+Index count_sets(const Tail& tail) { return tail.norm == Norm::group ? tail.batch : 1; }
+Index pixels_per_set(const Tail& tail) { return tail.batch * tail.y.input * tail.x.input / count_sets(tail); }
+Index group_size(const Tail& tail) { return tail.channels / tail.groups; }
+
+}  // namespace
+
+void measure_statistics(const Tail& tail, const TailTensors& tensors) {
+  const Index entries = count_sets(tail) * tail.groups;
+  float *means = tensors.statistics, *variances = means + entries;
+  if (tail.norm == Norm::running) {
+    std::copy_n(tensors.running_mean, entries, means);
+    std::copy_n(tensors.running_variance, entries, variances);
+    return;
+  }
+  const auto sums = sum_powers(count_sets(tail), pixels_per_set(tail), tail.channels, tensors.input);
+  const Index members = group_size(tail);
+  const double count = pixels_per_set(tail) * members;
+  for (Index entry = 0; entry < entries; ++entry) {
+    double sum = 0, squares = 0;
+    for (Index c = entry * members; c < (entry + 1) * members; ++c) sum += sums[c].first, squares += sums[c].second;
+    const double mean = sum / count, variance = std::max(squares / count - mean * mean, 0.0);
+    means[entry] = static_cast<float>(mean);
+    variances[entry] = static_cast<float>(variance);
+    if (!tensors.running_mean) continue;
+    const auto blend = [&](float& running, double value) {
+      running = static_cast<float>((1 - tail.momentum) * running + tail.momentum * value);
+    };
+    blend(tensors.running_mean[entry], mean);
+    blend(tensors.running_variance[entry], variance * count / (count - 1));
+  }
+}
+
+Normaliser::Normaliser(const Tail& tail, const TailTensors& tensors)
+    : tail_(tail),
+      tensors_(tensors),
+      sets_(count_sets(tail)),
+      stride_(round_up(tail.channels, 16)),
+      storage_(sets_ * kRows * stride_ + 16),
+      table_(storage_.data() + -reinterpret_cast<std::uintptr_t>(storage_.data()) % 64 / sizeof(float)) {
+  if (tail.norm == Norm::none) {
+    std::fill_n(&at(0, kScale, 0), stride_, 1.f);
+    return;
+  }
+  const Index members = group_size(tail);
+  for (Index set = 0; set < sets_; ++set) {
+    for (Index group = 0; group < tail.groups; ++group) {
+      const double inverse = inverse_deviation(set, group);
+      for (Index c = group * members; c < (group + 1) * members; ++c) {
+        at(set, kMean, c) = tensors.statistics[set * tail.groups + group];
+        at(set, kScale, c) = static_cast<float>(weight(c) * inverse);
+        at(set, kShift, c) = tensors.bias ? tensors.bias[c] : 0;
+      }
+    }
+  }
+}
+
+double Normaliser::inverse_deviation(Index set, Index group) const {
+  return 1 / std::sqrt(tensors_.statistics[(sets_ + set) * tail_.groups + group] + tail_.epsilon);
+}
+
+Coefficients Normaliser::of_set(Index set) const {
+  const auto row = [&](Row which) { return table_ + (set * kRows + which) * stride_; };
+  return {row(kMean), row(kScale), row(kShift), row(kOffset), row(kTilt)};
+}
+
+void Normaliser::absorb_gradient_sums(std::span<const SumPair> sums, const TailGradients& gradients) {
+  const Index members = group_size(tail_);
+  const double count = pixels_per_set(tail_) * members;
+  std::vector<SumPair> of_parameters(tail_.channels);
+  for (Index set = 0; set < sets_; ++set) {
+    for (Index group = 0; group < tail_.groups; ++group) {
+      const double inverse = inverse_deviation(set, group);
+      const Range channels{group * members, (group + 1) * members};
+      SumPair weighted;
+      for (Index c = channels.begin; c < channels.end; ++c) {
+        const SumPair& sum = sums[set * tail_.channels + c];
+        weighted.first += weight(c) * sum.first;
+        weighted.second += weight(c) * sum.second;
+        of_parameters[c].first += sum.first;
+        of_parameters[c].second += sum.second * inverse;
+      }
+      if (tail_.norm == Norm::running) continue;  // fixed statistics pass no gradient on
+      for (Index c = channels.begin; c < channels.end; ++c) {
+        at(set, kOffset, c) = static_cast<float>(-weighted.first * inverse / count);
+        at(set, kTilt, c) = static_cast<float>(-weighted.second * inverse * inverse * inverse / count);
+      }
+    }
+  }
+  for (Index c = 0; c < tail_.channels; ++c) {
+    if (gradients.bias) gradients.bias[c] = static_cast<float>(of_parameters[c].first);
+    if (gradients.weight) gradients.weight[c] = static_cast<float>(of_parameters[c].second);
+  }
+}
+
+}  // namespace fulltilt::FULLTILT_ISA

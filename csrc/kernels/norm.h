@@ -1,0 +1,53 @@
+// Batch and group norm, reduced to a few coefficients per channel that the tail's loops apply.
+//
+// Statistics are shared by a group of channels over a set of pixels: the whole batch, or one sample for group norm.
+#pragma once
+
+#include "kernels/channel_sums.h"
+
+namespace fulltilt::FULLTILT_ISA {
+
+// One set's coefficients. They can be read up to a whole number of vectors.
+struct Coefficients {
+  const float *mean, *scale, *shift, *offset, *tilt;
+
+  FULLTILT_INLINE Vec centred(Vec input, Index c) const { return input - load(mean + c); }
+  // An explicit fma, so that the backward pass finds the very same value on the same side of a kink.
+  FULLTILT_INLINE Vec normalised(Vec input, Index c) const {
+    return fma(centred(input, c), load(scale + c), load(shift + c));
+  }
+  FULLTILT_INLINE Vec input_gradient(Vec input, Vec upstream, Index c) const {
+    return upstream * load(scale + c) + (centred(input, c) * load(tilt + c) + load(offset + c));
+  }
+};
+
+// Fills tensors.statistics, and moves the running ones.
+void measure_statistics(const Tail& tail, const TailTensors& tensors);
+
+class Normaliser {
+ public:
+  // From tensors.statistics. Without a norm, the coefficients change nothing.
+  Normaliser(const Tail& tail, const TailTensors& tensors);
+
+  Index sets() const { return sets_; }
+  Coefficients of_set(Index set) const;
+  Coefficients of_sample(Index sample) const { return of_set(sets_ > 1 ? sample : 0); }
+
+  // From the sums of `upstream` and of `upstream * centred`: sets offset and tilt, and the parameters' gradients.
+  void absorb_gradient_sums(std::span<const SumPair> sums, const TailGradients& gradients);
+
+ private:
+  enum Row { kMean, kScale, kShift, kOffset, kTilt, kRows };
+
+  float& at(Index set, Row row, Index channel) { return table_[(set * kRows + row) * stride_ + channel]; }
+  double weight(Index channel) const { return tensors_.weight ? tensors_.weight[channel] : 1; }
+  double inverse_deviation(Index set, Index group) const;
+
+  const Tail& tail_;
+  const TailTensors& tensors_;
+  Index sets_, stride_;
+  std::vector<float> storage_;
+  float* table_;
+};
+
+}  // namespace fulltilt::FULLTILT_ISA

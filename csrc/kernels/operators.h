@@ -1,0 +1,21 @@
+// The entries of this instruction set's `Kernels` table.
+#pragma once
+
+#include "api.h"
+
+namespace fulltilt::FULLTILT_ISA {
+
+void convolve(const Convolution&, const Method&, const float* input, const float* weight, const float* bias,
+              float* output);
+void input_gradient(const Convolution&, const Method&, const float* upstream, const float* weight, const float* bias,
+                    float* result);
+void weight_gradient(const Convolution&, const Method&, const float* upstream, const float* input, float* result);
+void sum_rows(Index rows, Index columns, const float* matrix, float* sums);
+void tail_forward(const Tail&, const TailTensors&);
+void tail_backward(const Tail&, const TailTensors&, const TailGradients&);
+void transpose_batch(Index batch, Index rows, Index columns, const float* source, float* target);
+void dropout(Index size, double probability, std::uint64_t seed, const float* input, float* output);
+void adam(const Adam&, std::span<const Parameter>);
+void sgd(const Sgd&, std::span<const Parameter>);
+
+}  // namespace fulltilt::FULLTILT_ISA

@@ -1,0 +1,139 @@
+// The vector type that every kernel is written over, and the only file with compiler- or ISA-specific constructs.
+//
+// This folder is compiled once per instruction set, each time into the namespace fulltilt::FULLTILT_ISA.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "runtime/range.h"
+
+#if defined(FULLTILT_IS_avx512) || defined(FULLTILT_IS_avx2)
+#include <immintrin.h>
+#elif defined(FULLTILT_IS_neon)
+#include <arm_neon.h>
+#endif
+
+#define FULLTILT_INLINE inline __attribute__((always_inline))
+#define FULLTILT_INLINE_LAMBDA __attribute__((always_inline))
+#define FULLTILT_UNROLL _Pragma("GCC unroll 64")
+#define FULLTILT_QUOTE(name) #name
+#define FULLTILT_NAME(name) FULLTILT_QUOTE(name)
+
+namespace fulltilt::FULLTILT_ISA {
+
+// portable16 has AVX-512's shape in plain C++, so that any processor can test the logic for 16 lanes.
+#if defined(FULLTILT_IS_avx512) || defined(FULLTILT_IS_portable16)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(FULLTILT_IS_avx2)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(FULLTILT_IS_neon)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+// Arithmetic, comparisons and `mask ? a : b` work lane by lane.
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using UnalignedVec = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+
+FULLTILT_INLINE Vec splat(float value) { return value - Vec{}; }
+FULLTILT_INLINE Vec load(const void* from) { return *static_cast<const UnalignedVec*>(from); }
+FULLTILT_INLINE void store(void* to, Vec value) { *static_cast<UnalignedVec*>(to) = value; }
+FULLTILT_INLINE Vec as_floats(Ints bits) { return reinterpret_cast<Vec>(bits); }
+FULLTILT_INLINE Ints as_ints(Vec value) { return reinterpret_cast<Ints>(value); }
+FULLTILT_INLINE void prefetch(const void* line) { __builtin_prefetch(line, /*write=*/0, /*into the L2 cache*/ 2); }
+
+FULLTILT_INLINE Ints lane_numbers() {
+  return []<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return Ints{Lane...};
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+// The versions with a count touch only the first `count` lanes in memory, and load zeros into the others.
+#if defined(FULLTILT_IS_avx512)
+FULLTILT_INLINE Vec load(const void* from, int count) { return _mm512_maskz_loadu_ps((1u << count) - 1, from); }
+FULLTILT_INLINE void store(void* to, Vec value, int count) { _mm512_mask_storeu_ps(to, (1u << count) - 1, value); }
+FULLTILT_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+FULLTILT_INLINE Vec sqrt(Vec value) { return _mm512_maskz_sqrt_ps(0xffff, value); }
+#elif defined(FULLTILT_IS_avx2)
+FULLTILT_INLINE __m256i first_lanes(int count) { return reinterpret_cast<__m256i>(lane_numbers() < count); }
+FULLTILT_INLINE Vec load(const void* from, int count) {
+  return count == kLanes ? load(from) : _mm256_maskload_ps(static_cast<const float*>(from), first_lanes(count));
+}
+FULLTILT_INLINE void store(void* to, Vec value, int count) {
+  count == kLanes ? store(to, value) : _mm256_maskstore_ps(static_cast<float*>(to), first_lanes(count), value);
+}
+FULLTILT_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+FULLTILT_INLINE Vec sqrt(Vec value) { return _mm256_sqrt_ps(value); }
+#else
+[[gnu::noinline]] inline Vec load_part(const void* from, int count) {
+  Vec value{};
+  std::memcpy(&value, from, count * sizeof(float));
+  return value;
+}
+[[gnu::noinline]] inline void store_part(void* to, Vec value, int count) {
+  std::memcpy(to, &value, count * sizeof(float));
+}
+FULLTILT_INLINE Vec load(const void* from, int count) { return count == kLanes ? load(from) : load_part(from, count); }
+FULLTILT_INLINE void store(void* to, Vec value, int count) {
+  count == kLanes ? store(to, value) : store_part(to, value, count);
+}
+#if defined(FULLTILT_IS_neon)
+FULLTILT_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+FULLTILT_INLINE Vec sqrt(Vec value) { return vsqrtq_f32(value); }
+#else
+FULLTILT_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+FULLTILT_INLINE Vec sqrt(Vec value) {
+  for (int lane = 0; lane < kLanes; ++lane) value[lane] = std::sqrt(value[lane]);
+  return value;
+}
+#endif
+#endif
+
+// Alternates the lanes of `a` and `b`, starting from lane `First` of each.
+template <int First, int... Lane>
+FULLTILT_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(First + Lane / 2 + Lane % 2 * kLanes)...});
+#endif
+}
+
+FULLTILT_INLINE void transpose(Vec (&square)[kLanes]) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+  FULLTILT_UNROLL
+  for (int round = 1; round < kLanes; round *= 2) {
+    Vec mixed[kLanes];
+    FULLTILT_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      mixed[2 * i] = interleave<0>(square[i], square[i + kLanes / 2], lanes);
+      mixed[2 * i + 1] = interleave<kLanes / 2>(square[i], square[i + kLanes / 2], lanes);
+    }
+    FULLTILT_UNROLL
+    for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
+  }
+}
+
+// Calls visit(offset, lanes) for each vector's worth of `size` floats.
+template <class Visit>
+FULLTILT_INLINE void for_each_vector(Index size, Visit visit) {
+  for (Index at = 0; at < size; at += kLanes) visit(at, static_cast<int>(std::min<Index>(kLanes, size - at)));
+}
+
+// These two write whole vectors, so up to kLanes - 1 zeros may follow the `size` floats.
+FULLTILT_INLINE void copy_padded(const float* from, float* to, Index size) {
+  Index at = 0;
+  for (; at + kLanes <= size; at += kLanes) store(to + at, load(from + at));
+  if (at < size) store(to + at, load(from + at, static_cast<int>(size - at)));
+}
+
+FULLTILT_INLINE void zero_padded(float* to, Index size) {
+  for (Index at = 0; at < size; at += kLanes) store(to + at, Vec{});
+}
+
+}  // namespace fulltilt::FULLTILT_ISA

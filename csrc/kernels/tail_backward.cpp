@@ -1,0 +1,178 @@
+// The tail's gradients in two passes: one for the sums that a norm needs, one that writes the input's gradient.
+//
+// Both start from the "gated" gradient, which is the upstream one taken back through pooling and activation.
+#include "kernels/activation.h"
+#include "kernels/norm.h"
+#include "kernels/operators.h"
+#include "kernels/pooling.h"
+#include "runtime/arena.h"
+
+namespace fulltilt::FULLTILT_ISA {
+namespace {
+
+// A place in the tensor that a pass runs over.
+struct Site {
+  const Position& pixel;
+  const Coefficients& k;
+  Index channel, at;
+  int lanes;
+
+  FULLTILT_INLINE Vec read(const void* tensor) const { return load(static_cast<const float*>(tensor) + at, lanes); }
+};
+
+struct Plane {
+  const float* values;  // the norm's inputs
+  Index batch, height, width, channels;
+};
+
+// The sums of gate(site, value) and of its product with the centred value. The gated gradient goes to `kept`, if set.
+template <class Gate>
+std::vector<SumPair> sum_gated(const Plane& shared_plane, const Normaliser& norm, const Gate& shared_gate,
+                               float* kept) {
+  const Index per_set = shared_plane.batch * shared_plane.height * shared_plane.width / norm.sets();
+  const auto add_run = [&](Index set, Range run, float* sums, float* products, SumPair*) {
+    // Local copies, which the compiler knows that no store changes.
+    const Plane plane = shared_plane;
+    const Gate gate = shared_gate;
+    float* const keep = kept;
+    const Coefficients k = norm.of_set(set);
+    Position pixel(run.begin, plane.height, plane.width);
+    for (Index index = run.begin; index < run.end; ++index, pixel.advance()) {
+      for_each_vector(plane.channels, [&](Index c, int lanes) FULLTILT_INLINE_LAMBDA {
+        const Site site{pixel, k, c, index * plane.channels + c, lanes};
+        const Vec value = site.read(plane.values), gated = gate(site, value);
+        if (keep) store(keep + site.at, gated, lanes);
+        add_to(sums + c, gated);
+        add_to(products + c, gated * k.centred(value, c));
+      });
+    }
+  };
+  return sum_channels(norm.sets(), per_set, shared_plane.channels, add_run);
+}
+
+template <class Gate>
+void write_input_gradient(const Tail& tail, const float* input, const Normaliser& norm, const Gate& shared_gate,
+                          bool gate_reads_input, float* gradient) {
+  parallel_rows(tail.batch * tail.y.input * tail.x.input, tail.channels, [&](Range share) {
+    const Gate gate = shared_gate;
+    const bool measured = tail.norm == Norm::batch || tail.norm == Norm::group;
+    const float* const values = measured || gate_reads_input ? input : nullptr;
+    float* const result = gradient;
+    const Index channels = tail.channels;
+    Position pixel(share.begin, tail.y.input, tail.x.input);
+    Coefficients k = norm.of_sample(pixel.sample);
+    for (Index index = share.begin; index < share.end; ++index, pixel.advance()) {
+      if (pixel.x == 0 && pixel.y == 0) k = norm.of_sample(pixel.sample);
+      for_each_vector(channels, [&](Index c, int lanes) FULLTILT_INLINE_LAMBDA {
+        const Site site{pixel, k, c, index * channels + c, lanes};
+        const Vec value = values ? site.read(values) : Vec{}, gated = gate(site, value);
+        store(result + site.at, measured ? k.input_gradient(value, gated, c) : gated * load(k.scale + c), lanes);
+      });
+    }
+  });
+}
+
+// Sums term(window's row, window's column, offset of its result) over the windows that cover a site.
+struct Coverage {
+  const Range *rows, *columns;
+  Index height, width, channels;
+
+  template <class Term>
+  FULLTILT_INLINE Vec sum(const Site& site, Term term) const {
+    const Range ys = rows[site.pixel.y], xs = columns[site.pixel.x];
+    Vec total{};
+    for (Index y = ys.begin; y < ys.end; ++y) {
+      const Index row = (site.pixel.sample * height + y) * width;
+      for (Index x = xs.begin; x < xs.end; ++x) total += term(y, x, (row + x) * channels + site.channel);
+    }
+    return total;
+  }
+};
+
+template <class Activate>
+class Backward {
+ public:
+  Backward(const Tail& tail, const TailTensors& tensors, const TailGradients& gradients, Activate activate)
+      : tail_(tail), t_(tensors), gradients_(gradients), activate_(activate), norm_(tail, tensors) {}
+
+  void run() {
+    if (tail_.pool == Pool::none) {
+      if (!t_.output) return both_passes(plain_gate(), true);
+      const auto gate =
+          [activate = activate_, output = t_.output, upstream = gradients_.output](const Site& site, Vec)
+              FULLTILT_INLINE_LAMBDA { return activate.backward_from_output(site.read(output), site.read(upstream)); };
+      return both_passes(gate, false);
+    }
+    const PoolingAxis y(tail_.y, tail_.pool), x(tail_.x, tail_.pool);
+    const Coverage coverage{y.covering.data(), x.covering.data(), tail_.y.output, tail_.x.output, tail_.channels};
+    tail_.pool == Pool::max ? through_maxima(coverage) : through_averages(coverage, y.windows.data(), x.windows.data());
+  }
+
+ private:
+  auto plain_gate() const {
+    return [activate = activate_, upstream = gradients_.output](const Site& site, Vec value) FULLTILT_INLINE_LAMBDA {
+      return activate.backward(site.k.normalised(value, site.channel), site.read(upstream));
+    };
+  }
+
+  // A residual's gradient is the gated one, so the first pass keeps it and the second reads it back.
+  template <class Gate>
+  void both_passes(const Gate& gate, bool gate_reads_input) {
+    float* const kept = gradients_.residual;
+    const bool fixed = tail_.norm == Norm::none || tail_.norm == Norm::running;
+    if (!fixed || kept || gradients_.weight || gradients_.bias) {
+      const Plane plane{t_.input, tail_.batch, tail_.y.input, tail_.x.input, tail_.channels};
+      absorb(sum_gated(plane, norm_, gate, kept));
+    }
+    if (!gradients_.input) return;
+    if (!kept) return write_input_gradient(tail_, t_.input, norm_, gate, gate_reads_input, gradients_.input);
+    const auto read_back = [kept](const Site& site, Vec) FULLTILT_INLINE_LAMBDA { return site.read(kept); };
+    write_input_gradient(tail_, t_.input, norm_, read_back, false, gradients_.input);
+  }
+
+  // Only the picked inputs have a gated gradient, so the first pass runs over the smaller, pooled tensor.
+  void through_maxima(Coverage coverage) {
+    const Plane pooled{t_.picked, tail_.batch, tail_.y.output, tail_.x.output, tail_.channels};
+    const Buffer kept = allocate_floats(pooled.batch * pooled.height * pooled.width * pooled.channels);
+    absorb(sum_gated(pooled, norm_, plain_gate(), kept.get()));
+    if (!gradients_.input) return;
+    const auto gate = [coverage, gated = kept.get(), picked_at = t_.picked_at, width = tail_.x.input](
+                          const Site& site, Vec) FULLTILT_INLINE_LAMBDA {
+      const auto here = static_cast<std::int32_t>(site.pixel.y * width + site.pixel.x);
+      return coverage.sum(site, [&](Index, Index, Index at) FULLTILT_INLINE_LAMBDA {
+        const Vec value = load(gated + at, site.lanes);
+        return as_ints(load(picked_at + at, site.lanes)) == here ? value : Vec{};
+      });
+    };
+    write_input_gradient(tail_, t_.input, norm_, gate, false, gradients_.input);
+  }
+
+  void through_averages(Coverage coverage, const PoolingAxis::Window* rows, const PoolingAxis::Window* columns) {
+    const auto gate = [=, activate = activate_, upstream = gradients_.output](const Site& site,
+                                                                              Vec value) FULLTILT_INLINE_LAMBDA {
+      const Vec spread = coverage.sum(site, [&](Index y, Index x, Index at) FULLTILT_INLINE_LAMBDA {
+        return load(upstream + at, site.lanes) * (rows[y].share * columns[x].share);
+      });
+      return activate.backward(site.k.normalised(value, site.channel), spread);
+    };
+    both_passes(gate, t_.input != nullptr);
+  }
+
+  void absorb(std::span<const SumPair> sums) {
+    if (tail_.norm != Norm::none) norm_.absorb_gradient_sums(sums, gradients_);
+  }
+
+  const Tail& tail_;
+  const TailTensors& t_;
+  const TailGradients& gradients_;
+  Activate activate_;
+  Normaliser norm_;
+};
+
+}  // namespace
+
+void tail_backward(const Tail& tail, const TailTensors& tensors, const TailGradients& gradients) {
+  with_curve(tail.activation, [&](auto curve) { Backward(tail, tensors, gradients, curve).run(); });
+}
+
+}  // namespace fulltilt::FULLTILT_ISA

@@ -1,0 +1,32 @@
+// All that depends on the operating system or on the processor's control registers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace fulltilt {
+
+// Arithmetic on denormals is up to a hundred times slower, and gradients decay into them late in training.
+class FlushDenormals {
+ public:
+  FlushDenormals();
+  ~FlushDenormals();
+  FlushDenormals(const FlushDenormals&) = delete;
+
+ private:
+  std::uint64_t saved_;
+};
+
+bool has_avx2();
+bool has_avx512();
+
+constexpr std::size_t kHugePage = 2 << 20;
+
+// Address space that takes memory only once touched, in huge pages where possible. Null if there is none left.
+// `bytes` is a multiple of kHugePage, as is the address.
+std::byte* reserve_pages(std::size_t bytes);
+void unreserve_pages(std::byte* start, std::size_t bytes);
+// Gives the memory back to the system but keeps the addresses usable.
+void discard_pages(std::byte* start, std::size_t bytes);
+
+}  // namespace fulltilt

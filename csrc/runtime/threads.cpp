@@ -1,0 +1,51 @@
+#include "runtime/threads.h"
+
+#include <atomic>
+#include <new>
+
+#include "runtime/platform.h"
+
+namespace fulltilt {
+namespace {
+
+ThreadPool pool{};
+
+struct Job {
+  Index count;
+  void (*run)(Index, const void*);
+  const void* context;
+  std::atomic<Index> next;
+};
+
+// A thread starts with the task of its own number, whose data the previous kernel likely left in its cache.
+void work(Index begin, Index end, void* context) {
+  Job& job = *static_cast<Job*>(context);
+  const FlushDenormals flush;
+  for (Index task = begin; task < end; ++task) job.run(task, job.context);
+  for (Index task; (task = job.next.fetch_add(1, std::memory_order_relaxed)) < job.count;) job.run(task, job.context);
+}
+
+}  // namespace
+
+void use_thread_pool(ThreadPool lent) { pool = lent; }
+
+Index thread_count() {
+  std::uint32_t threads = 1;
+  if (pool.get_size) pool.get_size(&threads);
+  return threads;
+}
+
+void run_tasks(Index count, void (*run)(Index, const void*), const void* context) {
+  const Index threads = std::min(count, thread_count());
+  Job job{count, run, context, threads};
+  if (threads <= 1) return work(0, threads, &job);
+  // The pool turns an exception into a status, and running out of memory is the only one a task raises.
+  if (pool.parallel_for(0, threads, 1, work, &job) != 0) throw std::bad_alloc();
+}
+
+Index tasks_for_pass(Index floats) {
+  constexpr Index kSmallestShare = 8192;  // below this, waking a thread costs more than it saves
+  return std::clamp<Index>(floats / kSmallestShare, 1, thread_count());
+}
+
+}  // namespace fulltilt

@@ -1,0 +1,1 @@
+"""The CPU engine: graph capture, rewriting, fused ops and the training step."""

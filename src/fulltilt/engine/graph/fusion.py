@@ -1,0 +1,129 @@
+"""Replaces recognised calls with our ops, and fuses chains of them."""
+
+from dataclasses import replace
+
+from torch.fx import Graph, Node
+
+from fulltilt._native import Pool
+from fulltilt.engine.graph.calls import is_bookkeeping, is_layout_blind, readers, returns_its_input
+from fulltilt.engine.graph.stages import Add, Stage, Unchanged, read_stage
+from fulltilt.engine.ops.activations import Activation
+from fulltilt.engine.ops.base import Op
+from fulltilt.engine.ops.norms import Normalisation
+from fulltilt.engine.ops.pools import AdaptivePool, WindowPool
+from fulltilt.engine.ops.tail import Tail
+
+# Keys of Node.meta, for `explain`.
+REPLACED = "fulltilt_replaced"
+REASON = "fulltilt_reason"
+
+
+def fuse(graph: Graph) -> None:
+    _name_each_tensor_once(graph)
+    absorbed: set[Node] = set()
+    for node in list(graph.nodes):
+        if node in absorbed:
+            continue
+        stage = read_stage(node)
+        if isinstance(stage, str):
+            node.meta[REASON] = stage
+        elif stage.in_place and not is_private(stage.input):
+            node.meta[REASON] = "it changes a tensor that is also used elsewhere"
+        elif isinstance(stage.does, Op):
+            _replace(graph, [node], stage.does, (stage.input, *stage.others))
+        else:
+            absorbed.update(_fuse_tail(graph, node, stage))
+
+
+def is_private(node: Node) -> bool:
+    """Whether only one call ever sees this tensor's memory, so that nothing can tell if that call works in place."""
+    if len(readers(node)) != 1:
+        return False
+    if isinstance(node.target, Op):
+        return True
+    if not is_layout_blind(node):
+        return False
+    return not returns_its_input(node) or is_private(node.all_input_nodes[0])
+
+
+def _name_each_tensor_once(graph: Graph) -> None:
+    """After `x.relu_()`, later uses of x become uses of that call; a dropout that is switched off disappears."""
+    place = {node: index for index, node in enumerate(graph.nodes)}
+    for node in place:
+        stage = read_stage(node)
+        if isinstance(stage, str):
+            continue
+        if isinstance(stage.does, Unchanged):
+            node.replace_all_uses_with(stage.input)
+            graph.erase_node(node)
+        elif stage.in_place:
+            for user in [user for user in stage.input.users if place[user] > place[node]]:
+                user.replace_input_with(stage.input, node)
+
+
+def _fuse_tail(graph: Graph, first: Node, stage: Stage) -> list[Node]:
+    """Fuse the longest tail that starts at `first`, and return the nodes that it stands for."""
+    source, tail, chain = stage.input, Tail(), []
+    parameters: tuple[Node | None, ...] = (None,) * 4
+    residual, latest = None, source
+    step: tuple[Node, Stage] | None = first, stage
+    while step and (longer := _extended(tail, step[1])):
+        node, stage = step
+        if isinstance(stage.does, Normalisation):
+            parameters = stage.others
+        elif isinstance(stage.does, Add):
+            residual = stage.others[0] if stage.input is latest else stage.input
+        tail, latest, step = longer, node, _next_stage(node)
+        chain.append(node)
+    if not _is_worth_it(tail, source):
+        first.meta[REASON] = "nothing to fuse it with"
+        return []
+    _replace(graph, chain, tail, (source, *parameters, residual))
+    return chain
+
+
+def _extended(tail: Tail, stage: Stage) -> Tail | None:
+    """The tail with one more stage, if the kernels can do that in one pass."""
+    does = stage.does
+    match does:
+        case Normalisation() if tail == Tail():
+            return Tail(norm=does)
+        case Add() if tail == Tail(norm=tail.norm):
+            return replace(tail, adds=True)
+        case Activation() if tail.activation is None and (does.keeps_output or not tail.adds):
+            if tail.pool is None or tail.pool.kind == Pool.max:
+                return replace(tail, activation=does, pool_first=tail.pool is not None)
+        case WindowPool() | AdaptivePool() if tail.pool is None and not tail.adds:
+            return replace(tail, pool=does)
+    return None
+
+
+def _is_worth_it(tail: Tail, source: Node) -> bool:
+    """A lone sum gains nothing, and a global pool does not pay for a change of layout."""
+    if tail.norm or tail.activation or isinstance(tail.pool, WindowPool):
+        return True
+    return tail.pool is not None and (isinstance(source.target, Op) or is_layout_blind(source))
+
+
+def _next_stage(node: Node) -> tuple[Node, Stage] | None:
+    """The only user of `node`, if it is a stage and runs next. Fusing across other work could reorder the two."""
+    following = node.next
+    while following.op != "output" and is_bookkeeping(following):
+        following = following.next
+    if list(node.users) != [following] or isinstance(stage := read_stage(following), str):
+        return None
+    if stage.input is node:
+        return None if node in stage.others else (following, stage)
+    # It may be the second term of a sum.
+    return (
+        (following, stage) if isinstance(stage.does, Add) and (not stage.in_place or is_private(stage.input)) else None
+    )
+
+
+def _replace(graph: Graph, chain: list[Node], op: Op, arguments: tuple[Node | None, ...]) -> None:
+    with graph.inserting_after(chain[-1]):
+        fused = graph.call_function(op, arguments)
+    fused.meta = {**chain[-1].meta, REPLACED: [(node.target, node.meta) for node in chain]}
+    chain[-1].replace_all_uses_with(fused)
+    for node in reversed(chain):
+        graph.erase_node(node)

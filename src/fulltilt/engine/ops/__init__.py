@@ -1,0 +1,1 @@
+"""The ops that captured graphs call. Each has kernels, and a plain PyTorch definition to fall back on."""

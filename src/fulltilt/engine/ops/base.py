@@ -1,0 +1,66 @@
+"""What all ops share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Gradients = tuple[Tensor | None, ...]
+
+
+class Op(ABC):
+    """A node's target in a rewritten graph. It decides at each call, from the shapes, whether a kernel runs."""
+
+    @property
+    def __name__(self) -> str:  # torch.fx names the node after it
+        return type(self).__name__.lower()
+
+    @abstractmethod
+    def __call__(self, x: Tensor, /, *others: Any) -> Tensor: ...
+
+    @abstractmethod
+    def describe(self, x: Tensor, /, *others: Any) -> str:
+        """What a call with these tensors runs on, for `explain`."""
+
+
+def in_pytorch(reason: str) -> str:
+    return f"PyTorch: {reason}"
+
+
+TOO_SMALL = in_pytorch("too small to gain")
+MISFIT = in_pytorch("the shapes do not fit")
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def is_channel_vector(tensor: Tensor | None, channels: int) -> bool:
+    return tensor is None or (tensor.shape == (channels,) and tensor.is_contiguous())
+
+
+def needs_reference(upstream: Tensor) -> bool:
+    """Whether this backward pass is itself differentiated, or its gradient is more than floats in memory."""
+    return (
+        torch.is_grad_enabled()
+        or type(upstream) is not Tensor
+        or not torch._C._has_storage(upstream)  # batched by vmap, or sparse
+        or upstream._is_zerotensor()
+    )
+
+
+def reference_gradients(
+    reference: Callable[..., Tensor], inputs: Sequence[Tensor | None], needed: Sequence[bool], upstream: Tensor
+) -> Gradients:
+    """Differentiate an op's PyTorch definition."""
+    if not any(needed):
+        return (None,) * len(needed)
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        # Through aliases, so that an input computed from another one gets only its own share.
+        aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        output = reference(*aliases)
+    wanted = [alias for alias, need in zip(aliases, needed, strict=True) if need and alias is not None]
+    found = iter(torch.autograd.grad(output, wanted, upstream, create_graph=torch.is_grad_enabled()))
+    return tuple(next(found) if need else None for need in needed)

@@ -1,0 +1,60 @@
+"""1-D and 2-D convolutions, plain and transposed."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fulltilt.engine.ops import layout
+from fulltilt.engine.ops.base import MISFIT, TOO_SMALL, in_pytorch
+from fulltilt.engine.ops.geometry import Axis, as_plane, reach, slide
+from fulltilt.engine.ops.layout import Shape
+from fulltilt.engine.ops.methods import Problem
+from fulltilt.engine.ops.product import Product, Sizes
+
+FEWEST_MULTIPLICATIONS = 100_000
+NARROWEST_GROUP = 4
+
+
+@dataclass(frozen=True)
+class Convolve(Product):
+    stride: Shape
+    padding: Shape | str  # or "same"
+    dilation: Shape
+    groups: int
+    output_padding: Shape | None = None  # set for a transposed convolution
+
+    def reference(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        flat = len(self.stride) == 1
+        if self.output_padding is None or isinstance(self.padding, str):
+            convolve = torch.conv1d if flat else torch.conv2d
+            return convolve(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+        spread = torch.conv_transpose1d if flat else torch.conv_transpose2d
+        return spread(x, weight, bias, self.stride, self.padding, self.output_padding, self.groups, self.dilation)
+
+    def measure(self, input_shape: Shape, weight_shape: Shape) -> Sizes | str:
+        if len(input_shape) != len(weight_shape):
+            return in_pytorch("the input has no batch dimension")
+        (batch, channels, *lengths), (filters, sources, *taps) = input_shape, weight_shape
+        transposed = self.output_padding is not None
+        expected, produced = (filters, sources * self.groups) if transposed else (sources * self.groups, filters)
+        axes = [self._axis(dim, length, taps[dim]) for dim, length in enumerate(lengths)]
+        if channels != expected or filters % self.groups or any(min(axis.input, axis.output) < 1 for axis in axes):
+            return MISFIT
+        problem = Problem(batch, self.groups, sources, filters // self.groups, *as_plane(axes))
+        if problem.multiplications() < FEWEST_MULTIPLICATIONS:
+            return TOO_SMALL
+        depthwise = problem.sources == problem.targets == 1
+        if self.groups > 1 and not depthwise and min(problem.sources, problem.targets) < NARROWEST_GROUP:
+            return in_pytorch("its groups are too narrow to fill a vector")
+        output = (batch, produced, *(axis.input if transposed else axis.output for axis in axes))
+        return Sizes(problem, output, layout.channels_last(len(output)), transposed)
+
+    def _axis(self, dim: int, length: int, taps: int) -> Axis:
+        stride, dilation = self.stride[dim], self.dilation[dim]
+        if isinstance(self.padding, str):
+            return Axis(length, length, taps, 1, (reach(taps, dilation) - 1) // 2, dilation)
+        if self.output_padding is None:
+            return slide(length, taps, stride, self.padding[dim], dilation)
+        spread = (length - 1) * stride - 2 * self.padding[dim] + reach(taps, dilation) + self.output_padding[dim]
+        return Axis(spread, length, taps, stride, self.padding[dim], dilation)

@@ -1,0 +1,96 @@
+"""Chooses a convolution's algorithm, by estimating each one's cycles from the shape and the vector width."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fulltilt import _native
+from fulltilt.engine.ops.geometry import Axis
+
+Tile = tuple[int, int]  # (points, taps), as in csrc/api.h
+UNTRANSFORMED: Tile = (1, 1)
+
+# Cycles per vector, fitted to timings of single layers.
+MULTIPLY, COPY, PACK, TRANSFORM = 0.55, 1.5, 12.0, 3.5
+
+
+class Problem(NamedTuple):
+    """One of a convolution's products, with the channels of one group."""
+
+    batch: int
+    groups: int
+    sources: int
+    targets: int
+    y: Axis
+    x: Axis
+
+    def mirrored(self) -> "Problem":
+        """The input gradient, as far as its cost goes."""
+        y, x = (axis._replace(input=axis.output, output=axis.input) for axis in (self.y, self.x))
+        return Problem(self.batch, self.groups, self.targets, self.sources, y, x)
+
+    def multiplications(self) -> int:
+        pixels = self.batch * self.y.output * self.x.output
+        return pixels * self.groups * self.sources * self.targets * self.y.taps * self.x.taps
+
+
+class Method(NamedTuple):
+    algorithm: _native.Algorithm
+    y: Tile = UNTRANSFORMED
+    x: Tile = UNTRANSFORMED
+
+    def native(self) -> _native.Method:
+        return _native.Method(self.algorithm, _native.Tile(*self.y), _native.Tile(*self.x))
+
+    def __str__(self) -> str:
+        if self.algorithm != _native.Algorithm.winograd:
+            return self.algorithm.name
+        tiles = [tile for tile in (self.y, self.x) if tile != UNTRANSFORMED]
+        outputs = "x".join(str(points - taps + 1) for points, taps in tiles)
+        return f"Winograd F({outputs}, {'x'.join(str(taps) for _, taps in tiles)})"
+
+
+DIRECT, DEPTHWISE = Method(_native.Algorithm.direct), Method(_native.Algorithm.depthwise)
+# The transforms that csrc/kernels/winograd_tiles.cpp compiles.
+WINOGRAD = [
+    *(Method(_native.Algorithm.winograd, tile, tile) for tile in [(4, 3), (6, 3), (6, 5), (8, 5)]),
+    *(Method(_native.Algorithm.winograd, UNTRANSFORMED, tile) for tile in [(6, 3), (8, 3), (8, 4), (8, 5)]),
+]
+
+
+def possible_methods(problem: Problem) -> Iterator[Method]:
+    if problem.groups > 1 and problem.sources == problem.targets == 1:
+        yield DEPTHWISE
+        return
+    yield DIRECT
+    if problem.y.stride == problem.x.stride == 1 and problem.x.taps > 1:
+        yield from (method for method in WINOGRAD if problem.y.taps > 1 or method.y == UNTRANSFORMED)
+
+
+def choose_method(problem: Problem, lanes: int) -> Method:
+    return min(possible_methods(problem), key=lambda method: estimate_cycles(problem, method, lanes))
+
+
+def estimate_cycles(problem: Problem, method: Method, lanes: int) -> float:
+    batch, _, sources, targets, y, x = problem
+    source_vectors, target_vectors = _ceil_div(sources, lanes), _ceil_div(targets, lanes)
+    if method.algorithm != _native.Algorithm.winograd:
+        depth = y.taps * x.taps * sources
+        per_pixel = depth * target_vectors * MULTIPLY + y.taps * _ceil_div(x.taps * sources, lanes) * COPY
+        return batch * y.output * x.output * per_pixel + depth * target_vectors * PACK
+    points = method.y[0] * method.x[0]
+    segments = _ceil_div(y.taps, method.y[1]) * _ceil_div(x.taps, method.x[1])
+    depth, block = segments * sources, 128 if points <= 8 else 64
+    # Each block of one side's channels has the other side transformed again.
+    transformed = segments * source_vectors * _ceil_div(targets, block) + target_vectors * _ceil_div(depth, 2 * block)
+    per_tile = depth * target_vectors * MULTIPLY + transformed * TRANSFORM
+    filters = y.taps * x.taps * sources * target_vectors * PACK + points * depth * target_vectors * 2 * TRANSFORM
+    return batch * _count_tiles(y, method.y) * _count_tiles(x, method.x) * points * per_tile + filters
+
+
+def _count_tiles(axis: Axis, tile: Tile) -> int:
+    whole, rest = divmod(axis.output, (tile[0] - tile[1] + 1) * axis.dilation)
+    return whole * axis.dilation + min(rest, axis.dilation)
+
+
+def _ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)

@@ -1,0 +1,66 @@
+"""Max and average pooling, over a sliding window or down to a given size."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fulltilt._native import Pool
+from fulltilt.engine.ops.geometry import Axis, slide
+from fulltilt.engine.ops.layout import Shape
+
+
+@dataclass(frozen=True)
+class WindowPool:
+    kind: Pool
+    size: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    round_up: bool
+
+    def axes(self, lengths: Shape) -> list[Axis] | None:
+        settings = zip(lengths, self.size, self.stride, self.padding, self.dilation, strict=True)
+        return [slide(*along, round_up=self.round_up) for along in settings]
+
+    def output_shape(self, pooled: Shape) -> Shape:
+        return pooled
+
+    def reference(self, x: Tensor) -> Tensor:
+        flat = len(self.size) == 1
+        if self.kind == Pool.max:
+            pick = F.max_pool1d if flat else F.max_pool2d
+            maxima: Tensor = pick(x, self.size, self.stride, self.padding, self.dilation, self.round_up)
+            return maxima
+        average = F.avg_pool1d if flat else F.avg_pool2d
+        return average(x, self.size, self.stride, self.padding, self.round_up, self.kind == Pool.average)
+
+
+@dataclass(frozen=True)
+class AdaptivePool:
+    kind: Pool
+    size: Shape
+    squeeze: bool = False  # as a mean over all pixels does
+
+    def axes(self, lengths: Shape) -> list[Axis] | None:
+        """None if the windows differ in size."""
+        pairs = list(zip(lengths, self.size, strict=True))
+        if any(length % size for length, size in pairs):
+            return None
+        return [Axis(length, size, length // size, length // size) for length, size in pairs]
+
+    def output_shape(self, pooled: Shape) -> Shape:
+        return pooled[:2] if self.squeeze else pooled
+
+    def reference(self, x: Tensor) -> Tensor:
+        if self.squeeze:
+            return x.mean(tuple(range(2, x.dim())))
+        if len(self.size) == 1:
+            pool = F.adaptive_max_pool1d if self.kind == Pool.max else F.adaptive_avg_pool1d
+        else:
+            pool = F.adaptive_max_pool2d if self.kind == Pool.max else F.adaptive_avg_pool2d
+        pooled: Tensor = pool(x, self.size)
+        return pooled
+
+
+Pooling = WindowPool | AdaptivePool

@@ -1,0 +1,133 @@
+"""The autograd function under convolutions and linear layers: an input times weights, plus a bias."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulltilt import _native
+from fulltilt.engine import extension
+from fulltilt.engine.ops import layout
+from fulltilt.engine.ops.base import (
+    MISFIT,
+    Gradients,
+    Op,
+    address,
+    is_channel_vector,
+    needs_reference,
+    reference_gradients,
+)
+from fulltilt.engine.ops.layout import Order, Shape
+from fulltilt.engine.ops.methods import Problem, choose_method
+
+
+@dataclass(frozen=True)
+class Sizes:
+    problem: Problem
+    output: Shape
+    order: Order  # of the input and the output
+    transposed: bool = False  # the op is the input gradient of `problem`
+
+
+class Product(Op):
+    @abstractmethod
+    def reference(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
+
+    @abstractmethod
+    def measure(self, input_shape: Shape, weight_shape: Shape) -> Sizes | str:
+        """The work for the kernels, or why PyTorch is to do it."""
+
+    def __call__(self, x: Tensor, /, *parameters: Any) -> Tensor:
+        weight, bias = parameters
+        plan = self._plan(x, weight, bias)
+        if isinstance(plan, str):
+            return self.reference(x, weight, bias)
+        extension.forward_calls += 1
+        x, weight = layout.rearranged(x, plan.order), layout.rearranged(weight, plan.weight_order)
+        output: Tensor = _Multiply.apply(x, weight, bias, plan)
+        return output
+
+    def describe(self, x: Tensor, /, *parameters: Any) -> str:
+        plan = self._plan(x, *parameters)
+        return plan if isinstance(plan, str) else plan.description
+
+    def _plan(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> "_Plan | str":
+        plan = plan_product(self, x.shape, weight.shape, not weight.is_contiguous(), extension.kernels.lanes)
+        return plan if isinstance(plan, str) or is_channel_vector(bias, plan.channels) else MISFIT
+
+
+class _Plan:
+    """All that can be worked out once for a shape."""
+
+    def __init__(self, op: Product, sizes: Sizes, weight_dimensions: int, weights_last: bool, lanes: int) -> None:
+        batch, groups, sources, targets, y, x = problem = sizes.problem
+        self.op, self.order, self.transposed = op, sizes.order, sizes.transposed
+        self.output = sizes.output, layout.strides_in(sizes.output, sizes.order)
+        self.channels = sizes.output[sizes.order[-1]]
+        self.pixels = math.prod(sizes.output) // self.channels
+        self.weight_order = (layout.channels_last if weights_last else layout.contiguous)(weight_dimensions)
+        self.shape = _native.Convolution(
+            batch, groups * sources, groups * targets, groups, y.native(), x.native(), weights_last
+        )
+        forward, backward = choose_method(problem, lanes), choose_method(problem.mirrored(), lanes)
+        self.forward, self.backward = forward.native(), backward.native()
+        self.description = "matrix product" if weight_dimensions == 2 else f"{forward} convolution"
+
+    def slide(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, *, backward: bool) -> Tensor:
+        addresses = x.data_ptr(), weight.data_ptr(), address(bias), out.data_ptr()
+        if backward == self.transposed:
+            extension.kernels.convolve(self.shape, self.forward, *addresses)
+        else:
+            extension.kernels.input_gradient(self.shape, self.backward, *addresses)
+        return out
+
+
+@lru_cache(4096)
+def plan_product(op: Product, input_shape: Shape, weight_shape: Shape, weights_last: bool, lanes: int) -> _Plan | str:
+    sizes = op.measure(input_shape, weight_shape)
+    return sizes if isinstance(sizes, str) else _Plan(op, sizes, len(weight_shape), weights_last, lanes)
+
+
+class _Multiply(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, plan: _Plan) -> Tensor:
+        ctx.plan = plan
+        # Each is needed only for the other's gradient, so a frozen layer keeps no activation.
+        wants_x, wants_weight = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(x if wants_weight else None, weight if wants_x else None)
+        ctx.layouts = (x.shape, x.stride()), (weight.shape, weight.stride())
+        return plan.slide(x, weight, bias, layout.empty(*plan.output), backward=False)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Gradients:
+        plan: _Plan = ctx.plan
+        x, weight = ctx.saved_tensors
+        wants_x, wants_weight, wants_bias = needed = ctx.needs_input_grad[:3]
+        if needs_reference(upstream):
+            shapes = (ctx.layouts[0][0], ctx.layouts[1][0], (plan.channels,))
+            # The op is linear in each input, so zeros can stand in for those that were not kept.
+            inputs = [
+                torch.zeros(shape, dtype=torch.float32, requires_grad=need) if kept is None else kept
+                for kept, shape, need in zip((x, weight, None), shapes, needed, strict=True)
+            ]
+            return *reference_gradients(plan.op.reference, inputs, needed, upstream), None
+        upstream = layout.arranged(upstream, plan.order)
+        of_x = of_weight = of_bias = None
+        if wants_bias:
+            of_bias = layout.empty((plan.channels,), (1,))
+            extension.kernels.sum_rows(plan.pixels, plan.channels, upstream.data_ptr(), of_bias.data_ptr())
+        # Hooks on saved tensors, such as save_on_cpu, may hand them back in another layout.
+        if wants_weight:
+            x, of_weight = layout.arranged(x, plan.order), layout.empty(*ctx.layouts[1])
+            target, source = (x, upstream) if plan.transposed else (upstream, x)
+            extension.kernels.weight_gradient(
+                plan.shape, plan.forward, target.data_ptr(), source.data_ptr(), of_weight.data_ptr()
+            )
+        if wants_x:
+            weight = layout.arranged(weight, plan.weight_order)
+            of_x = plan.slide(upstream, weight, None, layout.empty(*ctx.layouts[0]), backward=True)
+        return of_x, of_weight, of_bias, None

@@ -1,0 +1,222 @@
+"""What follows a convolution, fused into one op: norm, residual, activation and pooling, each of them optional."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulltilt import _native
+from fulltilt._native import Norm, Pool
+from fulltilt.engine import extension
+from fulltilt.engine.ops import layout
+from fulltilt.engine.ops.activations import IDENTITY, Activation
+from fulltilt.engine.ops.base import (
+    MISFIT,
+    TOO_SMALL,
+    Gradients,
+    Op,
+    address,
+    in_pytorch,
+    is_channel_vector,
+    needs_reference,
+    reference_gradients,
+)
+from fulltilt.engine.ops.geometry import Axis, as_plane
+from fulltilt.engine.ops.layout import Order, Shape
+from fulltilt.engine.ops.norms import Normalisation
+from fulltilt.engine.ops.pools import Pooling
+
+FEWEST_VALUES = 4096
+FEWEST_VALUES_ELEMENTWISE = 262_144  # PyTorch is quick at these until its allocations are large enough to fault
+MOST_PIXELS = 2**31  # a maximum's place is kept in 32 bits
+
+
+@dataclass(frozen=True)
+class Tail(Op):
+    """Called with the input, the norm's weight, bias, running mean and variance, and the residual; None if absent.
+
+    A tail with a residual has no pool, and its activation keeps its output. Only a max pool can come before the
+    activation.
+    """
+
+    norm: Normalisation | None = None
+    adds: bool = False
+    activation: Activation | None = None
+    pool: Pooling | None = None
+    pool_first: bool = False
+
+    @property
+    def keeps_output(self) -> bool:
+        """Otherwise the backward pass recomputes the activation's input from the tail's."""
+        bare = self.norm is None and self.pool is None
+        return self.activation is not None and self.activation.keeps_output and (self.adds or bare)
+
+    def reference(self, x: Tensor, /, *others: Any) -> Tensor:
+        *parameters, residual = others
+        if self.norm:
+            x = self.norm.reference(x, *parameters)
+        if self.adds:
+            x = x + residual
+        for stage in (self.pool, self.activation) if self.pool_first else (self.activation, self.pool):
+            x = stage.reference(x) if stage else x
+        return x
+
+    def __call__(self, x: Tensor, /, *others: Any) -> Tensor:
+        plan = self._plan(x, *others)
+        if isinstance(plan, str):
+            return self.reference(x, *others)
+        extension.forward_calls += 1
+        weight, bias, mean, variance, residual = others
+        x = layout.rearranged(x, plan.order)
+        residual = None if residual is None else layout.rearranged(residual, plan.order)
+        output: Tensor = _Tail.apply(x, weight, bias, residual, (mean, variance), plan, torch.is_grad_enabled())
+        return output
+
+    def describe(self, x: Tensor, /, *others: Any) -> str:
+        plan = self._plan(x, *others)
+        return plan if isinstance(plan, str) else "one fused pass"
+
+    def _plan(self, x: Tensor, /, *others: Any) -> "_Plan | str":
+        *parameters, residual = others
+        if residual is not None and residual.shape != x.shape:
+            return in_pytorch("the sum broadcasts")
+        if self.norm and not all(is_channel_vector(parameter, x.shape[1]) for parameter in parameters):
+            return MISFIT
+        order = layout.channels_last(x.dim()) if self.norm or self.pool else layout.order_of(x.shape, x.stride())
+        return plan_tail(self, x.shape, order)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    tail: Tail
+    native: _native.Tail
+    order: Order
+    input: tuple[Shape, Shape]  # shape and strides
+    output: tuple[Shape, Shape]
+    output_order: Order
+    statistics: int  # how many means there are
+    picks: bool
+
+
+@lru_cache(4096)
+def plan_tail(tail: Tail, shape: Shape, order: Order) -> _Plan | str:
+    norm, pool, activation, values = tail.norm, tail.pool, tail.activation or IDENTITY, math.prod(shape)
+    if values < (FEWEST_VALUES if norm or pool else FEWEST_VALUES_ELEMENTWISE):
+        return TOO_SMALL
+    if norm or pool:
+        batch, channels, lengths = shape[0], shape[1], shape[2:]
+    else:  # any cut into rows will do, so take one that fills the vectors
+        channels = max(math.gcd(values, 256), min(shape[order[-1]], 1024) if values % 16 else 1)
+        channels = channels if values % channels == 0 else shape[order[-1]]
+        batch, lengths = values // channels, ()
+    axes = pool.axes(lengths) if pool else [Axis(length, length) for length in lengths]
+    if axes is None:
+        return in_pytorch("the pooling windows differ in size")
+    groups = norm.groups if norm and norm.groups else channels
+    kind = norm.kind if norm else Norm.none
+    sets = batch if kind == Norm.group else 1
+    too_few = kind in (Norm.batch, Norm.group) and values == sets * groups  # PyTorch refuses these
+    if too_few or channels % groups or math.prod(lengths) >= MOST_PIXELS or any(axis.output < 1 for axis in axes):
+        return MISFIT
+    y, x = as_plane(axes)
+    native = _native.Tail(
+        batch,
+        channels,
+        kind,
+        groups,
+        norm.epsilon if norm else 0.0,
+        norm.momentum if norm else 0.0,
+        activation.native(),
+        pool.kind if pool else Pool.none,
+        y.native(),
+        x.native(),
+        not (tail.pool_first or activation.never_falls),
+    )
+    output = pool.output_shape((batch, channels, *(axis.output for axis in axes))) if pool else shape
+    output_order = layout.channels_last(len(output)) if pool else order
+    return _Plan(
+        tail,
+        native,
+        order,
+        input=(shape, layout.strides_in(shape, order)),
+        output=(output, layout.strides_in(output, output_order)),
+        output_order=output_order,
+        statistics=sets * groups if norm else 0,
+        picks=pool is not None and pool.kind == Pool.max,
+    )
+
+
+class _Tail(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        running: tuple[Tensor | None, Tensor | None],
+        plan: _Plan,
+        recording: bool,
+    ) -> Tensor:
+        tail, output = plan.tail, layout.empty(*plan.output)
+        statistics = layout.empty((2, plan.statistics), (plan.statistics, 1)) if tail.norm else None
+        picked = picked_at = None
+        if plan.picks and recording and any(ctx.needs_input_grad):
+            picked, picked_at = layout.empty(*plan.output), layout.empty(*plan.output)
+        tensors = (x, residual, weight, bias, *running, statistics, output, picked, picked_at)
+        extension.kernels.tail_forward(plan.native, list(map(address, tensors)))
+        ctx.plan = plan
+        needs_input = tail.norm or plan.picks or (tail.activation and not tail.keeps_output)
+        kept_input, kept_output = x if needs_input else None, output if tail.keeps_output else None
+        ctx.save_for_backward(kept_input, weight, bias, statistics, kept_output, picked, picked_at)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Gradients:
+        plan: _Plan = ctx.plan
+        x, weight, bias, statistics, *like_output = ctx.saved_tensors
+        needed = wants_x, wants_weight, wants_bias, wants_residual = ctx.needs_input_grad[:4]
+        if needs_reference(upstream):
+            gradients = _reference_backward(plan, (x, weight, bias), statistics, like_output[0], needed, upstream)
+            return *gradients, None, None, None
+        upstream = layout.arranged(upstream, plan.output_order)
+        # Hooks on saved tensors, such as save_on_cpu, may hand them back in another layout.
+        x = None if x is None else layout.arranged(x, plan.order)
+        like_output = [None if kept is None else layout.arranged(kept, plan.output_order) for kept in like_output]
+        # A residual's gradient is the input's if there is no norm, and the upstream one if there is no activation.
+        tail = plan.tail
+        of_x = layout.empty(*plan.input) if wants_x or not tail.norm else None
+        gated = layout.empty(*plan.input) if wants_residual and tail.norm and tail.activation else None
+        of_weight = layout.empty_like(weight) if wants_weight else None
+        of_bias = layout.empty_like(bias) if wants_bias else None
+        extension.kernels.tail_backward(
+            plan.native,
+            list(map(address, (x, None, weight, bias, None, None, statistics, *like_output))),
+            list(map(address, (upstream, of_x, gated, of_weight, of_bias))),
+        )
+        of_residual = of_x if not tail.norm else gated if tail.activation else upstream
+        return of_x, of_weight, of_bias, of_residual if wants_residual else None, None, None, None
+
+
+def _reference_backward(
+    plan: _Plan,
+    inputs: tuple[Tensor | None, ...],
+    statistics: Tensor | None,
+    output: Tensor | None,
+    needed: tuple[bool, ...],
+    upstream: Tensor,
+) -> Gradients:
+    tail = plan.tail
+    if tail.activation and output is not None:
+        upstream = tail.activation.reference_backward(output, upstream)
+    if tail.adds or output is not None:
+        tail = Tail(tail.norm)
+    if inputs[0] is None:  # what is left is linear, so any input will do
+        inputs = (torch.zeros(plan.input[0], dtype=torch.float32, requires_grad=needed[0]), None, None)
+    # The running statistics must not move a second time.
+    fixed = statistics if statistics is not None and tail.norm and tail.norm.kind == Norm.running else (None, None)
+    gradients = reference_gradients(lambda *given: tail.reference(*given, *fixed, None), inputs, needed[:3], upstream)
+    return *gradients, upstream if needed[3] else None
