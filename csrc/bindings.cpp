@@ -1,12 +1,11 @@
 // The module fulltilt._native. Tensors arrive as addresses, which fulltilt.engine has checked; 0 stands for none.
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/vector.h>
 
 #include <bit>
 
-#include "runtime/arena.h"
+#include "runtime/dlpack.h"
 #include "runtime/instruction_sets.h"
 #include "runtime/threads.h"
 
@@ -51,11 +50,13 @@ auto update_method(void (*Kernels::*entry)(const Settings&, std::span<const Para
   };
 }
 
-nb::ndarray<nb::pytorch, float> empty(const std::vector<std::size_t>& shape, const std::vector<Index>& strides) {
-  Index size = 1;
-  for (const std::size_t length : shape) size *= length;
-  float* data = allocate_floats(size).release();
-  return {data, shape.size(), shape.data(), nb::capsule(data, arena_free), strides.data()};
+// Written out because nanobind's arrays take several Python calls to reach PyTorch, and the GIL to free.
+nb::object allocate(const std::vector<Index>& shape, const std::vector<Index>& strides) {
+  static constexpr const char* kUnclaimed = "dltensor";  // whoever takes the tensor renames the capsule
+  return nb::steal(PyCapsule_New(new ArenaTensor(shape, strides), kUnclaimed, [](PyObject* capsule) {
+    if (PyCapsule_IsValid(capsule, kUnclaimed))
+      delete static_cast<ArenaTensor*>(PyCapsule_GetPointer(capsule, kUnclaimed));
+  }));
 }
 
 void bind_descriptions(nb::module_& m) {
@@ -130,7 +131,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // captured graphs keep descriptions alive until the process ends
   bind_descriptions(m);
   bind_kernels(m);
-  m.def("empty", empty);
+  m.def("allocate", allocate);
   m.def("arena_resident_bytes", arena_resident_bytes);
   m.def("use_thread_pool", [](Fields<ThreadPool> functions) { use_thread_pool(std::bit_cast<ThreadPool>(functions)); });
 }

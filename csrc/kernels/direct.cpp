@@ -14,40 +14,60 @@ constexpr Index kLongestPatch = 1024;
 // In cycles per float: a multiply-add, a copy from memory, and a transposing copy.
 constexpr double kMultiplyCost = 0.5 / kLanes, kCopyCost = 0.25, kPackCost = 0.5;
 
-// Writes a row of (tap, channel) for each of `pixels`, in order, as each may spill zeros into the next.
-void gather_patches(const Images& images, const Phase& phase, Range pixels, Range channels, float* patches,
-                    Index stride) {
-  const Images source = images;
-  const Sweep y = phase.y, x = phase.x;
+// One pixel's window, which may overhang the image. Each write may spill zeros into what is written next.
+void gather_clipped(const Images& source, const Phase& phase, const Position& at, Range channels, float* patch) {
+  const Sweep &y = phase.y, &x = phase.x;
   const Index width = channels.size(), line = x.taps * width;
-  const bool taps_adjoin = width == source.channels && x.dilation == 1;
-  const Index row_step = y.dilation * source.width * source.channels, tap_step = x.dilation * source.channels;
+  const Range rows = steps_inside(y.source(at.y), y.dilation, y.taps, source.height);
+  const Range taps = steps_inside(x.source(at.x), x.dilation, x.taps, source.width);
+  if (taps.size() == 0) return zero_padded(patch, y.taps * line);
+  const Index taps_per_run = width == source.channels && x.dilation == 1 ? taps.size() : 1;
+  zero_padded(patch, rows.begin * line);
+  for (Index i = rows.begin; i < rows.end; ++i) {
+    float* to = patch + i * line;
+    zero_padded(to, taps.begin * width);
+    for (Index j = taps.begin; j < taps.end; j += taps_per_run) {
+      const float* from = source.pixel(at.sample, y.source(at.y) + i * y.dilation, x.source(at.x) + j * x.dilation);
+      copy_padded(from + channels.begin, to + j * width, taps_per_run * width);
+    }
+    zero_padded(to + taps.end * width, line - taps.end * width);
+  }
+  zero_padded(patch + rows.end * line, (y.taps - rows.end) * line);
+}
+
+// The windows of `count` neighbouring pixels, each made of `lines` runs of `line` floats.
+void gather_lines(const float* from, Index pixel_step, Index line_step, Index lines, Index line, Index count, float* to,
+                  Index stride) {
+  for (; count > 0; --count, from += pixel_step, to += stride) {
+    if (line < kLanes) {  // as in a first layer, where the copying would otherwise take longer than the product
+      for (Index i = 0; i < lines; ++i) store(to + i * line, load_part(from + i * line_step, static_cast<int>(line)));
+    } else {
+      for (Index i = 0; i < lines; ++i) copy_padded(from + i * line_step, to + i * line, line);
+    }
+  }
+}
+
+// Writes a row of (tap, channel) for each of `pixels`.
+void gather_patches(const Images& source, const Phase& phase, Range pixels, Range channels, float* patches,
+                    Index stride) {
+  const Sweep &y = phase.y, &x = phase.x;
+  const auto within = [](const Sweep& sweep, Index size) {
+    const Index room = size - (sweep.taps - 1) * sweep.dilation;
+    return sweep.taps && room > 0 ? steps_inside(sweep.origin, sweep.stride, sweep.count, room) : Range{0, 0};
+  };
+  const bool taps_adjoin = x.taps == 1 || (channels.size() == source.channels && x.dilation == 1);
+  const Range ys = within(y, source.height), xs = taps_adjoin ? within(x, source.width) : Range{0, 0};
   Position at(pixels.begin, y.count, x.count);
-  for (Index left = pixels.size(); left > 0; --left, at.advance(), patches += stride) {
-    const Range rows = steps_inside(y.source(at.y), y.dilation, y.taps, source.height);
-    const Range taps = steps_inside(x.source(at.x), x.dilation, x.taps, source.width);
-    if (taps.size() == 0 || rows.size() == 0) {
-      zero_padded(patches, y.taps * line);
+  for (Index left = pixels.size(), count; left > 0; left -= count, patches += count * stride, at.advance()) {
+    count = 1;
+    if (at.y < ys.begin || at.y >= ys.end || at.x < xs.begin || at.x >= xs.end) {
+      gather_clipped(source, phase, at, channels, patches);
       continue;
     }
-    const float* from =
-        source.pixel(at.sample, y.source(at.y) + rows.begin * y.dilation, x.source(at.x) + taps.begin * x.dilation) +
-        channels.begin;
-    float* to = patches + rows.begin * line;
-    zero_padded(patches, rows.begin * line);
-    if (taps_adjoin && taps.size() == x.taps) {
-      for (Index row = 0; row < rows.size(); ++row, to += line) copy_padded(from + row * row_step, to, line);
-    } else {
-      const Index runs = taps_adjoin ? 1 : taps.size(), run = taps_adjoin ? taps.size() * width : width;
-      for (Index row = 0; row < rows.size(); ++row, to += line) {
-        zero_padded(to, taps.begin * width);
-        for (Index j = 0; j < runs; ++j) {
-          copy_padded(from + row * row_step + j * tap_step, to + (taps.begin + j) * width, run);
-        }
-        zero_padded(to + taps.end * width, line - taps.end * width);
-      }
-    }
-    zero_padded(to, (y.taps - rows.end) * line);
+    count = std::min(left, xs.end - at.x);
+    gather_lines(source.pixel(at.sample, y.source(at.y), x.source(at.x)) + channels.begin, x.stride * source.channels,
+                 y.dilation * source.width * source.channels, y.taps, x.taps * channels.size(), count, patches, stride);
+    at.x += count - 1;
   }
 }
 

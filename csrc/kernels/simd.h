@@ -53,19 +53,19 @@ FULLTILT_INLINE Ints lane_numbers() {
   }(std::make_integer_sequence<int, kLanes>{});
 }
 
-// The versions with a count touch only the first `count` lanes in memory, and load zeros into the others.
+// load_part and store_part touch only the first `count` lanes in memory, and load zeros into the others.
 #if defined(FULLTILT_IS_avx512)
-FULLTILT_INLINE Vec load(const void* from, int count) { return _mm512_maskz_loadu_ps((1u << count) - 1, from); }
-FULLTILT_INLINE void store(void* to, Vec value, int count) { _mm512_mask_storeu_ps(to, (1u << count) - 1, value); }
+FULLTILT_INLINE Vec load_part(const void* from, int count) { return _mm512_maskz_loadu_ps((1u << count) - 1, from); }
+FULLTILT_INLINE void store_part(void* to, Vec value, int count) { _mm512_mask_storeu_ps(to, (1u << count) - 1, value); }
 FULLTILT_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 FULLTILT_INLINE Vec sqrt(Vec value) { return _mm512_maskz_sqrt_ps(0xffff, value); }
 #elif defined(FULLTILT_IS_avx2)
 FULLTILT_INLINE __m256i first_lanes(int count) { return reinterpret_cast<__m256i>(lane_numbers() < count); }
-FULLTILT_INLINE Vec load(const void* from, int count) {
-  return count == kLanes ? load(from) : _mm256_maskload_ps(static_cast<const float*>(from), first_lanes(count));
+FULLTILT_INLINE Vec load_part(const void* from, int count) {
+  return _mm256_maskload_ps(static_cast<const float*>(from), first_lanes(count));
 }
-FULLTILT_INLINE void store(void* to, Vec value, int count) {
-  count == kLanes ? store(to, value) : _mm256_maskstore_ps(static_cast<float*>(to), first_lanes(count), value);
+FULLTILT_INLINE void store_part(void* to, Vec value, int count) {
+  _mm256_maskstore_ps(static_cast<float*>(to), first_lanes(count), value);
 }
 FULLTILT_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 FULLTILT_INLINE Vec sqrt(Vec value) { return _mm256_sqrt_ps(value); }
@@ -78,10 +78,6 @@ FULLTILT_INLINE Vec sqrt(Vec value) { return _mm256_sqrt_ps(value); }
 [[gnu::noinline]] inline void store_part(void* to, Vec value, int count) {
   std::memcpy(to, &value, count * sizeof(float));
 }
-FULLTILT_INLINE Vec load(const void* from, int count) { return count == kLanes ? load(from) : load_part(from, count); }
-FULLTILT_INLINE void store(void* to, Vec value, int count) {
-  count == kLanes ? store(to, value) : store_part(to, value, count);
-}
 #if defined(FULLTILT_IS_neon)
 FULLTILT_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 FULLTILT_INLINE Vec sqrt(Vec value) { return vsqrtq_f32(value); }
@@ -93,6 +89,12 @@ FULLTILT_INLINE Vec sqrt(Vec value) {
 }
 #endif
 #endif
+
+// Whole vectors avoid the masked forms, which AMD's prefetchers ignore: a stream of them reads at half the speed.
+FULLTILT_INLINE Vec load(const void* from, int count) { return count == kLanes ? load(from) : load_part(from, count); }
+FULLTILT_INLINE void store(void* to, Vec value, int count) {
+  count == kLanes ? store(to, value) : store_part(to, value, count);
+}
 
 // Alternates the lanes of `a` and `b`, starting from lane `First` of each.
 template <int First, int... Lane>
@@ -122,14 +124,14 @@ FULLTILT_INLINE void transpose(Vec (&square)[kLanes]) {
 // Calls visit(offset, lanes) for each vector's worth of `size` floats.
 template <class Visit>
 FULLTILT_INLINE void for_each_vector(Index size, Visit visit) {
-  for (Index at = 0; at < size; at += kLanes) visit(at, static_cast<int>(std::min<Index>(kLanes, size - at)));
+  Index at = 0;
+  for (; at + kLanes <= size; at += kLanes) visit(at, kLanes);
+  if (at < size) visit(at, static_cast<int>(size - at) & (kLanes - 1));
 }
 
 // These two write whole vectors, so up to kLanes - 1 zeros may follow the `size` floats.
 FULLTILT_INLINE void copy_padded(const float* from, float* to, Index size) {
-  Index at = 0;
-  for (; at + kLanes <= size; at += kLanes) store(to + at, load(from + at));
-  if (at < size) store(to + at, load(from + at, static_cast<int>(size - at)));
+  for_each_vector(size, [=](Index at, int lanes) FULLTILT_INLINE_LAMBDA { store(to + at, load(from + at, lanes)); });
 }
 
 FULLTILT_INLINE void zero_padded(float* to, Index size) {

@@ -1,13 +1,17 @@
 """What all ops share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 Gradients = tuple[Tensor | None, ...]
+Plan = TypeVar("Plan")
+
+MOST_PLANS = 256  # for one op, each for another shape
 
 
 class Op(ABC):
@@ -17,12 +21,35 @@ class Op(ABC):
     def __name__(self) -> str:  # torch.fx names the node after it
         return type(self).__name__.lower()
 
+    @cached_property
+    def plans(self) -> dict[Hashable, Any]:
+        return {}
+
+    def planned(self, make: Callable[..., Plan], *key: Hashable) -> Plan:
+        """`make(self, *key)`, worked out once."""
+        plans = self.plans
+        if key not in plans:
+            if len(plans) == MOST_PLANS:
+                plans.clear()
+            plans[key] = make(self, *key)
+        plan: Plan = plans[key]
+        return plan
+
     @abstractmethod
     def __call__(self, x: Tensor, /, *others: Any) -> Tensor: ...
 
     @abstractmethod
     def describe(self, x: Tensor, /, *others: Any) -> str:
         """What a call with these tensors runs on, for `explain`."""
+
+
+def applier(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`function.apply` without its checks for function transforms, under which no op of ours runs.
+
+    Python runs with cold caches between two kernels, so each call that it is spared counts.
+    """
+    apply: Callable[..., Tensor] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
 
 
 def in_pytorch(reason: str) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fulltilt.engine import extension
 from fulltilt.engine.ops import layout
-from fulltilt.engine.ops.base import TOO_SMALL, Gradients, Op, needs_reference
+from fulltilt.engine.ops.base import TOO_SMALL, Gradients, Op, applier, needs_reference
 from fulltilt.engine.ops.layout import Order
 
 FEWEST_VALUES = 8192
@@ -26,8 +26,7 @@ class Dropout(Op):
         # From PyTorch's generator, so that seeding it, and replaying it for a checkpoint, fix the mask.
         seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
         order = layout.order_of(x.shape, x.stride())
-        output: Tensor = _Drop.apply(layout.rearranged(x, order), self.probability, seed, order)
-        return output
+        return _apply_drop(layout.rearranged(x, order), self.probability, seed, order)
 
     def describe(self, x: Tensor, /, *others: Any) -> str:
         return TOO_SMALL if x.numel() < FEWEST_VALUES else "dropout with a recomputed mask"
@@ -51,3 +50,6 @@ class _Drop(torch.autograd.Function):
         if needs_reference(upstream):
             return upstream * _drop(torch.ones(upstream.shape, dtype=torch.float32), *ctx.mask), None, None, None
         return _drop(upstream, *ctx.mask), None, None, None
+
+
+_apply_drop = applier(_Drop)

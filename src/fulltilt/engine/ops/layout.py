@@ -11,12 +11,13 @@ from torch import Tensor
 
 from fulltilt import _native
 from fulltilt.engine import extension
-from fulltilt.engine.ops.base import Gradients, Op, needs_reference
+from fulltilt.engine.ops.base import Gradients, Op, applier, needs_reference
 
 Order = tuple[int, ...]
 Shape = tuple[int, ...]
 
 SMALLEST_IN_ARENA = 16_384  # floats. The C library reuses smaller blocks by itself.
+MOST_DIMENSIONS_IN_ARENA = 8
 
 
 @cache
@@ -45,13 +46,19 @@ def strides_in(shape: Shape, order: Order) -> Shape:
 
 def is_in(tensor: Tensor, order: Order) -> bool:
     """Whether the values lie densely in this order, whatever the strides of dimensions of size 1."""
-    return tensor.stride() == strides_in(tensor.shape, order) or tensor.permute(order).is_contiguous()
+    return _is_dense(tensor.shape, tensor.stride(), order)
+
+
+@lru_cache(4096)
+def _is_dense(shape: Shape, strides: Shape, order: Order) -> bool:
+    dense = strides_in(shape, order)
+    return all(size == 1 or stride == wanted for size, stride, wanted in zip(shape, strides, dense, strict=True))
 
 
 def empty(shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-    if math.prod(shape) < SMALLEST_IN_ARENA:
+    if math.prod(shape) < SMALLEST_IN_ARENA or len(shape) > MOST_DIMENSIONS_IN_ARENA:
         return torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
-    return _native.empty(shape, strides)
+    return torch._C._from_dlpack(_native.allocate(shape, strides))
 
 
 def empty_like(dense: Tensor) -> Tensor:
@@ -78,7 +85,7 @@ def arranged(tensor: Tensor, order: Order) -> Tensor:
 
 def rearranged(tensor: Tensor, order: Order) -> Tensor:
     """Like `arranged`, and its gradient goes back in the order that `tensor` had."""
-    return tensor if is_in(tensor, order) else _Rearrange.apply(tensor, order)
+    return tensor if is_in(tensor, order) else _rearrange(tensor, order)
 
 
 class _Rearrange(torch.autograd.Function):
@@ -92,6 +99,9 @@ class _Rearrange(torch.autograd.Function):
         return upstream if needs_reference(upstream) else arranged(upstream, ctx.order), None
 
 
+_rearrange = applier(_Rearrange)
+
+
 @dataclass(frozen=True)
 class Restore(Op):
     """Gives a tensor the very strides that it has in PyTorch, before it reaches code that may rely on them."""
@@ -99,7 +109,7 @@ class Restore(Op):
     order: Order
 
     def __call__(self, x: Tensor, /, *others: Any) -> Tensor:
-        return x if x.stride() == strides_in(x.shape, self.order) else _Rearrange.apply(x, self.order)
+        return x if x.stride() == strides_in(x.shape, self.order) else _rearrange(x, self.order)
 
     def describe(self, x: Tensor, /, *others: Any) -> str:
         return "" if is_in(x, self.order) else "copy back to PyTorch's layout"

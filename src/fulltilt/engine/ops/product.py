@@ -3,7 +3,6 @@
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from fulltilt.engine.ops.base import (
     Gradients,
     Op,
     address,
+    applier,
     is_channel_vector,
     needs_reference,
     reference_gradients,
@@ -48,15 +48,14 @@ class Product(Op):
             return self.reference(x, weight, bias)
         extension.forward_calls += 1
         x, weight = layout.rearranged(x, plan.order), layout.rearranged(weight, plan.weight_order)
-        output: Tensor = _Multiply.apply(x, weight, bias, plan)
-        return output
+        return _multiply(x, weight, bias, plan)
 
     def describe(self, x: Tensor, /, *parameters: Any) -> str:
         plan = self._plan(x, *parameters)
         return plan if isinstance(plan, str) else plan.description
 
     def _plan(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> "_Plan | str":
-        plan = plan_product(self, x.shape, weight.shape, not weight.is_contiguous(), extension.kernels.lanes)
+        plan = self.planned(_plan_product, x.shape, weight.shape, not weight.is_contiguous(), extension.kernels.lanes)
         return plan if isinstance(plan, str) or is_channel_vector(bias, plan.channels) else MISFIT
 
 
@@ -86,8 +85,7 @@ class _Plan:
         return out
 
 
-@lru_cache(4096)
-def plan_product(op: Product, input_shape: Shape, weight_shape: Shape, weights_last: bool, lanes: int) -> _Plan | str:
+def _plan_product(op: Product, input_shape: Shape, weight_shape: Shape, weights_last: bool, lanes: int) -> _Plan | str:
     sizes = op.measure(input_shape, weight_shape)
     return sizes if isinstance(sizes, str) else _Plan(op, sizes, len(weight_shape), weights_last, lanes)
 
@@ -131,3 +129,6 @@ class _Multiply(torch.autograd.Function):
             weight = layout.arranged(weight, plan.weight_order)
             of_x = plan.slide(upstream, weight, None, layout.empty(*ctx.layouts[0]), backward=True)
         return of_x, of_weight, of_bias, None
+
+
+_multiply = applier(_Multiply)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from fulltilt.engine.ops.base import (
     Gradients,
     Op,
     address,
+    applier,
     in_pytorch,
     is_channel_vector,
     needs_reference,
@@ -48,7 +49,7 @@ class Tail(Op):
     pool: Pooling | None = None
     pool_first: bool = False
 
-    @property
+    @cached_property
     def keeps_output(self) -> bool:
         """Otherwise the backward pass recomputes the activation's input from the tail's."""
         bare = self.norm is None and self.pool is None
@@ -72,8 +73,7 @@ class Tail(Op):
         weight, bias, mean, variance, residual = others
         x = layout.rearranged(x, plan.order)
         residual = None if residual is None else layout.rearranged(residual, plan.order)
-        output: Tensor = _Tail.apply(x, weight, bias, residual, (mean, variance), plan, torch.is_grad_enabled())
-        return output
+        return _apply_tail(x, weight, bias, residual, (mean, variance), plan, torch.is_grad_enabled())
 
     def describe(self, x: Tensor, /, *others: Any) -> str:
         plan = self._plan(x, *others)
@@ -86,7 +86,7 @@ class Tail(Op):
         if self.norm and not all(is_channel_vector(parameter, x.shape[1]) for parameter in parameters):
             return MISFIT
         order = layout.channels_last(x.dim()) if self.norm or self.pool else layout.order_of(x.shape, x.stride())
-        return plan_tail(self, x.shape, order)
+        return self.planned(_plan_tail, x.shape, order)
 
 
 @dataclass(frozen=True)
@@ -101,16 +101,14 @@ class _Plan:
     picks: bool
 
 
-@lru_cache(4096)
-def plan_tail(tail: Tail, shape: Shape, order: Order) -> _Plan | str:
+def _plan_tail(tail: Tail, shape: Shape, order: Order) -> _Plan | str:
     norm, pool, activation, values = tail.norm, tail.pool, tail.activation or IDENTITY, math.prod(shape)
     if values < (FEWEST_VALUES if norm or pool else FEWEST_VALUES_ELEMENTWISE):
         return TOO_SMALL
     if norm or pool:
         batch, channels, lengths = shape[0], shape[1], shape[2:]
     else:  # any cut into rows will do, so take one that fills the vectors
-        channels = max(math.gcd(values, 256), min(shape[order[-1]], 1024) if values % 16 else 1)
-        channels = channels if values % channels == 0 else shape[order[-1]]
+        channels = math.gcd(values, 256) if values % 16 == 0 else shape[order[-1]]
         batch, lengths = values // channels, ()
     axes = pool.axes(lengths) if pool else [Axis(length, length) for length in lengths]
     if axes is None:
@@ -199,6 +197,9 @@ class _Tail(torch.autograd.Function):
         )
         of_residual = of_x if not tail.norm else gated if tail.activation else upstream
         return of_x, of_weight, of_bias, of_residual if wants_residual else None, None, None, None
+
+
+_apply_tail = applier(_Tail)
 
 
 def _reference_backward(
