@@ -8,7 +8,7 @@ namespace fulltilt::FULLTILT_ISA {
 namespace {
 
 constexpr int kPixels = 8;  // computed together, to share each weight
-constexpr Index kWidestBlock = 256, kPieceFloats = 16'384;
+constexpr Index kWidestBlock = 256, kPieceFloats = 24'576;
 
 Index reach(const Sweep& sweep, Index targets) {
   return (targets - 1) * sweep.stride + std::max<Index>(sweep.taps - 1, 0) * sweep.dilation + 1;
@@ -68,11 +68,27 @@ void copy_window(const Images& source, Index sample, Index top, Index left, Inde
   }
 }
 
+// Fetches the source rows of a piece, which would otherwise be waited for with nothing else to do.
+void fetch_piece(const Correlation& c, const Pieces& pieces, Index piece, Range channels, Lookahead& lookahead) {
+  const Sweep &y = c.phases[0].y, &x = c.phases[0].x;
+  const Position place(piece, pieces.down, pieces.across);
+  const Index top = y.source(place.y * pieces.rows), left = x.source(place.x * pieces.columns);
+  const Range rows = steps_inside(top, 1, reach(y, pieces.rows), c.source.height);
+  const Range columns = steps_inside(left, 1, reach(x, pieces.columns), c.source.width);
+  for (Index row = rows.begin; row < rows.end && columns.size() > 0; ++row) {
+    lookahead.add(c.source.pixel(place.sample, top + row, left + columns.begin) + channels.begin, columns.size(),
+                  c.source.channels, channels.size());
+  }
+}
+
 // Calls visit(bundle, first slot, each tap's offset within a window) for all pixels of one piece.
 template <class Visit>
 void for_each_bundle(const Correlation& c, const Pieces& pieces, Index piece, Range channels, float* window,
                      std::span<Index> offsets, Visit visit) {
   const Position place(piece, pieces.down, pieces.across);
+  Lookahead lookahead;
+  if (piece + 1 < pieces.count) fetch_piece(c, pieces, piece + 1, channels, lookahead);
+  const Index lines_per_bundle = ceil_div(kPixels * channels.size() * c.phases[0].y.stride * c.phases[0].x.stride, 12);
   for (const Phase& phase : c.phases) {
     const Sweep y = phase.y, x = phase.x;
     const Range ys = Range{0, y.count}.block(place.y * pieces.rows, pieces.rows);
@@ -97,6 +113,10 @@ void for_each_bundle(const Correlation& c, const Pieces& pieces, Index piece, Ra
         bundle.targets[bundle.size++] = to + column * target_step;
         if (bundle.size < kPixels && (row + 1 < ys.size() || column + 1 < xs.size())) continue;
         std::fill(bundle.windows + bundle.size, bundle.windows + kPixels, bundle.windows[bundle.size - 1]);
+        for (const float* line : lookahead.take(lines_per_bundle)) prefetch(line);
+        for (int p = kPixels; p < 2 * kPixels; ++p) {  // likely the next bundle's targets
+          for (Index at = 0; at < channels.size(); at += 16) prefetch(bundle.targets[0] + p * target_step + at);
+        }
         visit(bundle, phase.first_slot, offsets.first(phase.taps()));
         bundle.size = 0;
       }

@@ -81,8 +81,7 @@ bool is_pointwise(const Correlation& c) {
 
 void fetch_pixels(const Images& images, Range pixels, Range channels, Lookahead& lookahead) {
   const float* first = images.data + pixels.begin * images.channels + channels.begin;
-  if (channels.size() == images.channels) return lookahead.add(first, pixels.size() * images.channels);
-  for (Index pixel = 0; pixel < pixels.size(); ++pixel) lookahead.add(first + pixel * images.channels, channels.size());
+  lookahead.add(first, pixels.size(), images.channels, channels.size());
 }
 
 // Fetches the source pixels that the windows of `pixels` reach and earlier ones did not, near enough.
@@ -112,19 +111,21 @@ void scatter(const Images& target, const Phase& phase, Range pixels, Range chann
   }
 }
 
-Index source_block(const Correlation& c) {
-  const Index limit = kLongestPatch / c.filters.taps;
+Index source_block(const Correlation& c, Index longest_patch) {
+  const Index limit = longest_patch / c.filters.taps;
   return std::min(c.source_channels(), even_block(c.source_channels(), limit, limit >= 16 ? 16 : 1));
 }
 
 }  // namespace
 
 void direct_target(const Correlation& c) {
-  const Index block = source_block(c), depth = block * c.filters.taps;
+  // With few pixels, the time goes into reading filters, and small blocks of them can be fetched ahead.
+  const bool few_pixels = c.pixels(c.phases[0]) <= 256 && c.filters.taps == 1;
+  const Index block = source_block(c, few_pixels ? 288 : kLongestPatch), depth = block * c.filters.taps;
   const double whole_depth = c.source_channels() * c.filters.taps;
-  const Grid grid =
-      plan_grid(c.groups, c.pixels(c.phases[0]), c.target_channels(), std::min<Index>(512, kCachedFloats / depth),
-                kLanes, {whole_depth * kCopyCost, whole_depth * kPackCost, whole_depth * kMultiplyCost});
+  const Grid grid = plan_grid(c.groups, c.pixels(c.phases[0]), c.target_channels(),
+                              std::min<Index>(512, kCachedFloats / (few_pixels ? 2 : 1) / depth), kLanes,
+                              {whole_depth * kCopyCost, whole_depth * kPackCost, whole_depth * kMultiplyCost});
   const bool in_place = is_pointwise(c), scattered = c.phases.size() > 1;
   const Index filter_stride = padded_stride(grid.channel_block), patch_stride = padded_stride(depth);
   const Index chunk = std::clamp<Index>(kPatchFloats / std::max(depth, grid.channel_block) / 24, 1, 8) * 24;
@@ -148,6 +149,10 @@ void direct_target(const Correlation& c) {
           lookahead.clear();
           fetch_windows(c, phase, next, sources, lookahead);
           if (!scattered) fetch_pixels(c.target, next, targets, lookahead);
+          if (next.size() == 0 && &phase == &c.phases.back()) {
+            fetch_filters(c.filters.of_group(task.layer), Range{0, c.source_channels()}.block(in_group.end, block),
+                          task.channels, lookahead);
+          }
           multiply({.rows = pixels.size(),
                     .columns = targets.size(),
                     .depth = phase.taps() * sources.size(),
@@ -171,7 +176,7 @@ void direct_target(const Correlation& c) {
 // gradient[target channel][tap, source channel] = the sum over pixels of upstream * patch.
 void direct_filters(const Correlation& c) {
   const Phase& phase = c.phases[0];
-  const Index block = source_block(c), blocks = ceil_div(c.source_channels(), block);
+  const Index block = source_block(c, kLongestPatch), blocks = ceil_div(c.source_channels(), block);
   const Index width = block * c.filters.taps, stride = padded_stride(width);
   const Grid grid = plan_grid(c.groups * blocks, c.pixels(phase), c.target_channels(), kCachedFloats / stride, 8,
                               {width * kCopyCost, width * 2 * kPackCost, round_up(width, kLanes) * kMultiplyCost});
@@ -192,8 +197,8 @@ void direct_filters(const Correlation& c) {
       const Range pixels = share.block(start, chunk), next = share.block(start + chunk, chunk);
       gather_patches(c.source, phase, pixels, sources, patches, stride);
       lookahead.clear();
-      fetch_pixels(c.target, next, targets, lookahead);
       fetch_windows(c, phase, next, sources, lookahead);
+      fetch_pixels(c.target, next, targets, lookahead);
       multiply({.rows = targets.size(),
                 .columns = sources.size() * c.filters.taps,
                 .depth = pixels.size(),

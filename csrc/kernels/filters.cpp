@@ -47,6 +47,17 @@ void pack_filters(const Filters& filters, Range sources, Range targets, std::spa
   }
 }
 
+void fetch_filters(const Filters& filters, Range sources, Range targets, Lookahead& lookahead) {
+  if (sources.size() == 0) return;
+  const Filters& f = filters;
+  const float* block = f.data + sources.begin * f.source_stride + targets.begin * f.target_stride;
+  const bool by_target = f.target_stride >= f.source_stride;
+  const Index rows = by_target ? targets.size() : sources.size(), columns = by_target ? sources.size() : targets.size();
+  const Index stride = std::max(f.source_stride, f.target_stride);
+  if (f.tap_stride == 1 || f.taps == 1) return lookahead.add(block, rows, stride, columns * f.taps);
+  lookahead.add(block, rows * f.taps, f.tap_stride, columns);
+}
+
 void unpack_filter(const Filters& filters, Range sources, Index target, const float* values, Index tap_stride,
                    bool accumulate) {
   const Filters f = filters;

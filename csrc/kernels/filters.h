@@ -4,7 +4,7 @@
 #include <functional>
 #include <span>
 
-#include "kernels/simd.h"
+#include "kernels/lookahead.h"
 
 namespace fulltilt::FULLTILT_ISA {
 
@@ -24,6 +24,8 @@ struct Filters {
 // Rows are filled up with zeros to whole vectors.
 void pack_filters(const Filters& filters, Range sources, Range targets, std::span<const Index> slots, float* packed,
                   Index slot_stride, Index row_stride);
+
+void fetch_filters(const Filters& filters, Range sources, Range targets, Lookahead& lookahead);
 
 // Stores or adds values[tap * tap_stride + source] as the filter of one target channel.
 void unpack_filter(const Filters& filters, Range sources, Index target, const float* values, Index tap_stride,

@@ -6,7 +6,7 @@ namespace fulltilt::FULLTILT_ISA {
 namespace {
 
 constexpr int kMostVectors = kPanel / kLanes, kMostRows = 8;
-constexpr Index kStepsPerPrefetch = kLanes == 16 ? 2 : 4;
+constexpr Index kStepsPerPrefetch = kLanes == 16 ? 1 : 2;
 // Longer sums are split, which bounds their rounding error.
 constexpr Index kDeepestSum = 1024;
 

@@ -1,7 +1,7 @@
 // The matrix product under every dense convolution. It allocates nothing and runs on one thread.
 #pragma once
 
-#include "kernels/simd.h"
+#include "kernels/lookahead.h"
 
 namespace fulltilt::FULLTILT_ISA {
 
@@ -9,29 +9,6 @@ namespace fulltilt::FULLTILT_ISA {
 constexpr Index kPanel = (kRegisters == 32 ? 4 : 2) * kLanes;
 // Floats of a block that is used again and again, and so should stay in a core's second-level cache.
 constexpr Index kCachedFloats = 150'000;
-
-// Cache lines to fetch while a product runs, so that the work after it does not wait for memory.
-class Lookahead {
- public:
-  static constexpr Index kCapacity = 8192;
-
-  void clear() { next_ = end_ = lines_; }
-  void add(const float* start, Index floats) {
-    const Index count = std::min(ceil_div(floats, 16), lines_ + kCapacity - end_);
-    for (Index line = 0; line < count; ++line) end_[line] = start + 16 * line;
-    end_ += count;
-  }
-  // Hands over up to `most` lines for the caller to fetch.
-  std::span<const float* const> take(Index most) {
-    const float** const first = next_;
-    next_ += std::min(most, end_ - next_);
-    return {first, next_};
-  }
-
- private:
-  const float* lines_[kCapacity];
-  const float **next_ = lines_, **end_ = lines_;
-};
 
 // out = left * right, on top of `bias` (a row) or, with `accumulate`, of what `out` holds.
 struct Product {

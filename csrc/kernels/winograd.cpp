@@ -13,7 +13,7 @@
 namespace fulltilt::FULLTILT_ISA {
 namespace {
 
-constexpr Index kTileFloats = 70'000;  // of the transformed tiles in flight
+constexpr Index kTileFloats = 90'000;  // of the transformed tiles in flight
 // Tiles summed before the inverse transform, which magnifies the rounding error of a long sum.
 constexpr Index kLongestSum = 2048;
 // In cycles per transformed float.
@@ -95,30 +95,18 @@ struct Tiling {
     }
   }
 
-  // Fetches a tile-sized window for each tile of `range`, moved down and right by the given number of pixels.
-  void fetch(const Images& images, Range range, Index down, Index right, Range channels, Lookahead& lookahead) const {
-    const bool adjoin = channels.size() == images.channels && x.sweep.dilation == 1;
+  // Fetches the target pixels of some tiles or, near enough, their source pixels.
+  void fetch(const Images& images, Range range, Range channels, Lookahead& lookahead) const {
     Position at(range.begin, y.tiles, x.tiles);
     for (Index left = range.size(); left > 0; --left, at.advance()) {
-      const Index top = y.target(at.y) + down, first = x.target(at.x) + right;
-      const Range rows = steps_inside(top, y.sweep.dilation, y.outputs, images.height);
-      const Range columns = steps_inside(first, x.sweep.dilation, x.outputs, images.width);
-      const Index run = adjoin ? columns.size() : 1;
-      for (Index i = rows.begin; i < rows.end; ++i) {
-        for (Index j = columns.begin; j < columns.end; j += run) {
-          const float* pixel = images.pixel(at.sample, top + i * y.sweep.dilation, first + j * x.sweep.dilation);
-          lookahead.add(pixel + channels.begin, run * channels.size());
-        }
+      const Index top = y.target(at.y), first = x.target(at.x);
+      const Index rows = steps_inside(top, y.sweep.dilation, y.outputs, images.height).size();
+      const Index columns = steps_inside(first, x.sweep.dilation, x.outputs, images.width).size();
+      for (Index i = 0; i < rows && columns > 0; ++i) {
+        lookahead.add(images.pixel(at.sample, top + i * y.sweep.dilation, first) + channels.begin, columns,
+                      x.sweep.dilation * images.channels, channels.size());
       }
     }
-  }
-
-  // Whatever index the tiles have, their windows in the two images are about the same ones.
-  void fetch_sources(Range range, Range channels, Lookahead& lookahead) const {
-    fetch(c.source, range, 0, 0, channels, lookahead);
-  }
-  void fetch_targets(Range range, Range channels, Lookahead& lookahead) const {
-    fetch(c.target, range, 0, 0, channels, lookahead);
   }
 
   // Points at the taps of a segment, given filter[slot * slot_stride]; at `outside` for those past the filter's end.
@@ -192,8 +180,12 @@ void winograd_target(const Correlation& c, Tile tile_y, Tile tile_x) {
         const Range tiles = share.block(start, chunk);
         t.transform_sources(tiles, sources, zeros, inputs, source_stack.point_stride, source_stack.row_stride);
         lookahead.clear();
-        t.fetch_targets(tiles, targets, lookahead);
-        t.fetch_sources(share.block(start + chunk, chunk), sources, lookahead);
+        t.fetch(c.target, tiles, targets, lookahead);
+        t.fetch(c.source, share.block(tiles.end, chunk), sources, lookahead);
+        if (tiles.end == share.end) {
+          fetch_filters(c.filters.of_group(task.layer), Range{0, c.source_channels()}.block(in_group.end, block),
+                        task.channels, lookahead);
+        }
         for (Index point = 0; point < t.points; ++point) {
           multiply({.rows = tiles.size(),
                     .columns = round_up(targets.size(), kLanes),
@@ -232,6 +224,7 @@ void winograd_filters(const Correlation& c, Tile tile_y, Tile tile_x) {
   sum_filter_parts(c.filters, c.weights(), grid.parts, grid.tasks(), [&](Index index, std::span<const Filters> parts) {
     const Grid::Task task = grid.task(index);
     const Index group = task.layer / blocks;
+    const Filters result = parts[task.part].of_group(group);
     const Range in_group = Range{0, c.source_channels()}.block(task.layer % blocks * block, block);
     const Range sources = in_group.shifted(group * c.source_channels());
     const Range targets = task.channels.shifted(group * c.target_channels());
@@ -256,8 +249,9 @@ void winograd_filters(const Correlation& c, Tile tile_y, Tile tile_x) {
                                       target_stack.point_stride);
         });
         lookahead.clear();
-        t.fetch_sources(next, sources, lookahead);
-        t.fetch_targets(next, targets, lookahead);
+        t.fetch(c.source, next, sources, lookahead);
+        t.fetch(c.target, next, targets, lookahead);
+        if (next.size() == 0) fetch_filters(result, in_group, task.channels, lookahead);
         for (Index point = 0; point < t.points; ++point) {
           multiply({.rows = targets.size(),
                     .columns = t.segments * sources.size(),
@@ -279,8 +273,7 @@ void winograd_filters(const Correlation& c, Tile tile_y, Tile tile_x) {
                                       sum_stack.point_stride, sources.size(), &taps[segment * kMostPoints], nullptr,
                                       false);
         }
-        unpack_filter(parts[task.part].of_group(group), in_group, task.channels.begin + row, filter, padded_block,
-                      first > share.begin);
+        unpack_filter(result, in_group, task.channels.begin + row, filter, padded_block, first > share.begin);
       }
     }
   });

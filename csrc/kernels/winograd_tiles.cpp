@@ -7,19 +7,42 @@
 namespace fulltilt::FULLTILT_ISA {
 namespace {
 
+// Each half of a transform runs along this many channels before moving on, so that it touches memory in runs.
+constexpr Index kRun = 64;
+
+// Calls visit(first channel, length of the run). A single vector gets code of its own, without the loops.
+template <class Visit>
+FULLTILT_INLINE void for_each_run(Index channels, Visit visit) {
+  if (channels == kLanes) return visit(0, kLanes);
+  for (Index first = 0; first < channels; first += kRun) visit(first, std::min(kRun, channels - first));
+}
+
 template <class Y, class X, Side S>
 void to_points(const float* const* pixels, Index channels, float* points, Index stride) {
-  constexpr int width = X::length(S);
-  for_each_vector(channels, [&](Index c, int lanes) FULLTILT_INLINE_LAMBDA {
-    Vec half[Y::kPoints][width];
+  constexpr int height = Y::length(S), width = X::length(S);
+  if constexpr (Y::kPoints == 1) {
+    for_each_vector(channels, [&](Index c, int lanes) FULLTILT_INLINE_LAMBDA {
+      X::template to_points<S>([&](int x) FULLTILT_INLINE_LAMBDA { return load(pixels[x] + c, lanes); },
+                               [&](int x, Vec value) FULLTILT_INLINE_LAMBDA { store(points + x * stride + c, value); });
+    });
+    return;
+  }
+  for_each_run(channels, [&](Index first, Index run) FULLTILT_INLINE_LAMBDA {
+    alignas(64) float half[Y::kPoints][width][kRun];
     for (int x = 0; x < width; ++x) {
-      Y::template to_points<S>([&](int y) FULLTILT_INLINE_LAMBDA { return load(pixels[y * width + x] + c, lanes); },
-                               [&](int y, Vec value) FULLTILT_INLINE_LAMBDA { half[y][x] = value; });
+      const float* column[height];
+      for (int y = 0; y < height; ++y) column[y] = pixels[y * width + x] + first;
+      for_each_vector(run, [&](Index c, int lanes) FULLTILT_INLINE_LAMBDA {
+        Y::template to_points<S>([&](int y) FULLTILT_INLINE_LAMBDA { return load(column[y] + c, lanes); },
+                                 [&](int y, Vec value) FULLTILT_INLINE_LAMBDA { store(half[y][x] + c, value); });
+      });
     }
-    float* row = points + c;
+    float* row = points + first;
     for (int y = 0; y < Y::kPoints; ++y, row += X::kPoints * stride) {
-      X::template to_points<S>([&](int x) FULLTILT_INLINE_LAMBDA { return half[y][x]; },
-                               [&](int x, Vec value) FULLTILT_INLINE_LAMBDA { store(row + x * stride, value); });
+      for (Index c = 0; c < run; c += kLanes) {
+        X::template to_points<S>([&](int x) FULLTILT_INLINE_LAMBDA { return load(half[y][x] + c); },
+                                 [&](int x, Vec value) FULLTILT_INLINE_LAMBDA { store(row + x * stride + c, value); });
+      }
     }
   });
 }
@@ -27,21 +50,27 @@ void to_points(const float* const* pixels, Index channels, float* points, Index 
 template <class Y, class X, Side S>
 void from_points(const float* points, Index stride, Index channels, float* const* pixels, const float* bias,
                  bool accumulate) {
-  constexpr int width = X::length(S);
-  for_each_vector(channels, [&](Index c, int lanes) FULLTILT_INLINE_LAMBDA {
-    Vec half[Y::kPoints][width];
-    const float* row = points + c;
+  constexpr int height = Y::length(S), width = X::length(S);
+  for_each_run(channels, [&](Index first, Index run) FULLTILT_INLINE_LAMBDA {
+    alignas(64) float half[Y::kPoints][width][kRun];
+    const float* row = points + first;
     for (int y = 0; y < Y::kPoints; ++y, row += X::kPoints * stride) {
-      X::template from_points<S>([&](int x) FULLTILT_INLINE_LAMBDA { return load(row + x * stride); },
-                                 [&](int x, Vec value) FULLTILT_INLINE_LAMBDA { half[y][x] = value; });
+      for (Index c = 0; c < run; c += kLanes) {
+        X::template from_points<S>([&](int x) FULLTILT_INLINE_LAMBDA { return load(row + x * stride + c); },
+                                   [&](int x, Vec value) FULLTILT_INLINE_LAMBDA { store(half[y][x] + c, value); });
+      }
     }
-    const Vec base = bias ? load(bias + c, lanes) : Vec{};
     for (int x = 0; x < width; ++x) {
-      Y::template from_points<S>([&](int y) FULLTILT_INLINE_LAMBDA { return half[y][x]; },
-                                 [&](int y, Vec value) FULLTILT_INLINE_LAMBDA {
-                                   float* to = pixels[y * width + x] + c;
-                                   store(to, value + (accumulate ? load(to, lanes) : base), lanes);
-                                 });
+      float* column[height];
+      for (int y = 0; y < height; ++y) column[y] = pixels[y * width + x] + first;
+      for_each_vector(run, [&](Index c, int lanes) FULLTILT_INLINE_LAMBDA {
+        const Vec base = bias ? load(bias + first + c, lanes) : Vec{};
+        Y::template from_points<S>([&](int y) FULLTILT_INLINE_LAMBDA { return load(half[y][x] + c); },
+                                   [&](int y, Vec value) FULLTILT_INLINE_LAMBDA {
+                                     store(column[y] + c, value + (accumulate ? load(column[y] + c, lanes) : base),
+                                           lanes);
+                                   });
+      });
     }
   });
 }
