@@ -7,6 +7,7 @@
 
 #include "runtime/dlpack.h"
 #include "runtime/instruction_sets.h"
+#include "runtime/platform.h"
 #include "runtime/threads.h"
 
 namespace nb = nanobind;
@@ -131,6 +132,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // captured graphs keep descriptions alive until the process ends
   bind_descriptions(m);
   bind_kernels(m);
+  m.def("is_amd", is_amd);
   m.def("allocate", allocate);
   m.def("arena_resident_bytes", arena_resident_bytes);
   m.def("use_thread_pool", [](Fields<ThreadPool> functions) { use_thread_pool(std::bit_cast<ThreadPool>(functions)); });

@@ -38,7 +38,9 @@ bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
 }
+bool is_amd() { return __builtin_cpu_is("amd"); }
 #else
+bool is_amd() { return false; }
 bool has_avx2() { return false; }
 bool has_avx512() { return false; }
 #endif

@@ -19,6 +19,7 @@ class FlushDenormals {
 
 bool has_avx2();
 bool has_avx512();
+bool is_amd();
 
 constexpr std::size_t kHugePage = 2 << 20;
 

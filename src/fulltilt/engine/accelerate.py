@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from typing import Any, SupportsIndex, TypeVar
+from typing import Any, SupportsIndex, TypeVar, cast
 
 import torch
 from torch import nn
@@ -29,7 +29,7 @@ def accelerate(model: Model) -> Model:
     if isinstance(model, DistributedDataParallel):
         accelerate(model.module)
     elif not is_accelerated(model) and not is_compiled(model):
-        model.__class__ = _accelerated_class(type(model))
+        model.__class__ = _accelerated_class(cast(Any, type(model)))
     return model
 
 
@@ -74,7 +74,7 @@ def _accelerated_class(plain: Any) -> Any:
 
 
 # Pickles of accelerated models refer to this function by name, so it can never move.
-def _new_accelerated(plain: type[nn.Module]) -> nn.Module:
+def _new_accelerated(plain: Any) -> nn.Module:
     model: nn.Module = object.__new__(_accelerated_class(plain))
     return model
 

@@ -5,13 +5,14 @@ import logging
 import threading
 import types
 from collections.abc import Callable
+from enum import IntEnum
 from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
 
 from fulltilt.engine import extension
-from fulltilt.engine.obstacles import HookWatch, obstacle_in_context, obstacle_in_inputs
+from fulltilt.engine.obstacles import HookWatch, find_obstacle
 from fulltilt.engine.rewrite import backend
 
 Forward = Callable[..., Any]
@@ -29,6 +30,14 @@ _serial_numbers = itertools.count()
 _this_thread = threading.local()
 
 
+class Way(IntEnum):
+    """How a call runs. One that reaches no kernel moves down a way, since each costs tens of microseconds."""
+
+    CAPTURED = 0
+    LAYERWISE = 1
+    PLAIN = 2
+
+
 class Capture:
     """The captured graphs of one model. It holds no reference to the model."""
 
@@ -36,32 +45,31 @@ class Capture:
         self._backend = backend
         self._compiled: Forward | None = None
         self._hooks = HookWatch()
-        self._gainless: set[tuple[object, ...]] = set()
-
-    def obstacle(self, model: nn.Module, inputs: tuple[Any, ...]) -> str | None:
-        return obstacle_in_inputs(inputs) or obstacle_in_context() or self._hooks.obstacle(model) or extension.load()
+        self._ways: dict[tuple[object, ...], Way] = {}
 
     def run(self, forward: Forward, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return forward(model, *args, **kwargs)."""
         inputs = (*args, *kwargs.values()) if kwargs else args
-        signature = (
-            model.training,
-            *[value.shape for value in inputs if type(value) is Tensor and not value.is_nested],
-        )
-        if signature in self._gainless or self.obstacle(model, inputs):
+        hooked = self._hooks.find(model) is not None
+        shapes = [value.shape for value in inputs if type(value) is Tensor and not value.is_nested]
+        signature = (hooked, model.training, *shapes)
+        way = self._ways.get(signature, Way.LAYERWISE if hooked else Way.CAPTURED)
+        if way is Way.PLAIN or find_obstacle(inputs):
             return forward(model, *args, **kwargs)
         calls_before = extension.forward_calls
-        output = self._run_captured(forward, model, args, kwargs)
-        # Going through Dynamo takes tens of microseconds, which a tiny model would notice.
-        if extension.forward_calls == calls_before and _dynamo_is_on():
-            if len(self._gainless) == MOST_REMEMBERED_SHAPES:
-                self._gainless.clear()
-            self._gainless.add(signature)
+        try:
+            output = (self._run_captured if way is Way.CAPTURED else _run_layerwise)(forward, model, args, kwargs)
+        except Exception:
+            if extension.forward_calls == calls_before:
+                self._compiled = None  # Dynamo gives up for good on a function whose first capture fails
+            raise
+        if extension.forward_calls == calls_before:
+            if len(self._ways) == MOST_REMEMBERED_SHAPES:
+                self._ways.clear()
+            self._ways[signature] = Way(way + 1)
         return output
 
     def _run_captured(self, forward: Forward, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not _dynamo_is_on():
-            return forward(model, *args, **kwargs)
         if self._compiled is None:
             self._compiled = _compile(self._backend)
         was_capturing, _this_thread.capturing = getattr(_this_thread, "capturing", False), True
@@ -69,6 +77,13 @@ class Capture:
             return self._compiled(forward, model, args, kwargs)
         finally:
             _this_thread.capturing = was_capturing
+
+
+def _run_layerwise(forward: Forward, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    from fulltilt.engine.layerwise import Layerwise
+
+    with Layerwise():
+        return forward(model, *args, **kwargs)
 
 
 def _call(forward: Forward, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -84,12 +99,6 @@ def _compile(backend: Callable[..., Forward]) -> Forward:
     function = types.FunctionType(_call.__code__.replace(co_name=name), _call.__globals__, name)
     compiled: Forward = torch._dynamo.config.patch(DYNAMO_SETTINGS)(torch.compile(function, backend=backend))
     return compiled
-
-
-def _dynamo_is_on() -> bool:
-    import torch._dynamo
-
-    return torch._dynamo.eval_frame._stance.stance != "force_eager"
 
 
 @cache

@@ -13,10 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 from fulltilt.engine import extension
 from fulltilt.engine.accelerate import is_compiled, plain_class
 from fulltilt.engine.capture import Capture
+from fulltilt.engine.obstacles import HookWatch, find_obstacle
 from fulltilt.engine.rewrite import rewrite, run_checkpointed
 
 Row = tuple[str, str, str, str]
 HEADINGS: Row = ("Layer", "Does", "Output", "Runs on")
+LAYERWISE = "Large convolutions run on the kernels one by one, and PyTorch runs the rest."
 
 
 def explain(model: nn.Module, *inputs: Any, **named_inputs: Any) -> str:
@@ -33,17 +35,19 @@ def explain(model: nn.Module, *inputs: Any, **named_inputs: Any) -> str:
         graphs.append(rewrite(module))
         return _Recorder(module, rows).run
 
-    capture = Capture(backend)
-    obstacle = "it is compiled already" if is_compiled(model) else capture.obstacle(model, inputs)
-    if obstacle:
+    if obstacle := "it is compiled already" if is_compiled(model) else find_obstacle((*inputs, *named_inputs.values())):
         return f"PyTorch runs the whole model: {obstacle}."
+    if hook := HookWatch().find(model):
+        return f"The model is not captured: {hook}. {LAYERWISE}"
     with _undone_afterwards(model):
-        capture.run(plain_class(model).forward, model, inputs, named_inputs)
+        Capture(backend).run(plain_class(model).forward, model, inputs, named_inputs)
     for name, layer in model.named_modules():
         if isinstance(layer, nn.RNNBase):
             rows.append((name, type(layer).__name__, "", "PyTorch: recurrent layers are not captured"))
     lines = [f"Kernels: {extension.kernels.name}, on {torch.get_num_threads()} threads", *_table([HEADINGS, *rows])]
-    if len(graphs) != 1:
+    if not graphs:
+        lines.append(f"Nothing could be captured; TORCH_LOGS=graph_breaks shows why. {LAYERWISE}")
+    elif len(graphs) > 1:
         lines.append(f"Captured in {len(graphs)} pieces. PyTorch runs the rest; TORCH_LOGS=graph_breaks shows where.")
     return "\n".join(lines)
 

@@ -1,5 +1,6 @@
 """The circumstances in which a model has to run exactly as PyTorch would run it."""
 
+import sys
 from collections.abc import Iterable
 
 import torch
@@ -9,10 +10,18 @@ from torch.nn.modules import module as global_state
 from torch.utils._device import DeviceContext
 from torch.utils.hooks import RemovableHandle
 
+from fulltilt.engine import extension
+
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 
+def find_obstacle(inputs: Iterable[object]) -> str | None:
+    return _obstacle_in_inputs(inputs) or obstacle_in_context() or extension.load()
+
+
 def obstacle_in_context() -> str | None:
+    if (dynamo := sys.modules.get("torch._dynamo.eval_frame")) and dynamo._stance.stance == "force_eager":
+        return "the compiler's stance is force_eager"
     if torch.is_autocast_enabled("cpu"):
         return "autocast is on"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
@@ -27,7 +36,7 @@ def _has_function_mode() -> bool:
     return modes > 0 and not (modes == 1 and isinstance(torch._C._get_function_stack_at(0), DeviceContext))
 
 
-def obstacle_in_inputs(inputs: Iterable[object]) -> str | None:
+def _obstacle_in_inputs(inputs: Iterable[object]) -> str | None:
     for value in inputs:
         if type(value) in _PLAIN_TENSORS:
             if not value.is_cpu:  # type: ignore[attr-defined]
@@ -53,7 +62,7 @@ class HookWatch:
         self._hooks_ever_made = -1
         self._hooked: list[tuple[str, nn.Module]] = []
 
-    def obstacle(self, model: nn.Module) -> str | None:
+    def find(self, model: nn.Module) -> str | None:
         if self._hooks_ever_made != RemovableHandle.next_id:
             self._hooks_ever_made = RemovableHandle.next_id
             self._hooked = [(name, layer) for name, layer in model.named_modules() if name and has_hooks(layer)]

@@ -17,7 +17,7 @@ def rewrite(module: GraphModule) -> GraphModule:
     for node in module.graph.nodes:
         if getattr(node.target, "__name__", None) == "tag_activation_checkpoint":
             node.target = run_checkpointed
-            rewrite(module.get_submodule(node.args[0].target))
+            rewrite(getattr(module, node.args[0].target))
     if extension.load() is None:
         from fulltilt.engine.graph.fusion import fuse
         from fulltilt.engine.graph.layouts import restore_layouts

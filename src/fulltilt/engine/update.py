@@ -9,13 +9,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from fulltilt import _native
 from fulltilt.engine import extension
 from fulltilt.engine.ops import layout
+from fulltilt.engine.ops.base import is_float_array
 
 Group = dict[str, Any]
 
@@ -38,9 +39,10 @@ class Update:
         optimizer = self._optimizer
         if type(optimizer) not in (Adam, AdamW, SGD):
             return False
-        replaced_step = vars(optimizer).get("step")
+        # Schedulers wrap `step`, only to note that it was called.
+        wrapper_source = getattr(getattr(optimizer.step, "__code__", None), "co_filename", None)
         return not (
-            (replaced_step and replaced_step.__code__.co_filename != torch.optim.lr_scheduler.__file__)
+            ("step" in vars(optimizer) and wrapper_source != torch.optim.lr_scheduler.__file__)
             or optimizer._optimizer_step_pre_hooks
             or optimizer._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks
@@ -78,7 +80,7 @@ class Update:
 
     def _addresses(self, parameter: Tensor, names: list[str], counts_steps: bool) -> list[int]:
         """A `Parameter` of csrc/api.h, or nothing if the kernels cannot update this one."""
-        if type(parameter) is not nn.Parameter or not parameter.is_cpu or parameter.layout is not torch.strided:
+        if not is_float_array(parameter):
             return []
         shape, strides = parameter.shape, parameter.stride()
         if not parameter.is_contiguous() and not layout.is_in(parameter, layout.order_of(shape, strides)):
@@ -86,7 +88,7 @@ class Update:
         state = self._optimizer.state.get(parameter, {})
         row = [parameter.numel()]
         for tensor in (parameter, parameter.grad, *map(state.get, names)):
-            if tensor is None or not _is_float_array(tensor) or tensor.shape != shape:
+            if tensor is None or not is_float_array(tensor) or tensor.shape != shape:
                 return []
             if tensor.stride() != strides and not layout.is_in(tensor, layout.order_of(shape, strides)):
                 return []
@@ -95,8 +97,4 @@ class Update:
         if not counts_steps:
             return [*row, 0]
         steps = state.get("step")
-        return [*row, steps.data_ptr()] if isinstance(steps, Tensor) and _is_float_array(steps) else []
-
-
-def _is_float_array(tensor: Tensor) -> bool:
-    return tensor.dtype is torch.float32 and tensor.is_cpu and tensor.layout is torch.strided
+        return [*row, steps.data_ptr()] if is_float_array(steps) else []

@@ -241,12 +241,15 @@ def _mean(input: Node, dim: Any = None, keepdim: bool = False) -> Stage:
     return _pool(AdaptivePool(Pool.average, (1,) * len(dims), squeeze=not keepdim), input)
 
 
+CONVOLUTIONS: dict[Any, Callable[..., Stage]] = {
+    torch.conv1d: partial(_convolution, 1),
+    torch.conv2d: partial(_convolution, 2),
+    torch.conv_transpose1d: partial(_transposed_convolution, 1),
+    torch.conv_transpose2d: partial(_transposed_convolution, 2),
+}
 _TANH, _SIGMOID = Activation(Curve.tanh, keeps_output=True), Activation(Curve.sigmoid, keeps_output=True)
 _SPELLINGS: list[tuple[Callable[..., Stage], list[Any]]] = [
-    (partial(_convolution, 1), [torch.conv1d]),
-    (partial(_convolution, 2), [torch.conv2d]),
-    (partial(_transposed_convolution, 1), [torch.conv_transpose1d]),
-    (partial(_transposed_convolution, 2), [torch.conv_transpose2d]),
+    *((reader, [target]) for target, reader in CONVOLUTIONS.items()),
     (_linear, [F.linear]),
     (_dropout, [F.dropout]),
     (_batch_norm, [F.batch_norm]),

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 Gradients = tuple[Tensor | None, ...]
 Plan = TypeVar("Plan")
@@ -19,7 +19,7 @@ class Op(ABC):
 
     @property
     def __name__(self) -> str:  # torch.fx names the node after it
-        return type(self).__name__.lower()
+        return type(self).__qualname__.lower()
 
     @cached_property
     def plans(self) -> dict[Hashable, Any]:
@@ -64,6 +64,12 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def is_float_array(value: Any) -> bool:
+    """Whether the kernels can read this value's memory."""
+    plain = type(value) in (Tensor, nn.Parameter)
+    return plain and value.dtype is torch.float32 and value.is_cpu and value.layout is torch.strided
+
+
 def is_channel_vector(tensor: Tensor | None, channels: int) -> bool:
     return tensor is None or (tensor.shape == (channels,) and tensor.is_contiguous())
 
@@ -86,7 +92,8 @@ def reference_gradients(
         return (None,) * len(needed)
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # Through aliases, so that an input computed from another one gets only its own share.
-        aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        # Not view_as: it changes the stride of a batch of one, and PyTorch's batch norm then misreads the layout.
+        aliases = [None if tensor is None else torch.ops.aten.alias(tensor) for tensor in inputs]
         output = reference(*aliases)
     wanted = [alias for alias, need in zip(aliases, needed, strict=True) if need and alias is not None]
     found = iter(torch.autograd.grad(output, wanted, upstream, create_graph=torch.is_grad_enabled()))

@@ -13,7 +13,8 @@ from fulltilt.engine.ops.methods import Problem
 from fulltilt.engine.ops.product import Product, Sizes
 
 FEWEST_MULTIPLICATIONS = 100_000
-NARROWEST_GROUP = 4
+NARROWEST_GROUP = 24
+FEWEST_STRIDED_CHANNELS = 5
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Convolve(Product):
         spread = torch.conv_transpose1d if flat else torch.conv_transpose2d
         return spread(x, weight, bias, self.stride, self.padding, self.output_padding, self.groups, self.dilation)
 
-    def measure(self, input_shape: Shape, weight_shape: Shape) -> Sizes | str:
+    def measure(self, input_shape: Shape, weight_shape: Shape, differentiated: bool) -> Sizes | str:
         if len(input_shape) != len(weight_shape):
             return in_pytorch("the input has no batch dimension")
         (batch, channels, *lengths), (filters, sources, *taps) = input_shape, weight_shape
@@ -46,7 +47,10 @@ class Convolve(Product):
             return TOO_SMALL
         depthwise = problem.sources == problem.targets == 1
         if self.groups > 1 and not depthwise and min(problem.sources, problem.targets) < NARROWEST_GROUP:
-            return in_pytorch("its groups are too narrow to fill a vector")
+            return in_pytorch("its groups are too narrow to gain")
+        strided = problem.y.stride * problem.x.stride > 1
+        if strided and (transposed or differentiated) and not depthwise and sources < FEWEST_STRIDED_CHANNELS:
+            return in_pytorch("spreading a strided filter over so few channels would waste the vectors")
         output = (batch, produced, *(axis.input if transposed else axis.output for axis in axes))
         return Sizes(problem, output, layout.channels_last(len(output)), transposed)
 

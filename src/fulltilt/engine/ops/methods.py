@@ -10,7 +10,7 @@ Tile = tuple[int, int]  # (points, taps), as in csrc/api.h
 UNTRANSFORMED: Tile = (1, 1)
 
 # Cycles per vector, fitted to timings of single layers.
-MULTIPLY, COPY, PACK, TRANSFORM = 0.55, 1.5, 12.0, 3.5
+MULTIPLY, COPY, PACK, TRANSFORM = 0.55, 1.5, 12.0, 5.0
 
 
 class Problem(NamedTuple):

@@ -1,5 +1,6 @@
 """Max and average pooling, over a sliding window or down to a given size."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch.nn.functional as F
@@ -55,12 +56,10 @@ class AdaptivePool:
     def reference(self, x: Tensor) -> Tensor:
         if self.squeeze:
             return x.mean(tuple(range(2, x.dim())))
-        if len(self.size) == 1:
-            pool = F.adaptive_max_pool1d if self.kind == Pool.max else F.adaptive_avg_pool1d
-        else:
-            pool = F.adaptive_max_pool2d if self.kind == Pool.max else F.adaptive_avg_pool2d
-        pooled: Tensor = pool(x, self.size)
-        return pooled
+        pools: tuple[Callable[..., Tensor], ...] = (F.adaptive_avg_pool1d, F.adaptive_avg_pool2d)
+        if self.kind == Pool.max:
+            pools = (F.adaptive_max_pool1d, F.adaptive_max_pool2d)
+        return pools[len(self.size) - 1](x, self.size)
 
 
 Pooling = WindowPool | AdaptivePool

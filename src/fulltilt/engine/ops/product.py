@@ -38,8 +38,8 @@ class Product(Op):
     def reference(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
     @abstractmethod
-    def measure(self, input_shape: Shape, weight_shape: Shape) -> Sizes | str:
-        """The work for the kernels, or why PyTorch is to do it."""
+    def measure(self, input_shape: Shape, weight_shape: Shape, differentiated: bool) -> Sizes | str:
+        """The work for the kernels, or why PyTorch is to do it. `differentiated`: the input needs a gradient."""
 
     def __call__(self, x: Tensor, /, *parameters: Any) -> Tensor:
         weight, bias = parameters
@@ -50,12 +50,16 @@ class Product(Op):
         x, weight = layout.rearranged(x, plan.order), layout.rearranged(weight, plan.weight_order)
         return _multiply(x, weight, bias, plan)
 
+    def takes(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+        return not isinstance(self._plan(x, weight, bias), str)
+
     def describe(self, x: Tensor, /, *parameters: Any) -> str:
         plan = self._plan(x, *parameters)
         return plan if isinstance(plan, str) else plan.description
 
     def _plan(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> "_Plan | str":
-        plan = self.planned(_plan_product, x.shape, weight.shape, not weight.is_contiguous(), extension.kernels.lanes)
+        lanes = extension.kernels.lanes
+        plan = self.planned(_plan_product, x.shape, weight.shape, x.requires_grad, not weight.is_contiguous(), lanes)
         return plan if isinstance(plan, str) or is_channel_vector(bias, plan.channels) else MISFIT
 
 
@@ -85,8 +89,10 @@ class _Plan:
         return out
 
 
-def _plan_product(op: Product, input_shape: Shape, weight_shape: Shape, weights_last: bool, lanes: int) -> _Plan | str:
-    sizes = op.measure(input_shape, weight_shape)
+def _plan_product(
+    op: Product, input_shape: Shape, weight_shape: Shape, differentiated: bool, weights_last: bool, lanes: int
+) -> _Plan | str:
+    sizes = op.measure(input_shape, weight_shape, differentiated)
     return sizes if isinstance(sizes, str) else _Plan(op, sizes, len(weight_shape), weights_last, lanes)
 
 
@@ -97,7 +103,7 @@ class _Multiply(torch.autograd.Function):
         # Each is needed only for the other's gradient, so a frozen layer keeps no activation.
         wants_x, wants_weight = ctx.needs_input_grad[:2]
         ctx.save_for_backward(x if wants_weight else None, weight if wants_x else None)
-        ctx.layouts = (x.shape, x.stride()), (weight.shape, weight.stride())
+        ctx.layouts = (x.shape, layout.strides_in(x.shape, plan.order)), (weight.shape, weight.stride())
         return plan.slide(x, weight, bias, layout.empty(*plan.output), backward=False)
 
     @staticmethod

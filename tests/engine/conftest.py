@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from fulltilt import _native
+from fulltilt.engine import capture, extension, layerwise
+from fulltilt.engine.ops import convolution, dropout, linear, tail
+
+LIMITS = [
+    (convolution, "FEWEST_MULTIPLICATIONS"),
+    (convolution, "NARROWEST_GROUP"),
+    (convolution, "FEWEST_STRIDED_CHANNELS"),
+    (linear, "FEWEST_MULTIPLICATIONS"),
+    (linear, "FEWEST_ROWS"),
+    (tail, "FEWEST_VALUES"),
+    (tail, "FEWEST_VALUES_ELEMENTWISE"),
+    (layerwise, "FEWEST_PRODUCTS_PER_OUTPUT"),
+    (dropout, "FEWEST_VALUES"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _strict_engine(monkeypatch):
+    """A fault in our backend must fail the test, not fall back to PyTorch."""
+    assert extension.load() is None
+    monkeypatch.setitem(capture.DYNAMO_SETTINGS, "suppress_errors", False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module")
+def any_size():
+    """Sends shapes to the kernels that are too small or too narrow to gain."""
+    with pytest.MonkeyPatch.context() as patch:
+        for module, name in LIMITS:
+            patch.setattr(module, name, 1)
+        patch.setattr(linear, "THIN", 10**9)
+        yield
+
+
+@pytest.fixture(scope="module", params=_native.usable_kernels(), ids=lambda kernels: kernels.name)
+def each_instruction_set(request):
+    extension.load()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(extension, "kernels", request.param)
+        yield

@@ -1,0 +1,411 @@
+"""An accelerated model means what its author wrote."""
+
+import copy
+import gc
+import inspect
+import io
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compare import accelerated_and_exact, assert_close, assert_same_state, check_pass, on_kernels, warm_up
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fulltilt as ft
+from fulltilt.engine import capture, extension
+
+pytestmark = pytest.mark.usefixtures("any_size")
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True))
+        self.second = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8))
+        self.head = nn.Linear(8 * 9, 5)
+        self.repeats = 1
+
+    def forward(self, x, scale=1.0):
+        x = self.first(x)
+        for _ in range(self.repeats):
+            x = torch.tanh(x + self.second(x))
+        return self.head(F.max_pool2d(x, 2).view(len(x), -1)) * scale
+
+
+class Checkpointed(Net):
+    def __init__(self, reentrant, dropout=0.0):
+        super().__init__()
+        self.reentrant = reentrant
+        self.second.extend([nn.Dropout(dropout), nn.Conv2d(8, 8, 1)])
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.second(x) if self.reentrant is None else checkpoint(self.second, x, use_reentrant=self.reentrant)
+
+
+def images(count=4):
+    return torch.randn(count, 3, 6, 6)
+
+
+@pytest.fixture
+def pair():
+    return accelerated_and_exact(Net())
+
+
+def on_both(pair, use):
+    """Does the same to the accelerated model and its twin, then compares results, gradients and buffers."""
+    results = []
+    for model, dtype in zip(pair, (torch.float32, torch.float64), strict=True):
+        torch.manual_seed(1)
+        results.append(use(model, lambda count=4, dtype=dtype: images(count).to(dtype)))
+    assert_close(*results, 1e-4)
+    assert_same_state(*pair)
+
+
+def test_it_stays_the_same_model():
+    model = Net()
+    parameters, keys, text = list(model.parameters()), list(model.state_dict()), repr(model)
+    assert ft.accelerate(ft.accelerate(model)) is model
+    assert isinstance(model, Net)
+    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    assert (list(model.state_dict()), repr(model)) == (keys, text)
+    assert list(inspect.signature(model.forward).parameters) == ["x", "scale"]
+
+
+def test_only_modules_are_accepted():
+    with pytest.raises(TypeError, match="Module"):
+        ft.accelerate(Net)
+
+
+def test_modes_attributes_and_batch_sizes_may_change(pair):
+    for training, repeats, batch in [(True, 1, 4), (False, 1, 4), (True, 2, 7), (True, 0, 1), (False, 1, 9)]:
+        for model in pair:
+            model.train(training).repeats = repeats
+        check_pass(*pair, images(batch))
+
+
+def test_keyword_arguments_and_an_empty_batch(pair):
+    on_both(pair, lambda model, batch: model(x=batch(), scale=2.0) + model(batch(), scale=3.0))
+    assert ft.accelerate(Net().first)(images(0)).shape == (0, 8, 6, 6)
+
+
+def test_layers_frozen_or_replaced_later(pair):
+    check_pass(*pair, images())
+    for model in pair:
+        model.zero_grad()
+        model.first.requires_grad_(False).eval()
+        model.first[2] = nn.GELU()
+    check_pass(*pair, images())
+
+
+def test_shared_weights():
+    model = nn.Sequential(nn.Conv2d(3, 3, 3, padding=1), nn.ReLU(), nn.Conv2d(3, 3, 3, dilation=2))
+    model[2].weight = model[0].weight
+    check_pass(*accelerated_and_exact(model), images())
+
+
+def test_weights_that_are_computed():
+    model = Net()
+    nn.utils.parametrizations.weight_norm(model.first[0])
+    check_pass(*accelerated_and_exact(model), images())
+
+
+def test_weights_changed_behind_autograds_back(pair):
+    check_pass(*pair, images())
+    for model in pair:
+        model.second[0].weight.data.mul_(-2)
+    check_pass(*pair, images())
+
+
+@pytest.mark.parametrize(
+    "register", ["register_forward_hook", "register_forward_pre_hook", "register_full_backward_hook"]
+)
+def test_hooks_added_later_see_what_they_would_in_pytorch(pair, register):
+    check_pass(*pair, images())
+
+    def use(model, batch):
+        seen = []
+
+        def hook(module, *values):
+            seen.append((values[-1][0] if isinstance(values[-1], tuple) else values[-1]).detach().reshape(-1))
+
+        with getattr(model.second[0], register)(hook):
+            for _ in range(3):
+                model(batch()).square().sum().backward()
+        return torch.stack(seen)
+
+    with on_kernels():
+        on_both(pair, use)
+    check_pass(*pair, images())
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_a_model_with_hooks_keeps_its_strides_and_its_checkpoints(reentrant, memory_format):
+    pair = accelerated_and_exact(Checkpointed(reentrant).to(memory_format=memory_format))
+    for model in pair:
+        model.first.register_forward_hook(lambda module, inputs, output: output * 2)
+    check_pass(*pair, images())
+
+
+def test_a_hook_on_the_model_itself_costs_no_speed(pair):
+    for model in pair:
+        model.register_forward_hook(lambda module, inputs, output: output * 2)
+    check_pass(*pair, images())
+
+
+def test_a_hook_on_all_modules(pair):
+    check_pass(*pair, images())
+    seen = []
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        pair[0](images())
+    assert len(seen) == len(list(pair[0].modules()))
+
+
+def test_a_hook_on_a_tensor_inside_the_model():
+    class Hooked(Net):
+        def forward(self, x):
+            self.features = self.first(x)
+            self.features.register_hook(lambda gradient: gradient.view(-1).view_as(gradient) * 2)
+            return self.second(self.features)
+
+    check_pass(*accelerated_and_exact(Hooked()), images())
+
+
+def test_two_forwards_then_one_backward_then_clipping(pair):
+    def use(model, batch):
+        for _ in range(2):
+            (model(batch()) * model(batch())).sum().backward()
+        return nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+    with on_kernels():
+        on_both(pair, use)
+
+
+def test_backward_twice_through_one_graph(pair):
+    def use(model, batch):
+        output = model(batch())
+        output.sum().backward(retain_graph=True)
+        output.square().sum().backward()
+        return output
+
+    on_both(pair, use)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_double_backward(pair, training):
+    def use(model, batch):
+        x = batch().requires_grad_()
+        (slope,) = torch.autograd.grad(model.train(training)(x).square().sum(), x, create_graph=True)
+        slope.square().sum().backward()
+        return x.grad
+
+    with on_kernels():
+        on_both(pair, use)
+
+
+def test_batched_gradients_and_function_transforms(pair):
+    def use(model, batch):
+        x = batch(2)
+        model.eval()
+        by_autograd = torch.autograd.functional.jacobian(model, x, vectorize=True)
+        return torch.stack([by_autograd, torch.func.jacrev(model)(x), torch.func.jacfwd(model)(x)])
+
+    on_both(pair, use)
+
+
+def test_other_parameters_through_functional_call(pair):
+    def use(model, batch):
+        return torch.func.functional_call(model, {name: 2 * p for name, p in model.named_parameters()}, batch())
+
+    check_pass(*pair, images())
+    on_both(pair, use)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_inside_the_model(reentrant):
+    check_pass(*accelerated_and_exact(Checkpointed(reentrant)), images())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_around_the_model(pair, reentrant):
+    def use(model, batch):
+        x = batch().requires_grad_()
+        checkpoint(model, x, use_reentrant=reentrant).square().sum().backward()
+        return x.grad
+
+    with on_kernels():
+        on_both(pair, use)
+
+
+def test_checkpointing_replays_the_dropout_mask():
+    def gradient(reentrant):
+        torch.manual_seed(0)
+        model = ft.accelerate(Checkpointed(reentrant, dropout=0.5))
+        model(images()).square().sum().backward()
+        return model.first[0].weight.grad
+
+    torch.testing.assert_close(gradient(False), gradient(None))
+
+
+def test_saved_tensors_may_be_moved(pair):
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.contiguous(), lambda tensor: tensor):
+        check_pass(*pair, images())
+
+
+def test_the_output_may_be_changed_in_place():
+    def use(model, batch):
+        output = model(batch())
+        output.mul_(3).view(-1).square().sum().backward()
+        return output
+
+    on_both(accelerated_and_exact(nn.Sequential(nn.Conv2d(3, 1, 3), nn.LeakyReLU())), use)
+
+
+def test_an_input_changed_in_place_is_changed_for_the_caller():
+    x = images()
+    ft.accelerate(nn.Sequential(nn.ReLU(inplace=True), nn.Conv2d(3, 4, 3)))(x)
+    assert x.min() == 0
+
+
+def test_a_weight_changed_before_backward_is_noticed():
+    model = ft.accelerate(Net())
+    output = model(images())
+    with torch.no_grad():
+        model.second[0].weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation_runs_on_the_kernels(pair, mode):
+    with mode(), on_kernels():
+        on_both(pair, lambda model, batch: model.eval()(batch()))
+
+
+def test_autocast_and_other_types_are_pytorchs_to_the_bit():
+    plain, x = Net().eval(), images()
+    model = ft.accelerate(copy.deepcopy(plain))
+    model(x)
+    with torch.autocast("cpu"):
+        assert torch.equal(model(x), plain(x))
+    for dtype in (torch.float64, torch.bfloat16):
+        assert torch.equal(model.to(dtype)(x.to(dtype)), plain.to(dtype)(x.to(dtype)))
+
+
+def test_autocast_inside_the_model():
+    class Mixed(Net):
+        def forward(self, x):
+            x = self.first(x)
+            with torch.autocast("cpu"):
+                return self.second(x)
+
+    plain, x = Mixed(), images()
+    with on_kernels():
+        torch.testing.assert_close(ft.accelerate(copy.deepcopy(plain))(x), plain(x), atol=0.05, rtol=0.05)
+
+
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+def test_a_copy_is_accelerated_and_has_its_own_weights(pair, duplicate):
+    model, exact = pair
+    check_pass(model, exact, images())
+    twin = duplicate(model)
+    nn.init.zeros_(model.first[0].weight)
+    twin.zero_grad(), exact.zero_grad()
+    check_pass(twin, exact, images())
+
+
+def test_a_model_that_is_dropped_is_freed():
+    model = ft.accelerate(Net())
+    model(images()).sum().backward()
+    alive = weakref.ref(model), weakref.ref(model.first[0].weight)
+    del model
+    gc.collect()
+    assert [reference() for reference in alive] == [None, None]
+
+
+def test_lazy_layers():
+    model = ft.accelerate(nn.Sequential(nn.LazyConv2d(4, 3), nn.ReLU()))
+    x = images()
+    first = model(x)
+    with on_kernels():
+        torch.testing.assert_close(model(x), first)
+
+
+def test_an_accelerated_part_of_an_accelerated_model(pair):
+    ft.accelerate(pair[0].second)
+    check_pass(*pair, images())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: torch.jit.script(model),
+        lambda model, x: torch.fx.symbolic_trace(model),
+        lambda model, x: torch.export.export(model, (x,)).module(),
+        lambda model, x: torch.compile(model, backend="aot_eager"),
+    ],
+    ids=["trace", "script", "fx", "export", "compile"],
+)
+def test_other_tools_see_the_plain_model(convert):
+    plain, x = Net().first.eval(), images()
+    converted = convert(ft.accelerate(copy.deepcopy(plain)), x)
+    before = extension.forward_calls
+    torch.testing.assert_close(converted(x), plain(x))
+    assert extension.forward_calls == before
+
+
+def test_the_backend_is_registered_with_torch_compile():
+    model = Net()
+    check_pass(torch.compile(model, backend="fulltilt"), copy.deepcopy(model).double(), images())
+
+
+def test_a_wrong_input_raises_pytorchs_error_and_costs_no_speed_later(pair, monkeypatch, capfd):
+    monkeypatch.setitem(capture.DYNAMO_SETTINGS, "suppress_errors", True)
+    with pytest.raises(RuntimeError, match=r"^Given groups=1"):
+        pair[0](torch.randn(4, 5, 6, 6))
+    assert capfd.readouterr().err == ""
+    check_pass(*pair, images())
+
+
+def test_recurrent_layers_run_in_pytorch_between_our_kernels():
+    class Listener(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.lstm, self.head = nn.Conv1d(3, 8, 3), nn.LSTM(8, 6, batch_first=True), nn.Linear(6, 2)
+
+        def forward(self, x):
+            sequence, _ = self.lstm(self.conv(x).relu().transpose(1, 2))
+            return self.head(sequence[:, -1])
+
+    model, exact = accelerated_and_exact(Listener())
+    warm_up(model, x := torch.randn(4, 3, 12))
+    check_pass(model, exact, x)
+
+
+def test_a_transformer_layer():
+    layer = nn.TransformerEncoderLayer(16, 2, 24, dropout=0.0, batch_first=True)
+    check_pass(*accelerated_and_exact(layer), torch.randn(3, 7, 16))
+
+
+def test_side_effects_happen_once_a_call():
+    class Counting(Net):
+        def forward(self, x):
+            self.calls += 1
+            self.sizes.append(len(x))
+            return super().forward(x)
+
+    model = ft.accelerate(Counting())
+    model.calls, model.sizes = 0, []
+    for size in (2, 3, 2):
+        model(images(size))
+    assert (model.calls, model.sizes) == (3, [2, 3, 2])
