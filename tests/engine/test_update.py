@@ -10,7 +10,7 @@ import torch
 from compare import assert_close
 from torch import nn, optim
 
-from fulltilt.engine.update import Update
+from fulltilt.engine.update import update
 
 pytestmark = pytest.mark.usefixtures("each_instruction_set")
 
@@ -43,13 +43,13 @@ def test_groups_schedulers_and_state_behave_as_in_pytorch(make):
     twins = [nn.Parameter(parameter.detach().double()) for parameter in ours]
     optimizer, exact = (make([{"params": p[:3]}, {"params": p[3:], "lr": 0.03}], lr=0.1) for p in (ours, twins))
     schedules = [optim.lr_scheduler.ExponentialLR(each, 0.8) for each in (optimizer, exact)]
-    update, versions = Update(optimizer), []
+    versions = []
     for step in range(8):
         give_gradients(ours, twins, skip=2 if step == 3 else None)
         if step == 5:
             optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
         with torch.profiler.profile() if step == 7 else warnings.catch_warnings(action="error") as profile:
-            update()
+            update(optimizer)
             schedules[0].step()
         exact.step()
         schedules[1].step()
@@ -76,10 +76,10 @@ class Halving(optim.SGD):
 def test_other_optimizers_and_types_step_themselves(make, dtype):
     ours = [nn.Parameter(torch.randn(50, dtype=dtype))]
     twins = copy.deepcopy(ours)
-    update, plain = Update(make(ours, lr=0.1)), make(twins, lr=0.1)
+    optimizer, plain = make(ours, lr=0.1), make(twins, lr=0.1)
     for _ in range(3):
         give_gradients(ours, twins)
-        update()
+        update(optimizer)
         plain.step()
     torch.testing.assert_close(ours[0], twins[0])
 
@@ -88,23 +88,22 @@ def test_step_hooks_and_a_replaced_step_are_called():
     weights = parameters()
     give_gradients(weights, copy.deepcopy(weights))
     optimizer, hook = optim.SGD(weights, 0.1), mock.Mock()
-    update = Update(optimizer)
     with optimizer.register_step_post_hook(hook):
-        update()
+        update(optimizer)
     optimizer.step = hook
-    update()
+    update(optimizer)
     optim.lr_scheduler.StepLR(optimizer := optim.SGD(weights, 0.1), 1)
     optimizer.step = partial(hook, optimizer.step)
-    Update(optimizer)()
+    update(optimizer)
     assert hook.call_count == 3
 
 
 def test_state_that_decays_never_becomes_denormal():
     weight = nn.Parameter(torch.ones(100))
     optimizer = optim.Adam([weight], betas=(0.5, 0.5))
-    update, weight.grad = Update(optimizer), torch.full((100,), 1e-15)
+    weight.grad = torch.full((100,), 1e-15)
     for _ in range(120):
-        update()
+        update(optimizer)
         weight.grad.zero_()
         for name in ("exp_avg", "exp_avg_sq"):
             value = float(optimizer.state[weight][name][0])

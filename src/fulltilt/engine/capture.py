@@ -18,7 +18,7 @@ from fulltilt.engine.rewrite import backend
 Forward = Callable[..., Any]
 
 MOST_REMEMBERED_SHAPES = 1024
-DYNAMO_SETTINGS = {
+DYNAMO_SETTINGS: dict[str, Any] = {
     "suppress_errors": True,  # what cannot be captured runs in PyTorch
     "skip_nnmodule_hook_guards": False,
     "specialize_float": True,  # keeps epsilon and the like as constants that we can read
@@ -72,11 +72,7 @@ class Capture:
     def _run_captured(self, forward: Forward, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._compiled is None:
             self._compiled = _compile(self._backend)
-        was_capturing, _this_thread.capturing = getattr(_this_thread, "capturing", False), True
-        try:
-            return self._compiled(forward, model, args, kwargs)
-        finally:
-            _this_thread.capturing = was_capturing
+        return self._compiled(forward, model, args, kwargs)
 
 
 def _run_layerwise(forward: Forward, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -97,8 +93,19 @@ def _compile(backend: Callable[..., Forward]) -> Forward:
     # Dynamo keeps graphs, counts captures and learns which sizes vary by function, so each model gets its own.
     name = f"captured_model_{next(_serial_numbers)}"
     function = types.FunctionType(_call.__code__.replace(co_name=name), _call.__globals__, name)
-    compiled: Forward = torch._dynamo.config.patch(DYNAMO_SETTINGS)(torch.compile(function, backend=backend))
-    return compiled
+    compiled = torch.compile(function, backend=backend)
+    apply_settings = torch._dynamo.config._make_closure_patcher(**DYNAMO_SETTINGS)
+
+    def call(*arguments: Any) -> Any:
+        was_capturing, _this_thread.capturing = getattr(_this_thread, "capturing", False), True
+        restore_settings = apply_settings()
+        try:
+            return compiled(*arguments)
+        finally:
+            restore_settings()
+            _this_thread.capturing = was_capturing
+
+    return call
 
 
 @cache

@@ -1,6 +1,7 @@
 """One training step: forward, loss, backward and update."""
 
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,17 +19,30 @@ class SplitStep:
     def __init__(self, model: nn.Module, loss_fn: Loss, optimizer: Optimizer) -> None:
         self.forward = CapturedModel(model)
         self.loss_fn, self.optimizer = loss_fn, optimizer
-        self.update: Callable[[], object] = lambda: optimizer.step()
+        self._update: Callable[[Optimizer], object] = methodcaller("step")
         if extension.load() is None:
-            from fulltilt.engine.update import Update
+            from fulltilt.engine.update import update
 
-            self.update = Update(optimizer)
+            self._update = update
 
     def compute_gradients(self, x: Any, y: Any) -> Tensor:
-        self.optimizer.zero_grad()
+        _clear_gradients(self.optimizer)
         loss = self.loss_fn(self.forward(x), y)
         loss.backward()
         return loss.detach()
+
+    def update(self) -> None:
+        self._update(self.optimizer)
+
+
+def _clear_gradients(optimizer: Optimizer) -> None:
+    if type(optimizer).zero_grad is not Optimizer.zero_grad:
+        optimizer.zero_grad()
+        return
+    # The same, without its profiler and compiler wrappers, which take longer than a small layer.
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 class TrainStep:

@@ -4,8 +4,7 @@ The settings are read from the optimizer at every step, and its state is changed
 first step, which creates the state, is left to the optimizer itself.
 """
 
-from collections.abc import Callable
-from functools import partial
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -17,84 +16,71 @@ from fulltilt import _native
 from fulltilt.engine import extension
 from fulltilt.engine.ops import layout
 from fulltilt.engine.ops.base import is_float_array
+from fulltilt.engine.ops.layout import Shape
 
 Group = dict[str, Any]
+Row = list[int]  # a `Parameter` of csrc/api.h
 
 
-class Update:
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
-
-    def __call__(self) -> None:
-        optimizer = self._optimizer
-        launches = [self._prepare(group) for group in optimizer.param_groups] if self._is_plain() else [None]
-        if None in launches:
-            optimizer.step()
-            return
-        for launch in filter(None, launches):
-            launch()
-        optimizer._opt_called = True  # type: ignore[attr-defined]  # schedulers look for it
-
-    def _is_plain(self) -> bool:
-        optimizer = self._optimizer
-        if type(optimizer) not in (Adam, AdamW, SGD):
-            return False
-        # Schedulers wrap `step`, only to note that it was called.
-        wrapper_source = getattr(getattr(optimizer.step, "__code__", None), "co_filename", None)
-        return not (
-            ("step" in vars(optimizer) and wrapper_source != torch.optim.lr_scheduler.__file__)
-            or optimizer._optimizer_step_pre_hooks
-            or optimizer._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
-        )
-
-    def _prepare(self, group: Group) -> Callable[[], None] | None:
-        if group["differentiable"] or group.get("capturable"):
-            return None
-        is_sgd = isinstance(self._optimizer, SGD)
-        if is_sgd:
-            names = ["momentum_buffer"] if group["momentum"] else []
-        else:
-            names = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if group["amsgrad"] else 2]
-        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-        rows = [self._addresses(parameter, names, counts_steps=not is_sgd) for parameter in parameters]
-        if not all(rows) or len({row[1] for row in rows}) < len(rows):  # a parameter listed twice steps twice
-            return None
+def update(optimizer: Optimizer) -> None:
+    work = [(group, _rows(optimizer, group)) for group in optimizer.param_groups] if _is_plain(optimizer) else []
+    ready = [(group, rows) for group, rows in work if rows is not None]
+    if len(ready) < len(optimizer.param_groups):
+        optimizer.step()
+        return
+    for group, rows in ready:
         rate, decay, maximize = float(group["lr"]), float(group["weight_decay"]), bool(group["maximize"])
-        if is_sgd:
+        if type(optimizer) is SGD:
             sgd = _native.Sgd(rate, group["momentum"], group["dampening"], decay, bool(group["nesterov"]), maximize)
-            run = partial(extension.kernels.sgd, sgd, rows)
+            extension.kernels.sgd(sgd, rows)
         else:
-            beta1, beta2 = map(float, group["betas"])
-            adam = _native.Adam(
-                rate, beta1, beta2, group["eps"], decay, bool(group["decoupled_weight_decay"]), maximize
-            )
-            run = partial(extension.kernels.adam, adam, rows)
+            (beta1, beta2), decoupled = map(float, group["betas"]), bool(group["decoupled_weight_decay"])
+            extension.kernels.adam(_native.Adam(rate, beta1, beta2, group["eps"], decay, decoupled, maximize), rows)
+        torch.autograd.graph.increment_version([p for p in group["params"] if p.grad is not None])
+    optimizer._opt_called = True  # type: ignore[attr-defined]  # schedulers look for it
 
-        def launch() -> None:
-            run()
-            torch.autograd.graph.increment_version(parameters)
 
-        return launch
+def _is_plain(optimizer: Optimizer) -> bool:
+    if type(optimizer) not in (Adam, AdamW, SGD):
+        return False
+    # Schedulers wrap `step`, only to note that it was called.
+    wrapper_source = getattr(getattr(optimizer.step, "__code__", None), "co_filename", None)
+    return not (
+        ("step" in vars(optimizer) and wrapper_source != torch.optim.lr_scheduler.__file__)
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+    )
 
-    def _addresses(self, parameter: Tensor, names: list[str], counts_steps: bool) -> list[int]:
-        """A `Parameter` of csrc/api.h, or nothing if the kernels cannot update this one."""
-        if not is_float_array(parameter):
-            return []
-        shape, strides = parameter.shape, parameter.stride()
-        if not parameter.is_contiguous() and not layout.is_in(parameter, layout.order_of(shape, strides)):
-            return []
-        state = self._optimizer.state.get(parameter, {})
-        row = [parameter.numel()]
-        for tensor in (parameter, parameter.grad, *map(state.get, names)):
-            if tensor is None or not is_float_array(tensor) or tensor.shape != shape:
-                return []
-            if tensor.stride() != strides and not layout.is_in(tensor, layout.order_of(shape, strides)):
-                return []
-            row.append(tensor.data_ptr())
-        row += [0] * (3 - len(names))
-        if not counts_steps:
-            return [*row, 0]
-        steps = state.get("step")
-        return [*row, steps.data_ptr()] if is_float_array(steps) else []
+
+def _rows(optimizer: Optimizer, group: Group) -> list[Row] | None:
+    """The addresses of all that the group's step changes, or None if the kernels cannot take it."""
+    if group["differentiable"] or group.get("capturable"):
+        return None
+    counts_steps = type(optimizer) is not SGD
+    if counts_steps:
+        names = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if group["amsgrad"] else 2]
+    else:
+        names = ["momentum_buffer"] if group["momentum"] else []
+    rows, unused = [], [0] * (3 - len(names))
+    for parameter in group["params"]:
+        if (gradient := parameter.grad) is None:
+            continue
+        state = optimizer.state.get(parameter, {})
+        tensors = [parameter, gradient, *map(state.get, names)]
+        if not all(map(is_float_array, tensors)) or not _are_alike(*[(t.shape, t.stride()) for t in tensors]):
+            return None
+        if counts_steps and not is_float_array(state.get("step")):
+            return None
+        steps = state["step"].data_ptr() if counts_steps else 0
+        rows.append([parameter.numel(), *map(Tensor.data_ptr, tensors), *unused, steps])
+    # A parameter that is listed twice steps twice.
+    return rows if len({row[1] for row in rows if row[0]}) == sum(row[0] > 0 for row in rows) else None
+
+
+@lru_cache(4096)
+def _are_alike(*layouts: tuple[Shape, Shape]) -> bool:
+    """Whether tensors with these shapes and strides are all dense, with their elements in the same order."""
+    first_shape, order = layouts[0][0], layout.order_of(*layouts[0])
+    return all(shape == first_shape and layout.is_dense(shape, strides, order) for shape, strides in layouts)

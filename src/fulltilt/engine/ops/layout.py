@@ -46,11 +46,11 @@ def strides_in(shape: Shape, order: Order) -> Shape:
 
 def is_in(tensor: Tensor, order: Order) -> bool:
     """Whether the values lie densely in this order, whatever the strides of dimensions of size 1."""
-    return _is_dense(tensor.shape, tensor.stride(), order)
+    return is_dense(tensor.shape, tensor.stride(), order)
 
 
 @lru_cache(4096)
-def _is_dense(shape: Shape, strides: Shape, order: Order) -> bool:
+def is_dense(shape: Shape, strides: Shape, order: Order) -> bool:
     dense = strides_in(shape, order)
     return all(size == 1 or stride == wanted for size, stride, wanted in zip(shape, strides, dense, strict=True))
 
