@@ -39,17 +39,43 @@ void gather_clipped(const Images& source, const Phase& phase, const Position& at
 void gather_lines(const float* from, Index pixel_step, Index line_step, Index lines, Index line, Index count, float* to,
                   Index stride) {
   for (; count > 0; --count, from += pixel_step, to += stride) {
-    if (line < kLanes) {  // as in a first layer, where the copying would otherwise take longer than the product
-      for (Index i = 0; i < lines; ++i) store(to + i * line, load_part(from + i * line_step, static_cast<int>(line)));
-    } else {
-      for (Index i = 0; i < lines; ++i) copy_padded(from + i * line_step, to + i * line, line);
+    for (Index i = 0; i < lines; ++i) copy_padded(from + i * line_step, to + i * line, line);
+  }
+}
+
+// For a first layer, whose windows are so narrow that copying them the general way takes longer than the product.
+// The source rows are laid out with their padding, after which each line of a window is one vector.
+bool gather_short_lines(const Images& source, const Phase& phase, Range pixels, float* patches, Index stride) {
+  constexpr Index kRoom = 4096;
+  const Sweep y = phase.y, x = phase.x;
+  const Index channels = source.channels, line = x.taps * channels, step = x.stride * channels;
+  const Index row_floats = round_up((x.count - 1) * step, kLanes) + 2 * kLanes;
+  if (line > kLanes || x.dilation > 1 || y.taps * row_floats > kRoom) return false;
+  float rows[kRoom];
+  const Range inside = steps_inside(x.origin, 1, (x.count - 1) * x.stride + x.taps, source.width);
+  zero_padded(rows, y.taps * row_floats);
+  Position at(pixels.begin, y.count, x.count);
+  for (Index left = pixels.size(), count; left > 0; left -= count, at.x += count - 1, at.advance()) {
+    for (Index i = 0; i < y.taps && inside.size() > 0; ++i) {
+      const Index row = y.source(at.y) + i * y.dilation;
+      float* to = rows + i * row_floats + inside.begin * channels;
+      row < 0 || row >= source.height
+          ? zero_padded(to, inside.size() * channels)
+          : copy_padded(source.pixel(at.sample, row, x.origin + inside.begin), to, inside.size() * channels);
+    }
+    count = std::min(left, x.count - at.x);
+    for (const float *from = rows + at.x * step, *end = from + count * step; from < end; from += step) {
+      for (Index i = 0; i < y.taps; ++i) store(patches + i * line, load(from + i * row_floats));
+      patches += stride;
     }
   }
+  return true;
 }
 
 // Writes a row of (tap, channel) for each of `pixels`.
 void gather_patches(const Images& source, const Phase& phase, Range pixels, Range channels, float* patches,
                     Index stride) {
+  if (channels.size() == source.channels && gather_short_lines(source, phase, pixels, patches, stride)) return;
   const Sweep &y = phase.y, &x = phase.x;
   const auto within = [](const Sweep& sweep, Index size) {
     const Index room = size - (sweep.taps - 1) * sweep.dilation;
@@ -119,12 +145,14 @@ Index source_block(const Correlation& c, Index longest_patch) {
 }  // namespace
 
 void direct_target(const Correlation& c) {
-  // With few pixels, the time goes into reading filters, and small blocks of them can be fetched ahead.
+  // With few pixels the time goes into reading filters. Small blocks of them, long where they run through memory, can
+  // be fetched ahead.
   const bool few_pixels = c.pixels(c.phases[0]) <= 256 && c.filters.taps == 1;
-  const Index block = source_block(c, few_pixels ? 288 : kLongestPatch), depth = block * c.filters.taps;
+  const Index block = source_block(c, !few_pixels ? kLongestPatch : c.filters.source_stride == 1 ? 576 : 192);
+  const Index depth = block * c.filters.taps;
+  const Index widest = std::min<Index>(512, (few_pixels ? kCachedFloats / 3 : kCachedFloats) / depth / kPanel * kPanel);
   const double whole_depth = c.source_channels() * c.filters.taps;
-  const Grid grid = plan_grid(c.groups, c.pixels(c.phases[0]), c.target_channels(),
-                              std::min<Index>(512, kCachedFloats / (few_pixels ? 2 : 1) / depth), kLanes,
+  const Grid grid = plan_grid(c.groups, c.pixels(c.phases[0]), c.target_channels(), widest, kLanes,
                               {whole_depth * kCopyCost, whole_depth * kPackCost, whole_depth * kMultiplyCost});
   const bool in_place = is_pointwise(c), scattered = c.phases.size() > 1;
   const Index filter_stride = padded_stride(grid.channel_block), patch_stride = padded_stride(depth);

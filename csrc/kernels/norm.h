@@ -16,8 +16,9 @@ struct Coefficients {
   FULLTILT_INLINE Vec normalised(Vec input, Index c) const {
     return fma(centred(input, c), load(scale + c), load(shift + c));
   }
-  FULLTILT_INLINE Vec input_gradient(Vec input, Vec upstream, Index c) const {
-    return upstream * load(scale + c) + (centred(input, c) * load(tilt + c) + load(offset + c));
+  // The part of an input's gradient that comes from its share in the mean and the variance.
+  FULLTILT_INLINE Vec through_statistics(Vec input, Index c) const {
+    return centred(input, c) * load(tilt + c) + load(offset + c);
   }
 };
 

@@ -7,6 +7,12 @@
 
 namespace fulltilt::FULLTILT_ISA {
 
+// Windows jump between rows, which the processor's own prefetcher does not follow. This is the distance in floats to
+// the next row of windows.
+inline Index prefetch_distance(const Tail& tail) {
+  return tail.y.taps > 1 ? tail.y.stride * tail.x.input * tail.channels : 1024;
+}
+
 struct PoolingAxis {
   struct Window {
     Index first, count;  // its positions inside the input, `dilation` apart

@@ -10,6 +10,8 @@
 namespace fulltilt::FULLTILT_ISA {
 namespace {
 
+bool is_measured(const Tail& tail) { return tail.norm == Norm::batch || tail.norm == Norm::group; }
+
 // A place in the tensor that a pass runs over.
 struct Site {
   const Position& pixel;
@@ -55,7 +57,7 @@ void write_input_gradient(const Tail& tail, const float* input, const Normaliser
                           bool gate_reads_input, float* gradient) {
   parallel_rows(tail.batch * tail.y.input * tail.x.input, tail.channels, [&](Range share) {
     const Gate gate = shared_gate;
-    const bool measured = tail.norm == Norm::batch || tail.norm == Norm::group;
+    const bool measured = is_measured(tail);
     const float* const values = measured || gate_reads_input ? input : nullptr;
     float* const result = gradient;
     const Index channels = tail.channels;
@@ -65,8 +67,44 @@ void write_input_gradient(const Tail& tail, const float* input, const Normaliser
       if (pixel.x == 0 && pixel.y == 0) k = norm.of_sample(pixel.sample);
       for_each_vector(channels, [&](Index c, int lanes) FULLTILT_INLINE_LAMBDA {
         const Site site{pixel, k, c, index * channels + c, lanes};
-        const Vec value = values ? site.read(values) : Vec{}, gated = gate(site, value);
-        store(result + site.at, measured ? k.input_gradient(value, gated, c) : gated * load(k.scale + c), lanes);
+        const Vec value = values ? site.read(values) : Vec{}, scaled = gate(site, value) * load(k.scale + c);
+        store(result + site.at, measured ? scaled + k.through_statistics(value, c) : scaled, lanes);
+      });
+    }
+  });
+}
+
+bool tiles_exactly(const Axis& axis) {
+  return axis.taps == axis.stride && axis.padding == 0 && axis.dilation == 1 && axis.input == axis.output * axis.taps;
+}
+
+// The second pass of the usual max pool, whose windows tile the input: each window is read once for all its pixels.
+void write_tiled_gradient(const Tail& tail, const TailTensors& tensors, const Normaliser& norm, const float* gated,
+                          float* gradient) {
+  const Index window_floats = tail.y.taps * tail.x.taps * tail.channels;
+  parallel_rows(tail.batch * tail.y.output * tail.x.output, window_floats, [&, gated, gradient](Range share) {
+    const Axis y = tail.y, x = tail.x;
+    const Index channels = tail.channels, ahead = prefetch_distance(tail);
+    const float* const input = is_measured(tail) ? tensors.input : nullptr;
+    const std::int32_t* const picked_at = tensors.picked_at;
+    Position at(share.begin, y.output, x.output);
+    Coefficients k = norm.of_sample(at.sample);
+    for (Index window = share.begin; window < share.end; ++window, at.advance()) {
+      if (at.x == 0 && at.y == 0) k = norm.of_sample(at.sample);
+      const Index corner = at.y * y.taps * x.input + at.x * x.taps, sample = at.sample * y.input * x.input;
+      for_each_vector(channels, [&](Index c, int lanes) FULLTILT_INLINE_LAMBDA {
+        const Vec scaled = load(gated + window * channels + c, lanes) * load(k.scale + c);
+        const Ints picked = as_ints(load(picked_at + window * channels + c, lanes));
+        for (Index row = corner; row < corner + y.taps * x.input; row += x.input) {
+          for (Index pixel = row; pixel < row + x.taps; ++pixel) {
+            const Index offset = (sample + pixel) * channels + c;
+            prefetch(gradient + offset + ahead);
+            if (input) prefetch(input + offset + ahead);
+            Vec result = picked == static_cast<std::int32_t>(pixel) ? scaled : Vec{};
+            if (input) result += k.through_statistics(load(input + offset, lanes), c);
+            store(gradient + offset, result, lanes);
+          }
+        }
       });
     }
   });
@@ -119,8 +157,7 @@ class Backward {
   template <class Gate>
   void both_passes(const Gate& gate, bool gate_reads_input) {
     float* const kept = gradients_.residual;
-    const bool fixed = tail_.norm == Norm::none || tail_.norm == Norm::running;
-    if (!fixed || kept || gradients_.weight || gradients_.bias) {
+    if (is_measured(tail_) || kept || gradients_.weight || gradients_.bias) {
       const Plane plane{t_.input, tail_.batch, tail_.y.input, tail_.x.input, tail_.channels};
       absorb(sum_gated(plane, norm_, gate, kept));
     }
@@ -136,6 +173,9 @@ class Backward {
     const Buffer kept = allocate_floats(pooled.batch * pooled.height * pooled.width * pooled.channels);
     absorb(sum_gated(pooled, norm_, plain_gate(), kept.get()));
     if (!gradients_.input) return;
+    if (tiles_exactly(tail_.y) && tiles_exactly(tail_.x)) {
+      return write_tiled_gradient(tail_, t_, norm_, kept.get(), gradients_.input);
+    }
     const auto gate = [coverage, gated = kept.get(), picked_at = t_.picked_at, width = tail_.x.input](
                           const Site& site, Vec) FULLTILT_INLINE_LAMBDA {
       const auto here = static_cast<std::int32_t>(site.pixel.y * width + site.pixel.x);

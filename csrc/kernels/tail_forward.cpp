@@ -63,6 +63,7 @@ void for_each_window(const Tail& tail, const float* input, const Normaliser& nor
 template <class Activate>
 void pool_maxima(const Tail& tail, const TailTensors& t, const Normaliser& norm, Activate activate) {
   const Index channels = tail.channels, width = tail.x.input, down = tail.y.dilation, right = tail.x.dilation;
+  const Index ahead = prefetch_distance(tail);
   const bool activate_first = tail.activate_before_max;
   const auto reduce = [=](const Window& w, const Coefficients& k, Index c, int lanes) FULLTILT_INLINE_LAMBDA {
     Vec best = splat(-std::numeric_limits<float>::infinity()), picked = best;
@@ -70,6 +71,7 @@ void pool_maxima(const Tail& tail, const TailTensors& t, const Normaliser& norm,
     for (Index i = 0; i < w.y.count; ++i) {
       Index pixel = (w.y.first + i * down) * width + w.x.first;
       for (Index j = 0; j < w.x.count; ++j, pixel += right) {
+        prefetch(w.sample + pixel * channels + c + ahead);
         const Vec input = load(w.sample + pixel * channels + c, lanes), normalised = k.normalised(input, c);
         const Vec value = activate_first ? activate(normalised) : normalised;
         const Ints wins = (value > best) | (value != value);

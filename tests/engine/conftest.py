@@ -6,7 +6,6 @@ from fulltilt.engine import capture, extension, layerwise
 from fulltilt.engine.ops import convolution, dropout, linear, tail
 
 LIMITS = [
-    (convolution, "FEWEST_MULTIPLICATIONS"),
     (convolution, "NARROWEST_GROUP"),
     (convolution, "FEWEST_STRIDED_CHANNELS"),
     (linear, "FEWEST_MULTIPLICATIONS"),

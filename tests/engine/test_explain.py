@@ -25,7 +25,8 @@ def test_each_layer_has_its_kernel_or_a_reason(model):
     assert table["1, 2, 3"] == ["batch_norm + relu + max_pool2d", "8x64x8x8", "one fused pass"]
     assert table["5"][-1] == "PyTorch: no kernel for it"
     assert table["6"][-1] == "PyTorch: its groups are too narrow to gain"
-    assert table["8"][-1] == "PyTorch: too small to gain"
+    assert table["8"][-1] == "matrix product"
+    assert rows(nn.Sequential(nn.Linear(3, 4)), torch.randn(5, 3))["0"][-1] == "PyTorch: too small to gain"
 
 
 def test_it_changes_nothing(model):

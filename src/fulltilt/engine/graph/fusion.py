@@ -9,6 +9,8 @@ from fulltilt.engine.graph.calls import is_bookkeeping, is_layout_blind, readers
 from fulltilt.engine.graph.stages import Add, Stage, Unchanged, read_stage
 from fulltilt.engine.ops.activations import Activation
 from fulltilt.engine.ops.base import Op
+from fulltilt.engine.ops.convolution import Convolve
+from fulltilt.engine.ops.linear import Linear
 from fulltilt.engine.ops.norms import Normalisation
 from fulltilt.engine.ops.pools import AdaptivePool, WindowPool
 from fulltilt.engine.ops.tail import Tail
@@ -33,6 +35,12 @@ def fuse(graph: Graph) -> None:
             _replace(graph, [node], stage.does, (stage.input, *stage.others))
         else:
             absorbed.update(_fuse_tail(graph, node, stage))
+    # Small ops do not pay for capturing a model. But beside a convolution they are quicker on our code, which is in
+    # the cache, than on PyTorch's.
+    if any(isinstance(node.target, Convolve) for node in graph.nodes):
+        for node in graph.nodes:
+            if isinstance(node.target, Linear | Tail):
+                node.target = replace(node.target, however_small=True)
 
 
 def is_private(node: Node) -> bool:

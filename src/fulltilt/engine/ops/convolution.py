@@ -12,7 +12,6 @@ from fulltilt.engine.ops.layout import Shape
 from fulltilt.engine.ops.methods import Problem
 from fulltilt.engine.ops.product import Product, Sizes
 
-FEWEST_MULTIPLICATIONS = 100_000
 NARROWEST_GROUP = 24
 FEWEST_STRIDED_CHANNELS = 5
 
@@ -43,7 +42,7 @@ class Convolve(Product):
         if channels != expected or filters % self.groups or any(min(axis.input, axis.output) < 1 for axis in axes):
             return MISFIT
         problem = Problem(batch, self.groups, sources, filters // self.groups, *as_plane(axes))
-        if problem.multiplications() < FEWEST_MULTIPLICATIONS:
+        if problem.multiplications() == 0:
             return TOO_SMALL
         depthwise = problem.sources == problem.targets == 1
         if self.groups > 1 and not depthwise and min(problem.sources, problem.targets) < NARROWEST_GROUP:

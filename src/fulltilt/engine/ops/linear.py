@@ -22,6 +22,8 @@ THIN = 128  # a product with a side this short spends its time on memory, where 
 
 @dataclass(frozen=True)
 class Linear(Product):
+    however_small: bool = False
+
     def reference(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
 
@@ -30,7 +32,7 @@ class Linear(Product):
             return MISFIT
         outputs, inputs = weight_shape
         problem = Problem(math.prod(input_shape[:-1]), 1, inputs, outputs, Axis(), Axis())
-        if problem.multiplications() < FEWEST_MULTIPLICATIONS:
+        if problem.multiplications() < (1 if self.however_small else FEWEST_MULTIPLICATIONS):
             return TOO_SMALL
         if problem.batch < FEWEST_ROWS:
             return in_pytorch("too few rows to pay for packing the weights")

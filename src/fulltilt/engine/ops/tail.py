@@ -48,6 +48,7 @@ class Tail(Op):
     activation: Activation | None = None
     pool: Pooling | None = None
     pool_first: bool = False
+    however_small: bool = False
 
     @cached_property
     def keeps_output(self) -> bool:
@@ -103,7 +104,7 @@ class _Plan:
 
 def _plan_tail(tail: Tail, shape: Shape, order: Order) -> _Plan | str:
     norm, pool, activation, values = tail.norm, tail.pool, tail.activation or IDENTITY, math.prod(shape)
-    if values < (FEWEST_VALUES if norm or pool else FEWEST_VALUES_ELEMENTWISE):
+    if values < (1 if tail.however_small else FEWEST_VALUES if norm or pool else FEWEST_VALUES_ELEMENTWISE):
         return TOO_SMALL
     if norm or pool:
         batch, channels, lengths = shape[0], shape[1], shape[2:]
