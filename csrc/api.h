@@ -33,6 +33,7 @@ enum class Algorithm { direct, depthwise, winograd };
 struct Method {
   Algorithm algorithm;
   Tile y = {}, x = {};
+  bool exact_zeros = false;  // a window of zeros gives exactly the bias, which costs Winograd another pass
 };
 
 enum class Norm { none, batch, running, group };

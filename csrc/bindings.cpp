@@ -89,7 +89,7 @@ void bind_descriptions(nb::module_& m) {
   nb::class_<Axis>(m, "Axis").def(nb::init<Index, Index, Index, Index, Index, Index>());
   nb::class_<Convolution>(m, "Convolution").def(nb::init<Index, Index, Index, Index, Axis, Axis, bool>());
   nb::class_<Tile>(m, "Tile").def(nb::init<int, int>());
-  nb::class_<Method>(m, "Method").def(nb::init<Algorithm, Tile, Tile>());
+  nb::class_<Method>(m, "Method").def(nb::init<Algorithm, Tile, Tile, bool>());
   nb::class_<Activation>(m, "Activation").def(nb::init<Curve, float, float>());
   nb::class_<Tail>(m, "Tail").def(
       nb::init<Index, Index, Norm, Index, double, double, Activation, Pool, Axis, Axis, bool>());

@@ -75,7 +75,8 @@ void compute_target(const Correlation& problem, const Method& method) {
     case Algorithm::depthwise:
       return depthwise_target(problem);
     case Algorithm::winograd:
-      return winograd_target(problem, method.y, method.x);
+      winograd_target(problem, method.y, method.x);
+      if (method.exact_zeros) restore_exact_zeros(problem);
   }
 }
 

@@ -21,6 +21,11 @@ void for_each_share(std::span<const Parameter> parameters, const Update& update)
   });
 }
 
+// Not simply a product: zero times a weight of minus infinity, as in a mask, would be NaN.
+FULLTILT_INLINE Vec decayed(Vec gradient, float decay, Vec value) {
+  return decay == 0 ? gradient : gradient + decay * value;
+}
+
 }  // namespace
 
 void adam(const Adam& settings, std::span<const Parameter> parameters) {
@@ -38,7 +43,7 @@ void adam(const Adam& settings, std::span<const Parameter> parameters) {
     for_each_vector(floats.size(), [&](Index offset, int lanes) {
       const Index at = floats.begin + offset;
       const Vec value = load(p.values + at, lanes), old_momentum = load(p.momentum + at, lanes);
-      const Vec gradient = sign * load(p.gradient + at, lanes) + decay * value;
+      const Vec gradient = decayed(sign * load(p.gradient + at, lanes), decay, value);
       const Vec momentum = old_momentum + fresh1 * (gradient - old_momentum);
       Vec variance = beta2 * load(p.variance + at, lanes) + fresh2 * gradient * gradient;
       store(p.momentum + at, momentum, lanes);
@@ -62,7 +67,7 @@ void sgd(const Sgd& settings, std::span<const Parameter> parameters) {
     for_each_vector(floats.size(), [&](Index offset, int lanes) {
       const Index at = floats.begin + offset;
       const Vec value = load(p.values + at, lanes);
-      Vec step = sign * load(p.gradient + at, lanes) + decay * value;
+      Vec step = decayed(sign * load(p.gradient + at, lanes), decay, value);
       if (p.momentum) {
         const Vec momentum = kept * load(p.momentum + at, lanes) + fresh * step;
         store(p.momentum + at, momentum, lanes);

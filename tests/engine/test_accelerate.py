@@ -112,6 +112,23 @@ def test_weights_that_are_computed():
     check_pass(*accelerated_and_exact(model), images())
 
 
+def test_a_parametrization_of_the_model_itself_can_be_removed():
+    pair = accelerated_and_exact(nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 4, 3)))
+    check_pass(*pair, images())
+    nn.utils.parametrize.remove_parametrizations(pair[0], "weight")
+    x = images()
+    with on_kernels():
+        assert_close(pair[0](x), pair[1](x.double()))
+
+
+def test_the_rest_of_the_process_is_left_as_it_was(pair):
+    torch.distributions.Distribution.set_default_validate_args(True)
+    check_pass(*pair, images())
+    assert not torch._dynamo.config.suppress_errors
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0.0, -1.0)
+
+
 def test_weights_changed_behind_autograds_back(pair):
     check_pass(*pair, images())
     for model in pair:
@@ -194,16 +211,40 @@ def test_backward_twice_through_one_graph(pair):
     on_both(pair, use)
 
 
+def gradient_penalty(model, batch):
+    x = batch().requires_grad_()
+    (slope,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+    slope.square().sum().backward()
+    return x.grad
+
+
 @pytest.mark.parametrize("training", [True, False])
 def test_double_backward(pair, training):
-    def use(model, batch):
-        x = batch().requires_grad_()
-        (slope,) = torch.autograd.grad(model.train(training)(x).square().sum(), x, create_graph=True)
-        slope.square().sum().backward()
-        return x.grad
-
     with on_kernels():
-        on_both(pair, use)
+        on_both([model.train(training) for model in pair], gradient_penalty)
+
+
+def test_double_backward_through_the_models_own_autograd_function(monkeypatch):
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x**3
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return 3 * ctx.saved_tensors[0] ** 2 * upstream
+
+    class Cubing(Net):
+        def forward(self, x):
+            return self.second(Cube.apply(self.first(x)))
+
+    monkeypatch.setitem(capture.DYNAMO_SETTINGS, "suppress_errors", True)
+    pair = accelerated_and_exact(Cubing())
+    assert "autograd.Function" in ft.explain(pair[0], images())
+    on_both(pair, gradient_penalty)
+    with on_kernels():
+        on_both(pair, gradient_penalty)
 
 
 def test_batched_gradients_and_function_transforms(pair):
@@ -292,7 +333,10 @@ def test_autocast_and_other_types_are_pytorchs_to_the_bit():
     with torch.autocast("cpu"):
         assert torch.equal(model(x), plain(x))
     for dtype in (torch.float64, torch.bfloat16):
-        assert torch.equal(model.to(dtype)(x.to(dtype)), plain.to(dtype)(x.to(dtype)))
+        for _ in range(3):
+            assert torch.equal(model.to(dtype)(x.to(dtype)), plain.to(dtype)(x.to(dtype)))
+    with on_kernels():
+        model.float()(x)
 
 
 def test_autocast_inside_the_model():
@@ -322,8 +366,11 @@ def test_a_copy_is_accelerated_and_has_its_own_weights(pair, duplicate):
     check_pass(twin, exact, images())
 
 
-def test_a_model_that_is_dropped_is_freed():
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_model_that_is_dropped_is_freed(hooked):
     model = ft.accelerate(Net())
+    if hooked:
+        model.head.register_forward_hook(lambda *_, owner=model: None)
     model(images()).sum().backward()
     alive = weakref.ref(model), weakref.ref(model.first[0].weight)
     del model

@@ -1,12 +1,13 @@
 """Whole models through capture and rewriting, against the untouched model in float64."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
 from compare import accelerated_and_exact, assert_close, check_pass, on_kernels, warm_up
-from hypothesis import given, settings
+from hypothesis import Phase, given, reject, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -79,7 +80,25 @@ def change_an_alias(x, layer):
     return out * 2
 
 
+def change_without_grad(x, layer):
+    out = layer(x)
+    with torch.no_grad():
+        out /= 2
+        out.tanh_()
+    return out + x
+
+
+def add_into_a_slice(x, layer):
+    whole = torch.cat([x, x], 1)
+    part = whole[:, :WIDTH]
+    part += layer(x)
+    part.clamp_min_(0)
+    return whole[:, 2 : 2 + WIDTH]
+
+
 BLOCKS = {
+    "change without grad": lambda: Call(change_without_grad, conv()),
+    "add into a slice": lambda: Call(add_into_a_slice, conv()),
     "conv": conv,
     "pointwise": lambda: conv(1),
     "depthwise": lambda: conv(groups=WIDTH),
@@ -129,12 +148,39 @@ def test_each_block_between_two_convolutions(name):
     check(nn.Sequential(conv(), BLOCKS[name](), conv()), torch.randn(3, WIDTH, 9, 8))
 
 
-@settings(max_examples=80)
+@settings(max_examples=80, phases=[Phase.generate])
 @given(st.lists(st.sampled_from(sorted(BLOCKS)), min_size=2, max_size=4), st.integers(0, 1000))
 def test_random_chains(names, seed):
     torch.manual_seed(seed)
     model = nn.Sequential(conv(), *(BLOCKS[name]() for name in names))
-    check(model, torch.randn(3, WIDTH, 17, 18))
+    x, generator = torch.randn(3, WIDTH, 17, 18), torch.get_rng_state()
+    try:
+        check_pass(copy.deepcopy(model), copy.deepcopy(model).double(), x, nullcontext)
+    except AssertionError:
+        reject()  # so ill-conditioned that plain float32 misses the tolerance too
+    torch.set_rng_state(generator)
+    check(model, x)
+
+
+@pytest.mark.parametrize("change", ["relu_", "tanh_", "abs_"])
+def test_a_change_without_grad_keeps_the_history(change):
+    def straight_through(x, layer):
+        out = layer(x)
+        with torch.no_grad():
+            getattr(out, change)()
+        return out
+
+    check(Call(straight_through, conv()), torch.randn(3, WIDTH, 5, 4))
+
+
+@pytest.mark.usefixtures("each_instruction_set")
+@pytest.mark.parametrize("layer", [nn.Conv2d, nn.ConvTranspose2d])
+def test_a_black_background_keeps_relus_shut(layer):
+    model = nn.Sequential(layer(32, 32, 3, padding=1), nn.ReLU(), layer(32, 32, 3, bias=False), nn.ReLU())
+    nn.init.zeros_(model[0].bias)
+    x = F.pad(torch.randn(8, 32, 3, 3), (6, 7, 6, 7))
+    assert ft.explain(model, x).count("Winograd") == 2
+    check(model, x)
 
 
 def test_a_change_through_a_view_reaches_the_tensor():
@@ -150,8 +196,11 @@ def test_outputs_have_pytorchs_strides(shape, memory_format):
         assert ft.accelerate(copy.deepcopy(plain))(x).stride() == plain(x).stride()
 
 
+# These two have few kinks. Over many steps some value lands within rounding of one, and then even plain float32 parts
+# ways with float64.
 def image_network():
-    body = [nn.Conv2d(3, WIDTH, 5), nn.MaxPool2d(2), nn.ELU(), BLOCKS["residual"](), BLOCKS["depthwise"](), nn.SiLU()]
+    residual = Call(lambda x, a, b: torch.tanh(x + b(a(x))), conv(), norm())
+    body = [nn.Conv2d(3, WIDTH, 5), nn.ELU(), nn.AvgPool2d(2), residual, BLOCKS["depthwise"](), nn.SiLU()]
     return nn.Sequential(*body, nn.Flatten(), nn.Linear(WIDTH * 36, 4)), (3, 16, 16)
 
 

@@ -64,6 +64,15 @@ def test_groups_schedulers_and_state_behave_as_in_pytorch(make):
                 assert_close(optimizer.state[parameter][name], value)
 
 
+@pytest.mark.parametrize("make", [optim.SGD, optim.Adam, optim.AdamW])
+def test_a_weight_of_minus_infinity_stays_so(make):
+    mask = nn.Parameter(torch.tensor([0, float("-inf")]))
+    optimizer, mask.grad = make([mask], lr=0.1), torch.zeros(2)
+    for _ in range(3):
+        update(optimizer)
+    assert mask.tolist() == [0, float("-inf")]
+
+
 class Halving(optim.SGD):
     def step(self):
         for group in self.param_groups:

@@ -70,11 +70,11 @@ def warm_up(model, x):
     model.load_state_dict(state)
 
 
-def check_pass(model, exact, x):
+def check_pass(model, exact, x, expectation=on_kernels):
     """One forward and backward pass of each model, with a random upstream gradient."""
     x = x.detach().requires_grad_()
     exact_x = in_float64(x)
-    with on_kernels():
+    with expectation():
         found = model(x)
     wanted = exact(exact_x)
     assert_close(found, wanted, 1e-4)

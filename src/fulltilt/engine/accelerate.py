@@ -2,11 +2,12 @@
 
 import copy
 import functools
-from typing import Any, SupportsIndex, TypeVar, cast
+from typing import Any, SupportsIndex, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fulltilt.engine.capture import Capture
@@ -29,7 +30,11 @@ def accelerate(model: Model) -> Model:
     if isinstance(model, DistributedDataParallel):
         accelerate(model.module)
     elif not is_accelerated(model) and not is_compiled(model):
-        model.__class__ = _accelerated_class(cast(Any, type(model)))
+        plain: Any = type(model)
+        if is_parametrized(model):  # PyTorch expects the class that it made for this to stay on top
+            model.__class__ = type(plain.__name__, (_accelerated_class(plain.__base__),), dict(vars(plain)))
+        else:
+            model.__class__ = _accelerated_class(plain)
     return model
 
 

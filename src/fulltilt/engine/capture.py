@@ -4,12 +4,16 @@ import itertools
 import logging
 import threading
 import types
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from enum import IntEnum
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributions import Distribution
+from torch.fx import GraphModule
 
 from fulltilt.engine import extension
 from fulltilt.engine.obstacles import HookWatch, find_obstacle
@@ -45,34 +49,50 @@ class Capture:
         self._backend = backend
         self._compiled: Forward | None = None
         self._hooks = HookWatch()
+        self._refusals: set[str] = set()
         self._ways: dict[tuple[object, ...], Way] = {}
 
     def run(self, forward: Forward, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return forward(model, *args, **kwargs)."""
         inputs = (*args, *kwargs.values()) if kwargs else args
-        hooked = self._hooks.find(model) is not None
-        shapes = [value.shape for value in inputs if type(value) is Tensor and not value.is_nested]
-        signature = (hooked, model.training, *shapes)
-        way = self._ways.get(signature, Way.LAYERWISE if hooked else Way.CAPTURED)
+        uncapturable = self.refusal(model) is not None
+        tensors = [(value.shape, value.dtype) for value in inputs if type(value) is Tensor and not value.is_nested]
+        signature = (uncapturable, model.training, *tensors)
+        way = self._ways.get(signature, Way.LAYERWISE if uncapturable else Way.CAPTURED)
         if way is Way.PLAIN or find_obstacle(inputs):
             return forward(model, *args, **kwargs)
         calls_before = extension.forward_calls
         try:
-            output = (self._run_captured if way is Way.CAPTURED else _run_layerwise)(forward, model, args, kwargs)
+            with nullcontext() if signature in self._ways else _without_dynamo_warnings():
+                output = (self._run_captured if way is Way.CAPTURED else _run_layerwise)(forward, model, args, kwargs)
         except Exception:
             if extension.forward_calls == calls_before:
                 self._compiled = None  # Dynamo gives up for good on a function whose first capture fails
             raise
-        if extension.forward_calls == calls_before:
-            if len(self._ways) == MOST_REMEMBERED_SHAPES:
-                self._ways.clear()
-            self._ways[signature] = Way(way + 1)
+        if len(self._ways) == MOST_REMEMBERED_SHAPES:
+            self._ways.clear()
+        self._ways[signature] = way if extension.forward_calls > calls_before else Way(way + 1)
         return output
+
+    def refusal(self, model: nn.Module) -> str | None:
+        """Why the model has to run layer by layer."""
+        return self._hooks.find(model) or next(iter(self._refusals), None)
 
     def _run_captured(self, forward: Forward, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._compiled is None:
-            self._compiled = _compile(self._backend)
+            self._compiled = _compile(partial(_checked_backend, self._backend, self._refusals))
         return self._compiled(forward, model, args, kwargs)
+
+
+def _checked_backend(backend: Forward, refusals: set[str], module: GraphModule, example_inputs: list[Any]) -> Any:
+    parts = (part.graph for part in module.modules() if isinstance(part, GraphModule))
+    if any(
+        getattr(node.target, "__name__", None) == "autograd_function_apply" for part in parts for node in part.nodes
+    ):
+        # Dynamo's copy of its backward pass silently gives wrong second derivatives. Failing here makes it run as is.
+        refusals.add("it uses an autograd.Function of its own")
+        raise NotImplementedError(*refusals)
+    return backend(module, example_inputs)
 
 
 def _run_layerwise(forward: Forward, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -93,7 +113,9 @@ def _compile(backend: Callable[..., Forward]) -> Forward:
     # Dynamo keeps graphs, counts captures and learns which sizes vary by function, so each model gets its own.
     name = f"captured_model_{next(_serial_numbers)}"
     function = types.FunctionType(_call.__code__.replace(co_name=name), _call.__globals__, name)
+    validating = Distribution._validate_args
     compiled = torch.compile(function, backend=backend)
+    Distribution.set_default_validate_args(validating)  # which torch.compile turns off for the whole process
     apply_settings = torch._dynamo.config._make_closure_patcher(**DYNAMO_SETTINGS)
 
     def call(*arguments: Any) -> Any:
@@ -106,6 +128,13 @@ def _compile(backend: Callable[..., Forward]) -> Forward:
             _this_thread.capturing = was_capturing
 
     return call
+
+
+@contextmanager
+def _without_dynamo_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"torch\._dynamo")
+        yield
 
 
 @cache

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fulltilt.engine import extension
 from fulltilt.engine.accelerate import is_compiled, plain_class
 from fulltilt.engine.capture import Capture
-from fulltilt.engine.obstacles import HookWatch, find_obstacle
+from fulltilt.engine.obstacles import find_obstacle
 from fulltilt.engine.rewrite import rewrite, run_checkpointed
 
 Row = tuple[str, str, str, str]
@@ -37,10 +37,12 @@ def explain(model: nn.Module, *inputs: Any, **named_inputs: Any) -> str:
 
     if obstacle := "it is compiled already" if is_compiled(model) else find_obstacle((*inputs, *named_inputs.values())):
         return f"PyTorch runs the whole model: {obstacle}."
-    if hook := HookWatch().find(model):
-        return f"The model is not captured: {hook}. {LAYERWISE}"
+    capture = Capture(backend)
     with _undone_afterwards(model):
-        Capture(backend).run(plain_class(model).forward, model, inputs, named_inputs)
+        if not capture.refusal(model):
+            capture.run(plain_class(model).forward, model, inputs, named_inputs)
+    if refusal := capture.refusal(model):
+        return f"The model is not captured: {refusal}. {LAYERWISE}"
     for name, layer in model.named_modules():
         if isinstance(layer, nn.RNNBase):
             rows.append((name, type(layer).__name__, "", "PyTorch: recurrent layers are not captured"))

@@ -1,6 +1,7 @@
 """The circumstances in which a model has to run exactly as PyTorch would run it."""
 
 import sys
+import weakref
 from collections.abc import Iterable
 
 import torch
@@ -60,13 +61,15 @@ class HookWatch:
 
     def __init__(self) -> None:
         self._hooks_ever_made = -1
-        self._hooked: list[tuple[str, nn.Module]] = []
+        self._hooked: list[tuple[str, weakref.ref[nn.Module]]] = []  # weak, since a hook may refer to the model
 
     def find(self, model: nn.Module) -> str | None:
         if self._hooks_ever_made != RemovableHandle.next_id:
             self._hooks_ever_made = RemovableHandle.next_id
-            self._hooked = [(name, layer) for name, layer in model.named_modules() if name and has_hooks(layer)]
-        for name, layer in self._hooked:
-            if has_hooks(layer):
+            self._hooked = [
+                (name, weakref.ref(layer)) for name, layer in model.named_modules() if name and has_hooks(layer)
+            ]
+        for name, reference in self._hooked:
+            if (layer := reference()) is not None and has_hooks(layer):
                 return f"layer {name} has a hook"
         return "there is a hook on all modules" if global_state._has_any_global_hook() else None

@@ -20,6 +20,7 @@ _LAYOUT_BLIND = {
     *(torch.cat, torch.concat, F.interpolate, F.pad, torch._C._nn.pad, F.dropout1d, F.dropout2d),
 }
 _VIEWS = {torch.permute, torch.transpose, "permute", "transpose"}
+_GRAD_MODE_SWITCHES = {"_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode"}
 _SIZE_METHODS = {"size", "dim", "numel"}
 _SIZE_ATTRIBUTES = {"shape", "ndim", "dtype", "device"}
 
@@ -63,3 +64,17 @@ def is_bookkeeping(node: Node) -> bool:
 def readers(node: Node) -> list[Node]:
     """The users of a node that want more than its size."""
     return [user for user in node.users if not asks_for_size(user)]
+
+
+def has_sole_reader(node: Node) -> bool:
+    """Whether one call reads the node, in the same grad mode. If so, that call may as well work on a copy.
+
+    Under `no_grad`, a tensor changed in place keeps its history, whereas a copy has none.
+    """
+    if len(only := readers(node)) != 1:
+        return False
+    while node is not only[0]:
+        node = node.next
+        if getattr(node.target, "__name__", None) in _GRAD_MODE_SWITCHES:
+            return False
+    return True

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from torch.fx import Graph, Node
 
-from fulltilt._native import Pool
-from fulltilt.engine.graph.calls import is_bookkeeping, is_layout_blind, readers, returns_its_input
+from fulltilt._native import Norm, Pool
+from fulltilt.engine.graph.calls import has_sole_reader, is_bookkeeping, is_layout_blind, readers, returns_its_input
 from fulltilt.engine.graph.stages import Add, Stage, Unchanged, read_stage
 from fulltilt.engine.ops.activations import Activation
 from fulltilt.engine.ops.base import Op
@@ -35,17 +35,29 @@ def fuse(graph: Graph) -> None:
             _replace(graph, [node], stage.does, (stage.input, *stage.others))
         else:
             absorbed.update(_fuse_tail(graph, node, stage))
+    _adapt_to_neighbours(graph)
+
+
+def _adapt_to_neighbours(graph: Graph) -> None:
     # Small ops do not pay for capturing a model. But beside a convolution they are quicker on our code, which is in
     # the cache, than on PyTorch's.
-    if any(isinstance(node.target, Convolve) for node in graph.nodes):
-        for node in graph.nodes:
-            if isinstance(node.target, Linear | Tail):
-                node.target = replace(node.target, however_small=True)
+    convolves = any(isinstance(node.target, Convolve) for node in graph.nodes)
+    for node in graph.nodes:
+        if convolves and isinstance(node.target, Linear | Tail):
+            node.target = replace(node.target, however_small=True)
+        elif isinstance(node.target, Convolve) and all(_normalises(reader, node) for reader in readers(node)):
+            node.target = replace(node.target, feeds_norm=True)
+
+
+def _normalises(reader: Node, tensor: Node) -> bool:
+    # Fresh running statistics change nothing, so a zero would stay one.
+    norm = reader.target.norm if isinstance(reader.target, Tail) else None
+    return norm is not None and norm.kind != Norm.running and reader.args[0] is tensor
 
 
 def is_private(node: Node) -> bool:
     """Whether only one call ever sees this tensor's memory, so that nothing can tell if that call works in place."""
-    if len(readers(node)) != 1:
+    if not has_sole_reader(node):
         return False
     if isinstance(node.target, Op):
         return True

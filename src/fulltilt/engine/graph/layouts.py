@@ -2,7 +2,7 @@
 
 from torch.fx import Graph, Node
 
-from fulltilt.engine.graph.calls import is_layout_blind, is_view, readers, returns_its_input
+from fulltilt.engine.graph.calls import has_sole_reader, is_layout_blind, is_view, readers, returns_its_input
 from fulltilt.engine.graph.examples import eager_order, objection
 from fulltilt.engine.ops.base import Op
 from fulltilt.engine.ops.layout import Restore
@@ -11,9 +11,7 @@ from fulltilt.engine.ops.layout import Restore
 def restore_layouts(graph: Graph) -> None:
     loose: set[Node] = set()  # tensors whose layout may differ from PyTorch's
     for node in list(graph.nodes):
-        if not isinstance(node.target, Op) and loose.isdisjoint(node.all_input_nodes):
-            continue
-        if not _may_be_loose(node):
+        if not _inherits_layout(node, loose):
             continue
         if all(_accepts_any_layout(reader, node) for reader in readers(node)):
             loose.add(node)
@@ -27,15 +25,22 @@ def restore_layouts(graph: Graph) -> None:
             user.replace_input_with(node, restored)
 
 
-def _may_be_loose(node: Node) -> bool:
-    return objection(node) is None and (isinstance(node.target, Op) or is_layout_blind(node) or is_view(node))
+def _inherits_layout(node: Node, loose: set[Node]) -> bool:
+    if isinstance(node.target, Op):
+        return True
+    sources = node.all_input_nodes[:1] if _shares_memory(node) else node.all_input_nodes
+    return not loose.isdisjoint(sources)
 
 
 def _accepts_any_layout(reader: Node, tensor: Node) -> bool:
-    if not _may_be_loose(reader):
-        return False
-    if isinstance(reader.target, Op) or not (is_view(reader) or returns_its_input(reader)):
+    if isinstance(reader.target, Op):
         return True
-    # The result shares memory with the reader's first argument. Restoring it later makes a copy, which must not cut
-    # anyone off from changes to that memory.
-    return reader.args[0] is not tensor or len(readers(tensor)) == 1
+    if objection(reader) or not (is_layout_blind(reader) or is_view(reader)):
+        return False
+    # Restoring the reader's result makes a copy, which must not cut anyone off from changes to the tensor.
+    return not _shares_memory(reader) or reader.all_input_nodes[0] is not tensor or has_sole_reader(tensor)
+
+
+def _shares_memory(node: Node) -> bool:
+    """Whether the result lies in the memory of the first argument."""
+    return is_view(node) or returns_its_input(node)

@@ -194,7 +194,7 @@ def _pool(pool: Pooling, input: Node) -> Stage:
     return Stage(pool, input)
 
 
-def _max_pool(
+def _window_pool(
     dims: int,
     input: Node,
     kernel_size: Any,
@@ -225,7 +225,7 @@ def _average_pool(
 ) -> Stage:
     _require(divisor_override is None, "it has a divisor of its own")
     kind = Pool.average if count_include_pad else Pool.average_without_padding
-    return _max_pool(dims, input, kernel_size, stride, padding, 1, ceil_mode, kind=kind)
+    return _window_pool(dims, input, kernel_size, stride, padding, 1, ceil_mode, kind=kind)
 
 
 def _adaptive_pool(kind: Pool, dims: int, input: Node, output_size: Any, return_indices: bool = False) -> Stage:
@@ -273,8 +273,8 @@ _SPELLINGS: list[tuple[Callable[..., Stage], list[Any]]] = [
     (_elu, [F.elu]),
     (partial(_elu, inplace=True), [F.elu_]),
     (_gelu, [F.gelu]),
-    (partial(_max_pool, 1), [F.max_pool1d, torch.max_pool1d]),
-    (partial(_max_pool, 2), [F.max_pool2d, torch.max_pool2d]),
+    (partial(_window_pool, 1), [F.max_pool1d, torch.max_pool1d]),
+    (partial(_window_pool, 2), [F.max_pool2d, torch.max_pool2d]),
     (partial(_average_pool, 1), [F.avg_pool1d]),
     (partial(_average_pool, 2), [F.avg_pool2d]),
     (partial(_adaptive_pool, Pool.max, 1), [F.adaptive_max_pool1d]),

@@ -23,6 +23,7 @@ class Convolve(Product):
     dilation: Shape
     groups: int
     output_padding: Shape | None = None  # set for a transposed convolution
+    feeds_norm: bool = False  # then nothing can tell an exact zero from rounding noise
 
     def reference(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         flat = len(self.stride) == 1
@@ -51,7 +52,7 @@ class Convolve(Product):
         if strided and (transposed or differentiated) and not depthwise and sources < FEWEST_STRIDED_CHANNELS:
             return in_pytorch("spreading a strided filter over so few channels would waste the vectors")
         output = (batch, produced, *(axis.input if transposed else axis.output for axis in axes))
-        return Sizes(problem, output, layout.channels_last(len(output)), transposed)
+        return Sizes(problem, output, layout.channels_last(len(output)), transposed, exact_zeros=not self.feeds_norm)
 
     def _axis(self, dim: int, length: int, taps: int) -> Axis:
         stride, dilation = self.stride[dim], self.dilation[dim]

@@ -38,8 +38,8 @@ class Method(NamedTuple):
     y: Tile = UNTRANSFORMED
     x: Tile = UNTRANSFORMED
 
-    def native(self) -> _native.Method:
-        return _native.Method(self.algorithm, _native.Tile(*self.y), _native.Tile(*self.x))
+    def native(self, exact_zeros: bool) -> _native.Method:
+        return _native.Method(self.algorithm, _native.Tile(*self.y), _native.Tile(*self.x), exact_zeros)
 
     def __str__(self) -> str:
         if self.algorithm != _native.Algorithm.winograd:
@@ -85,6 +85,16 @@ def estimate_cycles(problem: Problem, method: Method, lanes: int) -> float:
     per_tile = depth * target_vectors * MULTIPLY + transformed * TRANSFORM
     filters = y.taps * x.taps * sources * target_vectors * PACK + points * depth * target_vectors * 2 * TRANSFORM
     return batch * _count_tiles(y, method.y) * _count_tiles(x, method.x) * points * per_tile + filters
+
+
+def count_multiplications(problem: Problem, method: Method) -> int:
+    """Those in the matrix products, without Winograd's transforms."""
+    if method.algorithm != _native.Algorithm.winograd:
+        return problem.multiplications()
+    count = problem.batch * problem.groups * problem.sources * problem.targets
+    for axis, tile in ((problem.y, method.y), (problem.x, method.x)):
+        count *= _count_tiles(axis, tile) * tile[0] * _ceil_div(axis.taps, tile[1])
+    return count
 
 
 def _count_tiles(axis: Axis, tile: Tile) -> int:

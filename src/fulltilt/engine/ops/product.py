@@ -31,6 +31,7 @@ class Sizes:
     output: Shape
     order: Order  # of the input and the output
     transposed: bool = False  # the op is the input gradient of `problem`
+    exact_zeros: bool = False
 
 
 class Product(Op):
@@ -77,7 +78,10 @@ class _Plan:
             batch, groups * sources, groups * targets, groups, y.native(), x.native(), weights_last
         )
         forward, backward = choose_method(problem, lanes), choose_method(problem.mirrored(), lanes)
-        self.forward, self.backward = forward.native(), backward.native()
+        self.forward, self.backward = (
+            forward.native(sizes.exact_zeros and not sizes.transposed),
+            backward.native(sizes.exact_zeros and sizes.transposed),
+        )
         self.description = "matrix product" if weight_dimensions == 2 else f"{forward} convolution"
 
     def slide(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, *, backward: bool) -> Tensor:

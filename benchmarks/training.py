@@ -1,0 +1,108 @@
+"""Times a training step of each network in PyTorch and on fulltilt, and prints a Markdown table."""
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from contestants import WAYS, Contestant, race
+from machine import describe_machine, print_row
+from networks import GROUPS, NETWORKS
+
+
+@dataclass(frozen=True)
+class Result:
+    milliseconds: dict[str, float]
+    first_step: dict[str, float]
+    memory_ratio: float
+
+    def speedup(self, way: str = "TrainStep") -> float:
+        return min(self.milliseconds["default"], self.milliseconds["tuned"]) / self.milliseconds[way]
+
+
+def time_steps(name: str, ways: list[str]) -> tuple[dict[str, float], float]:
+    """Also returns the first step under torch.compile."""
+    field = {way: Contestant(NETWORKS[name], way) for way in ways}
+    milliseconds = dict(zip(ways, race(list(field.values())), strict=True))
+    for way, contestant in field.items():  # loosely, since dropout masks differ
+        if not abs(contestant.losses[3] / field["default"].losses[3] - 1) < 0.15:
+            raise RuntimeError(f"{name}: the loss under {way} is unlike PyTorch's")
+    return milliseconds, field["compile"].seconds[0] if "compile" in field else 0.0
+
+
+def train_alone(name: str, way: str) -> tuple[float, int]:
+    """The first step's seconds, and the process's peak memory."""
+    contestant = Contestant(NETWORKS[name], way)
+    contestant.run(8)
+    return contestant.seconds[0], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def measure(name: str, ways: list[str]) -> Result:
+    # Each in a fresh process, so that none inherits another's caches or heap.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        milliseconds, compiling = pool.submit(time_steps, name, ways).result()
+        _, plain_peak = pool.submit(train_alone, name, "default").result()
+        first_step, peak = pool.submit(train_alone, name, "TrainStep").result()
+    return Result(milliseconds, {"compile": compiling, "TrainStep": first_step}, peak / plain_peak)
+
+
+def draw(results: dict[str, Result], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1.2 + 0.36 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    colours = {"TrainStep": "#1f5fa8", "accelerate": "#7fb2e5", "compile": "#b0b0b0"}
+    ways = [way for way in colours if way in next(iter(results.values())).milliseconds]
+    for place, way in enumerate(ways):
+        positions = [row + 0.28 * (place - 1) for row in range(len(results))]
+        label = "torch.compile" if way == "compile" else f"fulltilt {way}"
+        axes.barh(
+            positions, [result.speedup(way) for result in results.values()], 0.28, color=colours[way], label=label
+        )
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(results)), list(results))
+    axes.set(xlabel="Training speed, with tuned PyTorch as 1", ylim=(len(results) - 0.4, -0.6))
+    axes.set_title(describe_machine(), fontsize=9)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("networks", nargs="*", metavar="NETWORK", help=f"default: all of {', '.join(NETWORKS)}")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
+    parser.add_argument("--chart", type=Path, metavar="FILE.png")
+    options = parser.parse_args()
+    if unknown := set(options.networks) - set(NETWORKS):
+        sys.exit(f"No network is called {', '.join(unknown)}. See --help.")
+    ways = [way for way in WAYS if way != "compile" or not options.no_compile]
+    print(describe_machine(), end="\n\n")
+    print_row("Network", *(f"{way}, ms" for way in ways), "Speed-up", "First step, s", "Peak memory", heading=True)
+    results = {}
+    for name in options.networks or NETWORKS:
+        result = results[name] = measure(name, ways)
+        first = f"{result.first_step['TrainStep']:.1f}"
+        first += f" (compile {result.first_step['compile']:.0f})" if "compile" in ways else ""
+        times = (f"{time:.3g}" for time in result.milliseconds.values())
+        print_row(name, *times, f"{result.speedup():.2f}x", first, f"{result.memory_ratio:.2f}x")
+    print()
+    for group, networks in GROUPS.items():
+        if measured := [results[name] for name in networks if name in results]:
+            ratios = [result.speedup() for result in measured]
+            kept = min(result.speedup("accelerate") / result.speedup() for result in measured)
+            print(
+                f"- {group}: geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x;",
+                end=" ",
+            )
+            print(f"`accelerate` keeps at least {kept:.0%} of that")
+    if options.chart:
+        draw(results, options.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""Builds the C++ tests in this folder and runs them in ways that Python's extension cannot be run."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fulltilt import _native
+
+ON_X86 = platform.machine() == "x86_64"
+
+
+def needs(*programs):
+    missing = [program for program in programs if not shutil.which(program)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}; .ci/run installs them")
+
+
+def run(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.split()
+
+
+def build(folder, instruction_sets, flags, *options):
+    settings = [f"-DFULLTILT_INSTRUCTION_SETS={';'.join(instruction_sets)}", f"-DCMAKE_CXX_FLAGS={flags}", *options]
+    run("cmake", "-S", Path(__file__).parent, "-B", folder, *settings)
+    run("cmake", "--build", folder, "--parallel", min(os.cpu_count(), 8))
+    return folder / "kernel_tests"
+
+
+@needs("cmake", "make")
+def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
+    """With 16 lanes on any processor, and with this one's widest vectors."""
+    sets = ["portable16", _native.usable_kernels()[0].name]
+    program = build(tmp_path, sets, "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all")
+    assert sorted(run(program, 100, "large")) == sorted(sets)
+
+
+@pytest.mark.skipif(not ON_X86, reason="the other tests run NEON itself")
+@needs("cmake", "make", "qemu-aarch64", "aarch64-linux-gnu-g++")
+def test_neon_under_emulation(tmp_path):
+    cross = [
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+    ]
+    program = build(tmp_path, ["neon"], "-O2", *cross, "-DCMAKE_EXE_LINKER_FLAGS=-static")
+    assert run("qemu-aarch64", program, 100) == ["neon"]
+
+
+# Convolves with every usable build of the installed extension, without torch, which is slow to import when emulated.
+OLDER_PROCESSOR = """
+from array import array
+from fulltilt import _native as n
+axis, tile = n.Axis(8, 6, 3, 1, 0, 1), n.Tile(6, 3)
+for kernels in n.usable_kernels():
+    for algorithm in (n.Algorithm.direct, n.Algorithm.winograd):
+        x, w, y = array("f", [1] * 64 * 20), array("f", [1] * 9 * 400), array("f", [0] * 36 * 20)
+        shape, method = n.Convolution(1, 20, 20, 1, axis, axis, False), n.Method(algorithm, tile, tile, True)
+        x_at, w_at, y_at = (values.buffer_info()[0] for values in (x, w, y))
+        kernels.convolve(shape, method, x_at, w_at, 0, y_at)
+        kernels.weight_gradient(shape, method, y_at, x_at, w_at)
+        assert all(abs(value - 180 * 36) < 0.1 for value in w)
+    print(kernels.name)
+"""
+
+
+@pytest.mark.skipif(not ON_X86, reason="for x86 builds")
+@needs("qemu-x86_64")
+@pytest.mark.parametrize(("processor", "expected"), [("Nehalem", ["portable"]), ("Haswell", ["avx2", "portable"])])
+def test_the_extension_runs_on_older_processors(processor, expected):
+    assert run("qemu-x86_64", "-cpu", processor, sys.executable, "-c", OLDER_PROCESSOR) == expected
