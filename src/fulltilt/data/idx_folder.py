@@ -1,62 +1,54 @@
 """A folder of IDX files: which file holds the images or the labels of which split."""
 
-import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
+from fulltilt.data.archives import shown
+from fulltilt.data.files import Split, split_named, visible_names, words_in
 from fulltilt.data.idx import is_idx, read_images, read_labels
+from fulltilt.data.media_files import media_kind
 from fulltilt.data.samples import Array, Samples
 from fulltilt.errors import InputError
 
-MAX_DEPTH = 2  # reaches data/MNIST/raw/ from data/
+MAX_DEPTH = 3  # reaches data/MNIST/raw/ in an archive
 
-_SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "val": {"val", "valid", "validation", "dev"},
-    "test": {"test", "testing", "t10k"},
-}
 _ROLE_WORDS = {
     "labels": {"label", "labels", "lbl", "lbls", "target", "targets", "y"},
     "images": {"image", "images", "img", "imgs", "input", "inputs", "x"},
 }
 _ROLE_BY_RANK = {"labels": {"idx1"}, "images": {"idx3", "idx4"}}
-_WORD = re.compile(r"t10k|idx\d|[a-z]+")
-_JOINED_WORDS = re.compile(r"(?<=[a-z])(?=[A-Z])|(?i:(?<=[a-z])(?=image|label))")
 
 
 class IdxFolder:
     """Finds the files by name, and reads only those asked for."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._files: dict[tuple[str, str], list[Path]] = defaultdict(list)
-        if path.is_file():
-            raise InputError(f"{path} is a file. Give the folder that holds the IDX image and label files.")
-        if not path.is_dir():
-            raise InputError(f"{path}: no such folder. Give a folder of IDX files, such as MNIST's.")
-        for file in _visible_files(path):
-            names = file.relative_to(path).parts[::-1]
-            role = _named(_ROLE_WORDS, names) or _named(_ROLE_BY_RANK, names)
+    def __init__(self, path: Path, files: dict[tuple[Split, str], list[Path]]) -> None:
+        self._path, self._files = path, files
+        self.splits = {split for split, _ in files}
+
+    @classmethod
+    def find(cls, path: Path, names: Iterable[str] | None = None) -> Self | None:
+        """None if the folder has no IDX files. `names` are the files to consider, if the folder is already listed."""
+        files: dict[tuple[Split, str], list[Path]] = defaultdict(list)
+        for name in visible_names(path) if names is None else names:
+            if name.count("/") > MAX_DEPTH or media_kind(path, name):
+                continue
+            file, parts = path / name, name.split("/")[::-1]
+            role = _named(_ROLE_WORDS, parts) or _named(_ROLE_BY_RANK, parts)
             # A damaged file with an IDX name is kept, so that reading it says what is wrong with it.
-            if role and (re.search("idx|ubyte", file.name, re.IGNORECASE) or is_idx(file)):
-                self._files[_named(_SPLIT_WORDS, names) or "train", role].append(file)
-        if not self._files:
-            raise InputError(
-                f"{path} has no IDX files. Expected names like train-images-idx3-ubyte and train-labels-idx1-ubyte, "
-                f"gzipped or not, at most {MAX_DEPTH} folders down."
-            )
+            if role and (has_idx_name(file) or is_idx(file)):
+                files[next(filter(None, map(split_named, parts)), "train"), role].append(file)
+        return cls(path, files) if files else None
 
-    def has(self, split: str) -> bool:
-        return any(found == split for found, _ in self._files)
-
-    def images(self, split: str) -> tuple[Path, Array]:
+    def images(self, split: Split) -> tuple[Path, Array]:
         return self._read(split, "images", read_images)
 
-    def samples(self, split: str) -> Samples:
+    def samples(self, split: Split) -> Samples:
         image_file, images = self.images(split)
         label_file, labels = self._read(split, "labels", read_labels)
         if len(images) != len(labels):
@@ -64,9 +56,9 @@ class IdxFolder:
                 f"{image_file} holds {len(images):,} images but {label_file} holds {len(labels):,} labels. "
                 "Check that both belong to the same split of the same data set."
             )
-        return Samples(images, labels, str(image_file))
+        return Samples(images, labels, shown(image_file))
 
-    def _read(self, split: str, role: str, read: Callable[[Path], Array]) -> tuple[Path, Array]:
+    def _read(self, split: Split, role: str, read: Callable[[Path], Array]) -> tuple[Path, Array]:
         files = self._files.get((split, role))
         if not files:
             found = ", ".join(file.name for files in self._files.values() for file in files)
@@ -84,27 +76,15 @@ class IdxFolder:
         return first, values
 
 
-def _named(choices: dict[str, set[str]], names: tuple[str, ...]) -> str | None:
+def has_idx_name(path: Path) -> bool:
+    return bool(re.search(r"idx\d|\.idx|ubyte", path.name, re.IGNORECASE))
+
+
+def _named(choices: dict[str, set[str]], names: list[str]) -> str | None:
     """The choice that the file's name mentions or, failing that, the nearest folder's name."""
     for name in names:
-        for word in reversed(_WORD.findall(_JOINED_WORDS.sub(" ", name).lower())):
+        for word in reversed(words_in(name)):
             for choice, spellings in choices.items():
                 if word in spellings:
                     return choice
     return None
-
-
-def _visible_files(folder: Path, depth: int = 0) -> Iterator[Path]:
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError as error:
-        if depth > 0:  # such as lost+found
-            return
-        raise InputError(f"{folder} cannot be read: {error.strerror}. Check its permissions.") from None
-    for entry in entries:
-        if entry.name.startswith(".") or entry.name == "__MACOSX":
-            continue
-        if entry.is_file():
-            yield Path(entry.path)
-        elif entry.is_dir() and depth < MAX_DEPTH:
-            yield from _visible_files(Path(entry.path), depth + 1)

@@ -1,0 +1,89 @@
+"""Audio clips as log-mel spectrograms of shape (1, bands, frames)."""
+
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from fulltilt.data.archives import opened
+from fulltilt.data.file_encoding import FileEncoding, survey
+from fulltilt.data.log_mel import log_mel, loudest_part
+from fulltilt.data.media_files import MediaKind
+from fulltilt.data.samples import Array, Hints, Samples
+from fulltilt.errors import InputError
+
+MAX_RATE = 22_050
+MAX_STORED_SECONDS = 10
+
+_BANDS = 40
+_RANGE_DB = 60
+_LEAST_FRAMES, _MOST_FRAMES, _FRAME_MULTIPLE = 16, 128, 8
+_HOP_SECONDS = 0.01
+_WINDOW_IN_HOPS = 2.5
+_LEAST_WINDOW = 200  # a shorter one would leave the lowest bands without a frequency
+
+
+@dataclass(frozen=True)
+class AudioEncoding(FileEncoding):
+    kind: ClassVar[MediaKind] = "audio"
+
+    shape: tuple[int, ...]
+    sample_rate: int
+    window: int  # in samples, as is hop
+    hop: int
+    range_db: int = _RANGE_DB
+
+    @property
+    def length(self) -> int:
+        """The samples that are kept of each clip."""
+        return self.window + self.hop * (self.shape[2] - 1)
+
+    def describe(self) -> str:
+        return (
+            f"audio clips, mixed to mono at {self.sample_rate:,} Hz and padded or cropped to "
+            f"{self.length / self.sample_rate:.2f} s ({self.shape[1]} mel bands x {self.shape[2]} frames)"
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        settings = asdict(self)
+        return {"input_shape": list(settings.pop("shape")), **settings, "length": self.length}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        channels, bands, frames = stored["input_shape"]
+        rate, window, hop, range_db = (stored[key] for key in ("sample_rate", "window", "hop", "range_db"))
+        numbers = (bands, frames, rate, window, hop, range_db)
+        if channels != 1 or not all(type(number) is int and 0 < number <= MAX_RATE for number in numbers):
+            raise ValueError("the audio settings are out of range")
+        return cls((1, bands, frames), rate, window, hop, range_db)
+
+    @classmethod
+    def choose(cls, files: list[Path], hints: Hints) -> Self:
+        from fulltilt.data.clips import read_header
+
+        headers = survey(files, read_header)
+        # A low rate among the clips wins: above it, a model would learn which recorder made a clip.
+        rate = min(MAX_RATE, int(np.quantile([header.rate for header in headers], 0.1, method="lower")))
+        seconds = min(MAX_STORED_SECONDS, float(np.quantile([header.seconds for header in headers], 0.95)))
+        hop = math.ceil(rate * max(_HOP_SECONDS, seconds / _MOST_FRAMES))
+        frames = math.ceil(seconds * rate / hop / _FRAME_MULTIPLE) * _FRAME_MULTIPLE
+        shape = (1, _BANDS, min(max(frames, _LEAST_FRAMES), _MOST_FRAMES))
+        return cls(shape, rate, max(_LEAST_WINDOW, round(_WINDOW_IN_HOPS * hop)), hop)
+
+    def encode(self, path: Path) -> Array:
+        from fulltilt.data.clips import read_clip
+
+        wave = loudest_part(read_clip(path, self.sample_rate), self.length)
+        return log_mel(wave, self.sample_rate, self.window, self.hop, self.shape[1], self.range_db)[np.newaxis]
+
+    def read_labelled(self, path: Path) -> Samples:
+        with opened(path) as folder:
+            if folder.is_file():
+                raise InputError(f"{path} is a file without labels. Give a folder with a subfolder for each class.")
+            return self._read_split_to_score(folder)
+
+    def read_inputs(self, path: Path) -> Samples:
+        with opened(path) as found:
+            return self._read_files_to_predict(found) if found.is_dir() else self._read_file(path)

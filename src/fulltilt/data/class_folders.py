@@ -1,0 +1,165 @@
+"""Which class and split each file belongs to, going by the folders that it lies in."""
+
+import logging
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fulltilt.data.archives import shown
+from fulltilt.data.files import SPLIT_WORDS, Split, split_named, visible_names
+from fulltilt.data.media_files import NOUNS, MediaKind, media_kind
+from fulltilt.data.samples import MAX_CLASSES
+from fulltilt.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+Classes = dict[str, list[str]]  # the files of each label, relative to the data set's folder
+
+_MOST_NAMED = 5
+
+
+@dataclass
+class _Folder:
+    files: list[str] = field(default_factory=list)
+    folders: dict[str, "_Folder"] = field(default_factory=lambda: defaultdict(_Folder))
+
+    def all_files(self) -> Iterator[str]:
+        yield from self.files
+        for folder in self.folders.values():
+            yield from folder.all_files()
+
+    def unwrapped(self, labels: Collection[str] = ()) -> "_Folder":
+        """Below the folders that only wrap one other, as unpacking leaves them."""
+        folder = self
+        while len(folder.folders) == 1:
+            [(name, inner)] = folder.folders.items()
+            if not inner.folders or _label(name) in labels:
+                break
+            folder = inner
+        return folder
+
+
+def files_by_kind(folder: Path) -> dict[MediaKind | None, list[str]]:
+    found: dict[MediaKind | None, list[str]] = {"image": [], "audio": [], None: []}
+    for name in visible_names(folder):
+        found[media_kind(folder, name)].append(name)
+    return found
+
+
+class ClassFolders:
+    """The pictures, or the clips, below a folder."""
+
+    def __init__(self, path: Path, kind: MediaKind, found: dict[MediaKind | None, list[str]]) -> None:
+        self.path, self._noun = path, NOUNS[kind]
+        self._others = [name for other, names in found.items() if other != kind for name in names]
+        self._root = _Folder()
+        for name in found[kind]:
+            folder = self._root
+            for part in name.split("/")[:-1]:
+                folder = folder.folders[part]
+            folder.files.append(name)
+        self._splits = self._find_splits(self._root.unwrapped())
+
+    def labelled(self) -> dict[Split, Classes]:
+        """The splits that have classes. Says which files belong to none."""
+        splits: dict[Split, Classes] = {}
+        for split, folder in (self._splits or {"train": self._root}).items():
+            if classes := _classes(folder, splits.get("train", {})):
+                splits[split] = classes
+        if not splits:
+            raise InputError(
+                f"{self.path} has {self._noun} but no class folders, so they have no labels. "
+                f"Put them in a folder for each class, as in {self.path}/cat/ and {self.path}/dog/."
+            )
+        if (count := max(map(len, splits.values()))) > MAX_CLASSES:
+            raise InputError(
+                f"{self.path} has {count:,} class folders, over the limit of {MAX_CLASSES:,}. "
+                "Check that each folder is a class, not a sample."
+            )
+        self._report_unused(name for classes in splits.values() for names in classes.values() for name in names)
+        return splits
+
+    def to_predict(self) -> list[str]:
+        """The test split if there is one, and otherwise every file."""
+        self._report(self._others, f"that are not {self._noun}")
+        if "test" in self._splits and len(self._splits) > 1:
+            logger.info("%s has splits, so its test split is used.", shown(self.path))
+            return sorted(self._splits["test"].all_files())
+        return sorted(self._root.all_files())
+
+    def _find_splits(self, top: _Folder) -> dict[Split, _Folder]:
+        """Training first. Empty if the folders are classes, one of which may well be called "train"."""
+        if splits := _splits_inside_classes(top):
+            return splits
+        named: dict[Split, list[str]] = {"train": [], "val": [], "test": []}
+        for name in top.folders:
+            if split := split_named(name):
+                named[split].append(name)
+        candidates = [top.folders[name] for names in named.values() for name in names]
+        others = [folder for name, folder in top.folders.items() if not split_named(name)]
+        inner = {name for folder in candidates for name in folder.folders}
+        if not inner:  # train_images/ and test_images/ are splits without labels
+            are_splits = not others and sum(map(bool, named.values())) > 1
+        elif len(candidates) > 1 or not others:
+            are_splits = True
+        else:
+            are_splits = len(others) == 1 < len(inner) or any(inner.intersection(other.folders) for other in others)
+        if not are_splits:
+            return {}
+        return {split: top.folders[self._only(split, names)] for split, names in named.items() if names}
+
+    def _only(self, split: Split, names: list[str]) -> str:
+        plain = [name for name in names if name.strip().lower() in SPLIT_WORDS] or names
+        if len(plain) > 1:
+            raise InputError(
+                f"{self.path}: {plain[0]} and {plain[1]} both look like the {split} split. Merge them, or move one."
+            )
+        return plain[0]
+
+    def _report_unused(self, used: Iterable[str]) -> None:
+        self._report(self._others, f"that are not {self._noun}")
+        self._report(sorted(set(self._root.all_files()).difference(used)), "outside the class folders")
+
+    def _report(self, names: list[str], reason: str) -> None:
+        if names:
+            more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+            logger.warning(
+                "%s: left out files %s: %s%s.", shown(self.path), reason, ", ".join(names[:_MOST_NAMED]), more
+            )
+
+
+def _splits_inside_classes(top: _Folder) -> dict[Split, _Folder]:
+    """For the layout cat/train/, cat/test/, dog/train/ and so on."""
+    splits: dict[Split, _Folder] = {"train": _Folder(), "val": _Folder(), "test": _Folder()}
+    for label, folder in top.folders.items():
+        if not folder.folders or label.strip().lower() in SPLIT_WORDS:
+            return {}
+        for name, inner in folder.folders.items():
+            split = SPLIT_WORDS.get(name.strip().lower())
+            if split is None or inner.folders:
+                return {}
+            splits[split].folders[label].files += inner.files
+    return {split: folder for split, folder in splits.items() if folder.folders}
+
+
+def _classes(split: _Folder, known: Collection[str]) -> Classes:
+    """`known` are the training labels, whose spelling is taken where only the letter case differs."""
+    spellings = defaultdict(list)
+    for label in known:
+        spellings[label.casefold()].append(label)
+    classes: Classes = defaultdict(list)
+    for name, folder in split.unwrapped(known).folders.items():
+        label = _label(name)
+        alike = spellings[label.casefold()]
+        classes[alike[0] if len(alike) == 1 else label] += folder.all_files()
+    # Competitions ship their unlabelled files as test/test/ or test/images/.
+    is_wrapper = len(classes) == 1 and known and next(iter(classes)) not in known
+    return {} if is_wrapper else dict(classes)
+
+
+def _label(name: str) -> str:
+    # macOS spells accents in two characters, and a name need not be valid Unicode at all.
+    printable = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return unicodedata.normalize("NFC", printable).strip() or name

@@ -1,0 +1,145 @@
+"""What pictures and clips share: one file is one sample, and its folder is its label."""
+
+import json
+import logging
+import os
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ClassVar, Self, TypeVar
+
+import numpy as np
+
+from fulltilt.data.archives import shown
+from fulltilt.data.cache import file_state
+from fulltilt.data.class_folders import Classes, ClassFolders, files_by_kind
+from fulltilt.data.decoding import Decoded, Decoder, decode_all
+from fulltilt.data.files import Split
+from fulltilt.data.media_files import NOUNS, MediaKind, UnreadableError
+from fulltilt.data.samples import Array, Encoding, Hints, Samples, Splits
+from fulltilt.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+Header = TypeVar("Header")
+
+SURVEYED_FILES = 1000
+
+
+class FileEncoding(Encoding):
+    kind: ClassVar[MediaKind]
+
+    @classmethod
+    @abstractmethod
+    def choose(cls, files: list[Path], hints: Hints) -> Self:
+        """The settings that suit these training files, from their headers."""
+
+    @abstractmethod
+    def encode(self, path: Path) -> Array:
+        """Raises UnreadableError."""
+
+    @classmethod
+    def read_splits(cls, folders: ClassFolders, hints: Hints) -> Splits:
+        splits, path = folders.labelled(), folders.path
+        if "train" not in splits:
+            raise InputError(f"{path} has no training split with a folder for each class. Add {path}/train/CLASS/.")
+        classes = splits.pop("train")
+
+        def choose() -> Self:
+            return cls.choose([path / name for name in _spread(classes)], hints)
+
+        train, settings = _labelled(path, "train", classes, f"{cls.kind} {hints.image_size}", choose)
+        encoding = cls.from_json(settings)
+        others = {split: encoding._read_classes(path, split, classes) for split, classes in splits.items()}
+        return Splits(encoding, train, others.get("val"), others.get("test"))
+
+    def _read_file(self, path: Path) -> Samples:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # decoders warn of odd metadata
+                inputs = self.encode(path)[np.newaxis]
+        except UnreadableError as error:
+            raise InputError(f"{path} cannot be read: {error}. This model takes {NOUNS[self.kind]}.") from None
+        return Samples(inputs, np.empty(0), str(path), names=[str(path)])
+
+    def _class_folders(self, path: Path) -> ClassFolders:
+        found = files_by_kind(path)
+        if not found[self.kind]:
+            raise InputError(f"{path} has no {NOUNS[self.kind]}. Give data of the kind that the model was trained on.")
+        return ClassFolders(path, self.kind, found)
+
+    def _read_split_to_score(self, path: Path) -> Samples:
+        splits = self._class_folders(path).labelled()
+        split = split_to_score(path, splits)
+        return self._read_classes(path, split, splits[split])
+
+    def _read_files_to_predict(self, path: Path) -> Samples:
+        names = self._class_folders(path).to_predict()
+        decoded = _decode(path, names, f"predict {self._identity()}", lambda: self)
+        if decoded.unreadable:
+            files = "; ".join(f"{names[index]} ({cause})" for index, cause in decoded.unreadable.items())
+            raise InputError(f"{path} has files that cannot be read: {files}. Replace or remove them.")
+        return Samples(decoded.inputs, np.empty(0), shown(path), names=[shown(path / name) for name in names])
+
+    def _read_classes(self, path: Path, split: Split, classes: Classes) -> Samples:
+        return _labelled(path, split, classes, self._identity(), lambda: self)[0]
+
+    def _identity(self) -> str:
+        return f"{self.kind} {json.dumps(self.to_json())}"
+
+
+def survey(files: list[Path], read_header: Callable[[Path], Header]) -> list[Header]:
+    """The headers that can be read. The other files are reported when they are decoded."""
+    headers = []
+    for file in files:
+        with suppress(UnreadableError):
+            headers.append(read_header(file))
+    if not headers:
+        try:
+            read_header(files[0])
+        except UnreadableError as error:
+            raise InputError(f"No training file can be read. The first is {files[0]}: {error}. Replace them.") from None
+    return headers
+
+
+def split_to_score(path: Path, splits: Collection[Split]) -> Split:
+    order: tuple[Split, ...] = ("test", "val", "train")
+    split = next(split for split in order if split in splits)
+    if split != "test":
+        used = "all of it" if len(splits) == 1 else f"its {split} split"
+        logger.warning("%s has no test split, so %s is used.", shown(path), used)
+    return split
+
+
+def _spread(classes: Classes) -> list[str]:
+    """About SURVEYED_FILES files, taken evenly from each class."""
+    step = -(-sum(map(len, classes.values())) // SURVEYED_FILES)
+    return [name for names in classes.values() for name in names[::step]]
+
+
+def _labelled(
+    path: Path, split: Split, classes: Classes, identity: str, choose: Callable[[], FileEncoding]
+) -> tuple[Samples, dict[str, Any]]:
+    names = [name for names in classes.values() for name in names]
+    decoded = _decode(path, names, f"{split} {identity}", choose)
+    if decoded.unreadable:
+        files = "".join(f"\n  {shown(path / names[index])}: {cause}" for index, cause in decoded.unreadable.items())
+        logger.warning("Left out %d of %d files, which cannot be read:%s", len(decoded.unreadable), len(names), files)
+    source = shown(path if split == "train" else f"{path} ({split} split)")
+    if not len(decoded.inputs):
+        raise InputError(f"{source} has no file that can be read. Replace the files listed above.")
+    labels = np.repeat(list(classes), [len(names) for names in classes.values()])
+    return Samples(decoded.inputs, np.delete(labels, list(decoded.unreadable)), source), decoded.settings
+
+
+def _decode(path: Path, names: list[str], identity: str, choose: Callable[[], FileEncoding]) -> Decoded:
+    def state() -> Iterator[str]:
+        return (f"{name} {file_state(f'{path}{os.sep}{name}')}" for name in names)
+
+    def prepare() -> tuple[Decoder, dict[str, Any]]:
+        encoding = choose()
+        return lambda index: encoding.encode(path / names[index]), encoding.to_json()
+
+    return decode_all(f"{Path(shown(path)).resolve()} {identity}", state, len(names), prepare)

@@ -1,0 +1,149 @@
+"""Images, from picture files, IDX files or arrays, as (channels, height, width)."""
+
+import hashlib
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median_low
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from fulltilt.data.archives import opened, shown
+from fulltilt.data.decoding import decode_all
+from fulltilt.data.file_encoding import FileEncoding, split_to_score, survey
+from fulltilt.data.idx import is_idx, read_images
+from fulltilt.data.idx_folder import IdxFolder, has_idx_name
+from fulltilt.data.media_files import MediaKind, UnreadableError, media_kind
+from fulltilt.data.samples import Array, Hints, Samples, Splits
+from fulltilt.errors import InputError
+
+MAX_SIDE = 64
+
+_LEAST_SHRUNK_SIDE = 16
+_ARRAY_SUFFIXES = (".npz", ".mat")
+
+
+@dataclass(frozen=True)
+class ImageEncoding(FileEncoding):
+    kind: ClassVar[MediaKind] = "image"
+
+    shape: tuple[int, ...]
+    white: float = 255  # in a picture file becomes this, to match training arrays on another scale
+    deep: bool = False  # pixels are kept as float32, as the training files have more than 256 levels
+    resize_arrays: bool = False  # the training images were resized, so IDX images of any size are too
+
+    def describe(self) -> str:
+        return f"{_dimensions(self.shape)} images"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "input_shape": list(self.shape),
+            "white": self.white,
+            "deep": self.deep,
+            "resize_arrays": self.resize_arrays,
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        shape, white = tuple(stored["input_shape"]), float(stored.get("white", 255))
+        if len(shape) != 3 or not all(type(size) is int and size > 0 for size in shape) or not 0 < white < math.inf:
+            raise ValueError("an image needs three positive sizes and a positive white level")
+        return cls(shape, white, bool(stored.get("deep")), bool(stored.get("resize_arrays")))
+
+    @classmethod
+    def choose(cls, files: list[Path], hints: Hints) -> Self:
+        from fulltilt.data.pictures import read_header
+
+        headers = survey(files, read_header)
+        sides = median_low(header.height for header in headers), median_low(header.width for header in headers)
+        scale = min(1, MAX_SIDE / max(sides))
+        height, width = (max(round(side * scale), min(side, _LEAST_SHRUNK_SIDE)) for side in sides)
+        shape = (3 if any(header.colour for header in headers) else 1, height, width)
+        if hints.image_size:
+            shape = (3, hints.image_size, hints.image_size)
+        return cls(shape, deep=any(header.deep for header in headers), resize_arrays=True)
+
+    @classmethod
+    def splits_of(cls, train: Samples, val: Samples | None, test: Samples | None, hints: Hints) -> Splits:
+        """A data set of images that are arrays already. They keep their values and, unless hinted, their size."""
+        if hints.image_size:
+            encoding = cls((3, hints.image_size, hints.image_size), resize_arrays=True)
+        else:
+            is_unit = train.inputs.dtype.kind == "f" and train.inputs.min() >= 0 and train.inputs.max() <= 1
+            encoding = cls(train.inputs.shape[1:], white=1 if is_unit else 255)
+        others = (None if samples is None else encoding._fitted(samples) for samples in (val, test))
+        return Splits(encoding, encoding._fitted(train), *others)
+
+    def encode(self, path: Path) -> Array:
+        from fulltilt.data.pictures import read_picture
+
+        if self.shape[0] not in (1, 3):
+            raise InputError(f"{path} is a picture, but the model takes {self.describe()}. Give them as an .npz file.")
+        pixels = read_picture(path, self.shape)
+        if self.deep or self.white != 255:
+            return pixels.astype(np.float32) * np.float32(self.white / 255)
+        if pixels.dtype == np.uint8:
+            return pixels
+        if pixels.min() < -0.5 or pixels.max() >= 255.5:
+            raise UnreadableError("its values lie outside 0-1 for floats or 0-65,535 for integers; save it as a PNG")
+        return pixels.round().astype(np.uint8)
+
+    def read_labelled(self, path: Path) -> Samples:
+        if path.suffix.lower() in _ARRAY_SUFFIXES and not path.is_dir():
+            return self._read_arrays(path, labelled=True)
+        with opened(path) as folder:
+            if folder.is_file():
+                raise InputError(
+                    f"{path} is a file without labels. Give a folder with a subfolder for each class, "
+                    "or the folder that holds the IDX image and label files."
+                )
+            if idx := IdxFolder.find(folder):
+                return self._fitted(idx.samples(split_to_score(path, idx.splits)))
+            return self._read_split_to_score(folder)
+
+    def read_inputs(self, path: Path) -> Samples:
+        if not path.is_dir():
+            if path.suffix.lower() in _ARRAY_SUFFIXES:
+                return self._read_arrays(path, labelled=False)
+            if media_kind(path.parent, path.name):
+                return self._read_file(path)
+        with opened(path) as found:
+            if not found.is_dir():
+                return self._read_idx(path) if has_idx_name(path) or is_idx(path) else self._read_file(path)
+            if idx := IdxFolder.find(found):
+                file, images = idx.images(split_to_score(path, idx.splits))
+                return self._fitted(Samples(images, np.empty(0), shown(file)))
+            return self._read_files_to_predict(found)
+
+    def _read_idx(self, path: Path) -> Samples:
+        return self._fitted(Samples(read_images(path), np.empty(0), str(path)))
+
+    def _read_arrays(self, path: Path, labelled: bool) -> Samples:
+        from fulltilt.data.arrays import read_array_samples
+
+        return read_array_samples(path, self.shape, labelled)
+
+    def _fitted(self, samples: Samples) -> Samples:
+        images = samples.inputs
+        if images.shape[1:] == self.shape:
+            return samples
+        if not self.resize_arrays or images.dtype != np.uint8 or images.shape[1] not in (1, 3):
+            fix = (
+                "Store them as bytes, in 1 or 3 channels" if self.resize_arrays else "Give images of the training size"
+            )
+            raise InputError(
+                f"{samples.source} holds {_dimensions(images.shape[1:])} images, but the model takes "
+                f"{self.describe()}. {fix}."
+            )
+        from fulltilt.data.pictures import resize
+
+        content = f"{images.shape} {hashlib.sha256(np.ascontiguousarray(images).data).hexdigest()}"
+        resized = decode_all(
+            f"{content} {self.shape}", tuple, len(images), lambda: (lambda index: resize(images[index], self.shape), {})
+        )
+        return replace(samples, inputs=resized.inputs)
+
+
+def _dimensions(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))

@@ -1,0 +1,54 @@
+"""A folder or archive of pictures, audio clips or IDX files, as a data set to train on."""
+
+from pathlib import Path
+
+from fulltilt.data.archives import opened
+from fulltilt.data.audio import AudioEncoding
+from fulltilt.data.class_folders import ClassFolders, files_by_kind
+from fulltilt.data.idx_folder import IdxFolder
+from fulltilt.data.images import ImageEncoding
+from fulltilt.data.media_files import NOUNS, MediaKind
+from fulltilt.data.samples import Hints, Splits
+from fulltilt.errors import InputError
+
+_CLEAR_MAJORITY = 4  # times as many files of one kind as of the other
+
+
+def read_media(path: Path, hints: Hints) -> Splits:
+    with opened(path) as folder:
+        if folder.is_file():
+            raise InputError(
+                f"{path} is a file. Give the folder that holds a subfolder for each class, "
+                "or the IDX image and label files."
+            )
+        if not folder.is_dir():
+            raise InputError(f"{path}: no such folder or file. Check the path.")
+        found = files_by_kind(folder)
+        if hints.kind != "audio" and (idx := IdxFolder.find(folder, found[None])):
+            train = idx.samples("train")
+            val = idx.samples("val") if "val" in idx.splits else None
+            test = idx.samples("test") if "test" in idx.splits else None
+            return ImageEncoding.splits_of(train, val, test, hints)
+        kind = _kind(path, found, hints)
+        encoding = ImageEncoding if kind == "image" else AudioEncoding
+        return encoding.read_splits(ClassFolders(folder, kind, found), hints)
+
+
+def _kind(path: Path, found: dict[MediaKind | None, list[str]], hints: Hints) -> MediaKind:
+    images, clips = len(found["image"]), len(found["audio"])
+    if not images and not clips:
+        example = f"It holds files such as {found[None][0]}" if found[None] else "It is empty"
+        raise InputError(
+            f"{path} has no pictures, no audio clips and no IDX files. {example}. Give a folder with a subfolder "
+            "for each class, or with files named like train-images-idx3-ubyte and train-labels-idx1-ubyte."
+        )
+    if hints.kind is None:
+        if max(images, clips) < _CLEAR_MAJORITY * min(images, clips):
+            raise InputError(
+                f"{path} has {images:,} pictures and {clips:,} audio clips. Choose with --kind image or --kind audio."
+            )
+        return "image" if images > clips else "audio"
+    for kind in NOUNS:
+        if kind == hints.kind and found[kind]:
+            return kind
+    raise InputError(f"{path} has {images:,} pictures and {clips:,} audio clips, so leave out --kind {hints.kind}.")
