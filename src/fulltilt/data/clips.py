@@ -19,7 +19,7 @@ RATES = range(100, 768_001)
 
 _BLOCK_VALUES = 1 << 20
 _NO_SOUND = "it has a header but no sound"
-_WAV_DATA_SIZES = re.compile(r"^data\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
+_DATA_SIZES = re.compile(r"^ ?(?:data|SSND)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
 _OPEN_ENDED = 0x7FFF0000  # a recorder that cannot seek declares at least this many bytes
 
 
@@ -73,8 +73,8 @@ def _check(clip: soundfile.SoundFile) -> None:
         raise UnreadableError("it does not state its length, so it may be cut off; save it again")
     if clip.frames > MAX_SECONDS * clip.samplerate:
         raise UnreadableError(f"it is longer than the limit of {MAX_SECONDS // 60} minutes; cut it into clips")
-    # libsndfile reads what there is of a cut-off WAV, and tells only its log. Some writers miscount by a header.
-    if sizes := _WAV_DATA_SIZES.search(clip.extra_info):
+    # libsndfile reads what there is of a cut-off WAV or AIFF, and tells only its log. Some writers miscount by a header.
+    if sizes := _DATA_SIZES.search(clip.extra_info):
         declared, present = map(int, sizes.groups())
         if present + 256 < declared < _OPEN_ENDED:
             raise UnreadableError(f"it is cut off after {present:,} of {declared:,} bytes")

@@ -47,7 +47,7 @@ class FileEncoding(Encoding):
             raise InputError(f"{path} has no training split with a folder for each class. Add {path}/train/CLASS/.")
         classes = splits.pop("train")
 
-        def choose() -> Self:
+        def choose() -> FileEncoding:
             return cls.choose([path / name for name in _spread(classes)], hints)
 
         train, settings = _labelled(path, "train", classes, f"{cls.kind} {hints.image_size}", choose)

@@ -1,6 +1,7 @@
 """Images, from picture files, IDX files or arrays, as (channels, height, width)."""
 
 import hashlib
+import logging
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +19,8 @@ from fulltilt.data.media_files import MediaKind, UnreadableError, media_kind
 from fulltilt.data.samples import Array, Hints, Samples, Splits
 from fulltilt.errors import InputError
 
+logger = logging.getLogger(__name__)
+
 MAX_SIDE = 64
 
 _LEAST_SHRUNK_SIDE = 16
@@ -32,6 +35,7 @@ class ImageEncoding(FileEncoding):
     white: float = 255  # in a picture file becomes this, to match training arrays on another scale
     deep: bool = False  # pixels are kept as float32, as the training files have more than 256 levels
     resize_arrays: bool = False  # the training images were resized, so IDX images of any size are too
+    array_shape: tuple[int, ...] | None = None  # of the training arrays, if they were resized
 
     def describe(self) -> str:
         return f"{_dimensions(self.shape)} images"
@@ -42,14 +46,16 @@ class ImageEncoding(FileEncoding):
             "white": self.white,
             "deep": self.deep,
             "resize_arrays": self.resize_arrays,
+            "array_shape": self.array_shape and list(self.array_shape),
         }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        shape, white = tuple(stored["input_shape"]), float(stored.get("white", 255))
-        if len(shape) != 3 or not all(type(size) is int and size > 0 for size in shape) or not 0 < white < math.inf:
-            raise ValueError("an image needs three positive sizes and a positive white level")
-        return cls(shape, white, bool(stored.get("deep")), bool(stored.get("resize_arrays")))
+        shape, white = _shape(stored["input_shape"]), float(stored.get("white", 255))
+        if not 0 < white < math.inf:
+            raise ValueError("the white level must be positive")
+        array_shape = _shape(stored["array_shape"]) if stored.get("array_shape") else None
+        return cls(shape, white, bool(stored.get("deep")), bool(stored.get("resize_arrays")), array_shape)
 
     @classmethod
     def choose(cls, files: list[Path], hints: Hints) -> Self:
@@ -68,10 +74,11 @@ class ImageEncoding(FileEncoding):
     def splits_of(cls, train: Samples, val: Samples | None, test: Samples | None, hints: Hints) -> Splits:
         """A data set of images that are arrays already. They keep their values and, unless hinted, their size."""
         if hints.image_size:
-            encoding = cls((3, hints.image_size, hints.image_size), resize_arrays=True)
+            encoding = cls(
+                (3, hints.image_size, hints.image_size), resize_arrays=True, array_shape=train.inputs.shape[1:]
+            )
         else:
-            is_unit = train.inputs.dtype.kind == "f" and train.inputs.min() >= 0 and train.inputs.max() <= 1
-            encoding = cls(train.inputs.shape[1:], white=1 if is_unit else 255)
+            encoding = cls(train.inputs.shape[1:], white=1 if _within_one(train.inputs) else 255)
         others = (None if samples is None else encoding._fitted(samples) for samples in (val, test))
         return Splits(encoding, encoding._fitted(train), *others)
 
@@ -122,16 +129,17 @@ class ImageEncoding(FileEncoding):
     def _read_arrays(self, path: Path, labelled: bool) -> Samples:
         from fulltilt.data.arrays import read_array_samples
 
-        return read_array_samples(path, self.shape, labelled)
+        return self._fitted(read_array_samples(path, self.array_shape or self.shape, labelled))
 
     def _fitted(self, samples: Samples) -> Samples:
         images = samples.inputs
         if images.shape[1:] == self.shape:
+            self._check_scale(samples)
             return samples
+        if self.resize_arrays and images.dtype != np.uint8 and 0 <= images.min() <= images.max() <= 255:
+            images = (images * (255.0 if _within_one(images) else 1.0)).round().astype(np.uint8)
         if not self.resize_arrays or images.dtype != np.uint8 or images.shape[1] not in (1, 3):
-            fix = (
-                "Store them as bytes, in 1 or 3 channels" if self.resize_arrays else "Give images of the training size"
-            )
+            fix = "Give them 1 or 3 channels of 0-255" if self.resize_arrays else "Give images of the training size"
             raise InputError(
                 f"{samples.source} holds {_dimensions(images.shape[1:])} images, but the model takes "
                 f"{self.describe()}. {fix}."
@@ -143,6 +151,24 @@ class ImageEncoding(FileEncoding):
             f"{content} {self.shape}", tuple, len(images), lambda: (lambda index: resize(images[index], self.shape), {})
         )
         return replace(samples, inputs=resized.inputs)
+
+    def _check_scale(self, samples: Samples) -> None:
+        if self.white == 1 and samples.inputs.max() > 2:
+            logger.warning(
+                "%s has values over 1, but the model was trained on 0-1. Divide them by 255.", samples.source
+            )
+        elif self.white == 255 and samples.inputs.any() and _within_one(samples.inputs):
+            logger.warning("%s has values of 0-1, unlike the training images. Multiply them by 255.", samples.source)
+
+
+def _within_one(images: Array) -> bool:
+    return bool(images.max() <= 1 and images.min() >= 0)
+
+
+def _shape(stored: list[int]) -> tuple[int, ...]:
+    if len(stored) != 3 or not all(type(size) is int and size > 0 for size in stored):
+        raise ValueError("an image needs three positive sizes")
+    return tuple(stored)
 
 
 def _dimensions(shape: tuple[int, ...]) -> str:

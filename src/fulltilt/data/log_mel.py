@@ -29,7 +29,8 @@ def log_mel(wave: Array, rate: int, window: int, hop: int, bands: int, range_db:
     """(bands, frames) in decibels below the loudest cell, down to -range_db. Silence is -range_db throughout."""
     size = 1 << (window - 1).bit_length()
     spectrum = np.fft.rfft(sliding_window_view(wave, window)[::hop] * np.hanning(window), size)
-    power = _filters(rate, size, bands) @ (spectrum.real**2 + spectrum.imag**2).T
+    # Not a matrix product: BLAS would start threads of its own, and every core is decoding already.
+    power = np.einsum("bf,tf->bt", _filters(rate, size, bands), spectrum.real**2 + spectrum.imag**2)
     relative = power / max(power.max(), _SILENT_POWER)
     decibels: Array = 10 * np.log10(np.maximum(relative, 10 ** (-range_db / 10)))
     return decibels.astype(np.float32)

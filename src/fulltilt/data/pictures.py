@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fulltilt.data.media_files import UnreadableError, unreadable
 from fulltilt.data.samples import Array
@@ -72,7 +72,7 @@ def _open(path: Path) -> Iterator[Image.Image]:
         raise
     except Image.DecompressionBombError:
         raise UnreadableError(_TOO_LARGE) from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise unreadable(path, "it is not a PNG, JPEG, BMP, TIFF, WebP or GIF picture of a known layout") from None
     except Exception as error:  # damaged files raise errors of many types
         raise unreadable(path, f"it is cut off or damaged ({describe(error)})") from None
@@ -118,4 +118,4 @@ def _fit(picture: Image.Image, shape: tuple[int, ...]) -> Array:
         picture = picture.convert("L")
     if picture.size != (width, height):
         picture = picture.resize((width, height), Image.Resampling.BILINEAR)
-    return np.broadcast_to(np.atleast_3d(picture).transpose(2, 0, 1), shape).copy()
+    return np.broadcast_to(np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1), shape).copy()

@@ -143,7 +143,9 @@ def _leaves_folder(name: str) -> bool:
 
 def _unzip(file: IO[bytes], writer: _Writer) -> None:
     with zipfile.ZipFile(file) as archive:
-        members = [member for member in archive.infolist() if not member.filename.endswith(("/", "\\"))]
+        members = [member for member in archive.infolist() if member.file_size or member.filename[-1:] not in "/\\"]
+        if any(b"PK\1\2" in member.comment for member in archive.infolist()):
+            raise zipfile.BadZipFile("a wrong length in its list of files hides some of them")
         writer.expect(sum(member.file_size for member in members), len(members))
         for member in members:
             if member.flag_bits & _ZIP_ENCRYPTED:

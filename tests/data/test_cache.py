@@ -1,0 +1,146 @@
+import errno
+import os
+import tracemalloc
+
+import numpy as np
+import pytest
+from media import levels, write_picture, write_pictures
+
+from fulltilt.data import cache, pictures, progress
+from fulltilt.data.decoding import decode_all
+from fulltilt.data.media import read_media
+from fulltilt.data.samples import Hints
+from fulltilt.errors import FulltiltError
+
+
+@pytest.fixture(autouse=True)
+def root(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "fulltilt"
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_pictures(tmp_path / "data", ["a/1.png", "b/1.png"])
+
+
+def fill(folder):
+    (folder / "data").write_bytes(bytes(1000))
+
+
+def test_a_second_read_opens_no_picture_and_still_names_the_bad_ones(data, monkeypatch, caplog):
+    (data / "a/bad.png").touch()
+    first = read_media(data, Hints())
+    monkeypatch.delattr(pictures, "_open")
+    second = read_media(data, Hints())
+    assert isinstance(second.train.inputs, np.memmap)
+    assert (second.encoding, levels(second.train)) == (first.encoding, levels(first.train))
+    assert caplog.text.count("bad.png: it is empty") == 2
+
+
+def test_changed_added_moved_and_removed_files_are_noticed(data, root):
+    file = write_picture(data / "a/1.png", 5, format="BMP")
+    read_media(data, Hints())
+    before = file.stat()
+    while file.stat().st_ctime_ns == before.st_ctime_ns:  # the same size and date, as `cp -p` can leave
+        os.utime(write_picture(file, 7, format="BMP"), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert levels(read_media(data, Hints()).train) == [("a", 7), ("b", 1)]
+    write_picture(data / "b/2.png", 9)
+    assert levels(read_media(data, Hints()).train) == [("a", 7), ("b", 1), ("b", 9)]
+    (data / "b/1.png").rename(data / "a/0.png")
+    file.unlink()
+    assert levels(read_media(data, Hints()).train) == [("a", 1), ("b", 9)]
+    assert len(list(root.iterdir())) == 1
+
+
+def test_another_version_is_built_again(monkeypatch):
+    first = cache.cached("a", [], fill)
+    monkeypatch.setattr(cache, "VERSION", cache.VERSION + 1)
+    assert cache.cached("a", [], fill) != first
+
+
+@pytest.mark.parametrize("name", ["inputs", "index.json"])
+def test_a_damaged_entry_is_built_again(data, root, name):
+    read_media(data, Hints())
+    next(root.rglob(name)).write_bytes(b"x")
+    assert levels(read_media(data, Hints()).train) == [("a", 0), ("b", 1)]
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"), [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(errno.ENOSPC, "full"), FulltiltError)]
+)
+def test_an_interrupted_build_leaves_nothing(root, error, raised):
+    def stop(folder):
+        fill(folder)
+        raise error
+
+    with pytest.raises(raised):
+        cache.cached("a", [], stop)
+    assert list(root.iterdir()) == []
+
+
+def test_what_a_killed_run_left_is_cleared_away(root, python):
+    python("-c", "import os; from fulltilt.data.cache import cached; cached('a', [], lambda _: os._exit(1))")
+    [partial] = root.iterdir()
+    os.utime(partial, (0, 0))
+    entry = cache.cached("a", [], fill)
+    assert list(root.iterdir()) == [entry.parent]
+
+
+def test_two_runs_that_build_at_once_share_one_entry(root, python):
+    def let_another_run_finish_first(folder):
+        fill(folder)
+        python("-c", "from fulltilt.data.cache import cached; cached('a', [], lambda at: (at / 'first').touch())")
+
+    entry = cache.cached("a", [], let_another_run_finish_first)
+    assert [file.name for file in entry.iterdir()] == ["first"]
+    assert len(list(root.iterdir())) == 1
+
+
+def test_past_the_limit_the_least_recently_used_go_but_none_in_use(root, monkeypatch, python):
+    monkeypatch.setenv("FULLTILT_CACHE_GIB", str(2500 / 2**30))
+    used, idle = cache.cached("used", [], fill), cache.cached("idle", [], fill)
+    for entry in (used, idle):
+        os.utime(entry.parent / "size", (0, 0))
+    cache.cached("used", [], fill)
+    cache.release()
+    (root / "notes").mkdir()
+    new = cache.cached("new", [], fill)
+    assert (used.exists(), idle.exists(), new.exists()) == (True, False, True)
+    python("-c", "from fulltilt.data.cache import cached; cached('other', [], print)", FULLTILT_CACHE_GIB="0")
+    assert (used.exists(), new.exists(), (root / "notes").exists()) == (False, True, True)
+
+
+def test_without_a_writable_cache_reading_still_works(data, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(data / "a/1.png"))
+    assert len(read_media(data, Hints()).train) == 2
+    assert "XDG_CACHE_HOME" in caplog.text
+
+
+def test_decoding_keeps_order_and_holds_little_in_memory(monkeypatch, caplog):
+    def prepare():
+        return lambda index: np.full(5000, index, np.int32), {}
+
+    monkeypatch.setattr("fulltilt.data.decoding.available_cores", lambda: 2)
+    monkeypatch.setattr(progress, "_LINE_SECONDS", 0)
+    caplog.set_level("INFO")
+    decode_all("imports what it needs", tuple, 1, prepare)
+    assert "reading 1 samples: 100%" in caplog.text
+    caplog.set_level("WARNING")
+    tracemalloc.start()
+    inputs = decode_all("many", tuple, 2000, prepare).inputs
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert inputs[:, -1].tolist() == list(range(2000))
+    assert peak < inputs.nbytes / 10
+
+
+def test_a_terminal_gets_a_bar(monkeypatch, capsys):
+    monkeypatch.setattr("rich.console.Console.is_terminal", True)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(progress, "_BAR_SECONDS", 0)
+    with progress.progress("reading [a]", 4) as advance_to:
+        advance_to(2)
+    drawn = capsys.readouterr().err
+    assert "reading [a]" in drawn
+    assert "50%" in drawn
