@@ -73,7 +73,7 @@ def _check(clip: soundfile.SoundFile) -> None:
         raise UnreadableError("it does not state its length, so it may be cut off; save it again")
     if clip.frames > MAX_SECONDS * clip.samplerate:
         raise UnreadableError(f"it is longer than the limit of {MAX_SECONDS // 60} minutes; cut it into clips")
-    # libsndfile reads what there is of a cut-off WAV or AIFF, and tells only its log. Some writers miscount by a header.
+    # libsndfile reads what there is of a cut-off WAV or AIFF, and only logs it. Some writers miscount a little.
     if sizes := _DATA_SIZES.search(clip.extra_info):
         declared, present = map(int, sizes.groups())
         if present + 256 < declared < _OPEN_ENDED:
