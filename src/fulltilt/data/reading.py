@@ -1,41 +1,114 @@
 """From a path that the user gave to samples. The one place that chooses a reader."""
 
 import logging
+from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
-from fulltilt.data.idx import read_images
-from fulltilt.data.idx_folder import IdxFolder
-from fulltilt.data.samples import Array, Samples, Splits
+from fulltilt.data.archives import opened, shown
+from fulltilt.data.array_splits import read_array_splits
+from fulltilt.data.files import visible_names
+from fulltilt.data.idx import is_idx
+from fulltilt.data.idx_folder import IdxFolder, has_idx_name
+from fulltilt.data.label_column import NoLabelsError
+from fulltilt.data.media import read_media
+from fulltilt.data.media_files import media_kind
+from fulltilt.data.samples import Encoding, Hints, Kind, Samples, Splits
+from fulltilt.data.signals import learn_signal_rows, learn_ts, looks_like_signals
+from fulltilt.data.split_files import (
+    ARRAY_SUFFIXES,
+    check_exists,
+    find_split_files,
+    is_data_file,
+    partners_of,
+    suffix_of,
+)
+from fulltilt.data.table import read_training_table
+from fulltilt.data.tables import learn_table
+from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+_ENCODINGS = {
+    "image": ("images", "ImageEncoding"),
+    "audio": ("audio", "AudioEncoding"),
+    "signal": ("signals", "SignalEncoding"),
+    "table": ("tables", "TableEncoding"),
+}
+_MOST_PLOTS = 10
+_UNREAD_FORMATS = {".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".feather", ".json", ".jsonl", ".arff", ".sav"}
+_UNREAD_FORMATS |= {".pkl", ".pickle", ".pt", ".pth", ".h5", ".hdf5"}
 
-def read_splits(path: Path) -> Splits:
+
+def encoding_class(kind: Kind) -> type[Encoding]:
+    """Raises KeyError for a kind that does not exist."""
+    module, name = _ENCODINGS[kind]
+    found: type[Encoding] = getattr(import_module(f"fulltilt.data.{module}"), name)
+    return found
+
+
+def read_splits(path: Path, hints: Hints) -> Splits:
     """Everything in a data set, for training."""
-    folder = IdxFolder(path)
-    train = folder.samples("train")
-    val, test = (folder.samples(split) if folder.has(split) else None for split in ("val", "test"))
-    return Splits("image", train, val, test)
+    check_exists(path)
+    if path.is_file() and suffix_of(path) in _UNREAD_FORMATS:
+        raise InputError(f"{path}: {suffix_of(path)} files are not read. Save it as CSV, .xlsx, .ts, .npz or .mat.")
+    with opened(path) as place:
+        if not _is_media(place, hints):
+            return _read_data_files(place, hints)
+    return read_media(path, hints)
 
 
-def read_test_samples(path: Path) -> Samples:
-    """The labelled samples to score a model on."""
-    folder = IdxFolder(path)
-    return folder.samples(_split_to_score(folder, path))
+def _read_data_files(place: Path, hints: Hints) -> Splits:
+    files = find_split_files(place) if place.is_dir() else {"train": place}
+    if "train" not in files:
+        raise InputError(f"{place} has no training file. Put train in its name, or give the one file to train on.")
+    splits = _read_training_file(files.pop("train"), hints)
+    if place.is_file() and splits.encoding.kind == "signal":
+        files = partners_of(place)
+    val, test = (_read_held_out(splits.encoding, files.get(split), split) for split in ("val", "test"))
+    return replace(splits, val=splits.val if val is None else val, test=splits.test if test is None else test)
 
 
-def read_inputs(path: Path) -> tuple[list[str], Array]:
-    """The inputs in a file, or in a folder's test split, with a name for each. Needs no labels."""
-    if path.is_dir():
-        folder = IdxFolder(path)
-        path, inputs = folder.images(_split_to_score(folder, path))
-    else:
-        inputs = read_images(path)
-    return [f"{path}[{index}]" for index in range(len(inputs))], inputs
+def _is_media(place: Path, hints: Hints) -> bool:
+    """Pictures and clips often have a list of labels or a note beside them, and a table may have a plot."""
+    if place.is_file():
+        return not is_data_file(place) and bool(
+            media_kind(place.parent, place.name) or has_idx_name(place) or is_idx(place)
+        )
+    if hints.kind in ("table", "signal"):
+        return False
+    media, others = [], []
+    for name in visible_names(place):
+        if not media_kind(place, name):
+            others.append(name)
+            continue
+        media.append(Path(name).parent)
+        if len(media) > _MOST_PLOTS or len(set(media)) > 1:
+            return True
+    return not any(is_data_file(Path(name)) for name in others) or IdxFolder.find(place, others) is not None
 
 
-def _split_to_score(folder: IdxFolder, path: Path) -> str:
-    split = next(split for split in ("test", "val", "train") if folder.has(split))
-    if split != "test":
-        logger.warning("%s has no test split, so its %s split is used.", path, split)
-    return split
+def _read_training_file(path: Path, hints: Hints) -> Splits:
+    if suffix_of(path) in ARRAY_SUFFIXES:
+        return read_array_splits(path, hints)
+    kinds = ("signal",) if suffix_of(path) == ".ts" else ("table", "signal")
+    if hints.kind not in (None, *kinds):
+        raise InputError(f"{path} cannot be read as {hints.kind} data. Leave out --kind, or give {' or '.join(kinds)}.")
+    if suffix_of(path) == ".ts":
+        return Splits(*learn_ts(path, hints))
+    table = read_training_table(path, hints)
+    if hints.kind == "signal" or (hints.kind is None and looks_like_signals(table)):
+        return Splits(*learn_signal_rows(table, hints))
+    return Splits(*learn_table(table, hints))
+
+
+def _read_held_out(encoding: Encoding, path: Path | None, split: str) -> Samples | None:
+    if path is None:
+        return None
+    try:
+        samples = encoding.read_labelled(path)
+    except NoLabelsError:  # as in competitions
+        logger.warning(f"{shown(path)} has no labels, so it is not used as the {split} split. It can be predicted.")
+        return None
+    logger.info(f"{shown(path)}: {len(samples):,} {split} samples.")
+    return samples

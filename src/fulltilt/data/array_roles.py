@@ -1,0 +1,157 @@
+"""Which arrays of a file are the inputs and the labels of which split."""
+
+import logging
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fulltilt.data.archives import shown
+from fulltilt.data.array_files import Arrays, load_arrays
+from fulltilt.data.cells import is_gap, listed, name_key
+from fulltilt.data.labels import spell_labels
+from fulltilt.data.samples import Array
+from fulltilt.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_INPUT_NAMES = re.compile(r"x|data|fea|(input|image|img|feature|feat|signal|sample|value)s?|series")
+_LABEL_NAMES = re.compile(r"y|t|gnd|(label|lbl|target)s?")
+_SPLIT = r"(?P<split>train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?)(?:set)?"
+_SPLIT_PATTERNS = [re.compile(rf"{_SPLIT}(?P<role>.*)"), re.compile(rf"(?P<role>.*?){_SPLIT}")]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One split's arrays, as the file has them."""
+
+    source: str
+    inputs: Array
+    label_name: str | None  # without its split
+    labels: Array | None
+    matlab: bool
+
+    def samples_first(self) -> tuple[Array, Array]:
+        """The inputs with a sample in each row, and a label for each."""
+        assert self.labels is not None
+        ends = [(axis, self._labels_for(self.inputs.shape[axis])) for axis in (0, -1)]
+        options = [(axis, labels) for axis, labels in ends if labels is not None]
+        if not options:
+            raise InputError(
+                f"{self.source} has shape {self.inputs.shape} and its labels {self.labels.shape}. Give one label, or "
+                "one one-hot row, for each sample along the first or the last axis, or choose others with --label."
+            )
+        # MATLAB stacks images along the last axis, but keeps a matrix's samples in its rows.
+        axis, labels = options[-1 if self.matlab and self.inputs.ndim > 2 else 0]
+        if len(options) > 1 and self.inputs.ndim > 1:
+            logger.warning(f"{self.source}: either end could count samples. The {'last' if axis else 'first'} is used.")
+        texts = [_text(label) for label in labels.tolist()]
+        if gaps := [index for index, text in enumerate(texts) if is_gap(text)]:
+            raise InputError(f"{self.source}: the label is missing at index {listed(gaps)}. Remove those samples.")
+        return np.moveaxis(self.inputs, axis, 0), spell_labels(texts, self.source)
+
+    def _labels_for(self, count: int) -> Array | None:
+        assert self.labels is not None
+        if self.labels.size == count and max(self.labels.shape, default=1) == count:
+            return self.labels.reshape(-1)
+        if self.labels.ndim == 2 and self.labels.dtype.kind in "biuf":
+            for rows in (self.labels, self.labels.T):
+                hot = rows == 1
+                if len(rows) == count and (hot.sum(axis=1) == 1).all() and np.isin(rows[~hot], (0, -1)).all():
+                    first_class = 1 if self.matlab else 0  # as each language counts
+                    return np.asarray(hot.argmax(axis=1) + first_class)
+        return None
+
+
+def find_pairs(path: Path, label: str | None = None, *, insist: bool = False) -> dict[str, Pair]:
+    """A pair for each split. Arrays with no split in their names are the training split.
+
+    `label` names the labels' array. Unless the user `insist`s on it, a file without it falls back on usual names.
+    """
+    arrays = load_arrays(path)
+    wanted = _parse(label)[1] if label else None
+    groups: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in arrays:
+        split, role = _parse(name)
+        groups[split][role] = name
+    plain = groups.pop("", {})
+    if "train" not in groups and (not groups or any(map(_INPUT_NAMES.fullmatch, map(_last_part, plain)))):
+        groups["train"] = plain
+    pairs = {split: _pair(path, arrays, names, wanted) for split, names in groups.items()}
+    found = {split: pair for split, pair in pairs.items() if pair}
+    if not found:
+        raise InputError(f"{path} has no array of inputs. Name it x or x_train. It has: {_contents(arrays)}.")
+    if insist and wanted and not any(pair.label_name == wanted for pair in found.values()):
+        raise InputError(f"{path} has no array {label!r}. Give --label one of: {_contents(arrays)}.")
+    return found
+
+
+def _parse(name: str) -> tuple[str, str]:
+    """The split in a name such as x_train, trainX or train.x, and the rest."""
+    parts = [name_key(part) for part in name.split(".")]
+    for index, part in enumerate(parts):
+        match = next(filter(None, (pattern.fullmatch(part) for pattern in _SPLIT_PATTERNS)), None)
+        if match and not _INPUT_NAMES.fullmatch(part):  # "values" starts like "val"
+            split = {"tr": "train", "te": "test"}.get(match["split"][:2], "val")
+            return split, ".".join(filter(None, [*parts[:index], match["role"], *parts[index + 1 :]]))
+    return "", ".".join(parts)
+
+
+def _last_part(role: str) -> str:
+    return role.rpartition(".")[2] or "data"
+
+
+def _pair(path: Path, arrays: Arrays, names: dict[str, str], wanted: str | None) -> Pair | None:
+    usable = {role: values for role, name in names.items() if (values := arrays[name]) is not None and values.size}
+    label_roles = [role for role in names if role == wanted]
+    label_roles = label_roles or [role for role in names if _LABEL_NAMES.fullmatch(_last_part(role))]
+    label_roles = [role for role in label_roles if _last_part(role) != "t"] or label_roles  # t may be time
+    input_roles = [role for role in names if _INPUT_NAMES.fullmatch(_last_part(role)) and role not in label_roles]
+    if not input_roles:
+        numeric = [role for role, values in usable.items() if values.dtype.kind in "biuf" and role not in label_roles]
+        input_roles = [role for role in numeric if usable[role].squeeze().ndim > 1 or len(numeric) == 1]
+    if not input_roles:
+        return None
+    if not label_roles and len(input_roles) == 1 and (inputs := usable.get(input_roles[0])) is not None:
+        ends = (*inputs.shape[:1], *inputs.shape[-1:])
+        label_roles = [
+            role
+            for role, values in usable.items()
+            if role not in input_roles and values.size in ends and values.squeeze().ndim == 1
+        ]
+    if len(input_roles) > 1:
+        raise InputError(
+            f"{path}: which array holds the inputs? Name it x, and the labels y. It has: {_contents(arrays)}."
+        )
+    for role in (*input_roles, *label_roles[:1]):
+        if role not in usable or (role in input_roles and usable[role].dtype.kind not in "biuf"):
+            raise InputError(
+                f"{path}: {names[role]} is empty, or is not a plain array of real numbers. Objects are never loaded, "
+                "since they can run code. Save inputs as numbers of one shape, and labels as numbers or text."
+            )
+    # With several candidates there are no labels, which matters only where they are needed.
+    label_role = label_roles[0] if len(label_roles) == 1 else None
+    labels = None if label_role is None else usable[label_role]
+    source = f"{shown(path)}:{names[input_roles[0]]}" if len(arrays) > 1 else shown(path)
+    return Pair(source, np.atleast_1d(usable[input_roles[0]]), label_role, labels, path.suffix.lower() == ".mat")
+
+
+def no_labels_message(path: Path) -> str:
+    return (
+        f"{path}: no array is clearly the labels. Name it y, or y_train and y_test, or train with --label NAME. "
+        f"It has: {_contents(load_arrays(path))}."
+    )
+
+
+def _contents(arrays: Arrays) -> str:
+    return listed(name if values is None else f"{name} {values.shape}" for name, values in arrays.items()) or "nothing"
+
+
+def _text(label: object) -> str:
+    if isinstance(label, bytes):
+        return label.decode("utf-8", "replace").strip()
+    if isinstance(label, float):
+        return str(int(label)) if label.is_integer() else f"{label:.7g}"
+    return str(label).strip()

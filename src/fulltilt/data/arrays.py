@@ -1,0 +1,79 @@
+"""Samples from NumPy and MATLAB files, in the shape that a model takes."""
+
+import logging
+import math
+from pathlib import Path
+
+import numpy as np
+
+from fulltilt.data.array_roles import Pair, find_pairs, no_labels_message
+from fulltilt.data.label_column import NoLabelsError
+from fulltilt.data.numeric import finite_or_nan
+from fulltilt.data.samples import Array, Samples
+from fulltilt.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+def read_array_samples(path: Path, shape: tuple[int, ...], labelled: bool, label: str | None = None) -> Samples:
+    """The file's test split, or its only one. `label` is the array that training took its labels from.
+
+    Images come back in `shape` and finite. Rows and signals may hold NaN, and signals may have another length.
+    """
+    pairs = find_pairs(path, label)
+    split = next(split for split in ("test", "val", "train") if split in pairs)
+    if split != "test" and len(pairs) > 1:
+        logger.warning(f"{path} has no test split, so its {split} split is used.")
+    if labelled and pairs[split].labels is None:
+        raise NoLabelsError(no_labels_message(path))
+    return samples_in_shape(pairs[split], shape, labelled=labelled)
+
+
+def samples_in_shape(pair: Pair, shape: tuple[int, ...], *, labelled: bool) -> Samples:
+    labels: Array = np.empty(0, str)
+    if labelled:
+        inputs, labels = pair.samples_first()
+        options = [inputs]
+    else:
+        options = [pair.inputs, np.moveaxis(pair.inputs, -1, 0)]
+        options = [*options[:: -1 if pair.matlab and pair.inputs.ndim > 2 else 1], pair.inputs[np.newaxis]]
+    for any_length in (False, True):
+        for option in options:
+            if (inputs := _fitted(option, shape, pair.matlab, any_length=any_length)) is not None:
+                return Samples(_values(inputs, pair.source), labels, pair.source)
+    raise InputError(
+        f"{pair.source} has shape {pair.inputs.shape}, but the model takes samples of shape {shape}. "
+        "Give samples of the size that it was trained on."
+    )
+
+
+def _fitted(inputs: Array, shape: tuple[int, ...], matlab: bool, *, any_length: bool) -> Array | None:
+    """Samples along the first axis, rearranged to `shape`, if they can be."""
+    count, *found = inputs.shape
+    if any_length:
+        if len(shape) != 2 or not found:
+            return None
+        lengths = [size for size in found if size != shape[0]] or found
+        shape = (shape[0], max(lengths))
+    if len(shape) == 1 or not found:
+        return inputs.reshape(count, -1) if math.prod(found) == math.prod(shape) and len(shape) == 1 else None
+    if len(found) == 1 and len(shape) == 3 and found[0] == math.prod(shape):  # flattened pictures
+        if matlab:
+            return inputs.reshape(count, shape[0], shape[2], shape[1]).swapaxes(2, 3)
+        return inputs.reshape(count, *shape)
+    for option in (inputs, np.moveaxis(inputs, -1, 1)):
+        if [size for size in option.shape[1:] if size != 1] == [size for size in shape if size != 1]:
+            return option.reshape(count, *shape)
+    return None
+
+
+def _values(inputs: Array, source: str) -> Array:
+    if inputs.ndim < 4:
+        return np.ascontiguousarray(finite_or_nan(inputs, source))
+    if inputs.dtype == np.uint8:
+        return np.ascontiguousarray(inputs)
+    with np.errstate(over="ignore"):
+        pixels = inputs.astype(np.float32, order="C")
+    if not np.isfinite(pixels).all():
+        raise InputError(f"{source} holds NaN or infinite pixels. Replace them, or remove those images.")
+    return pixels

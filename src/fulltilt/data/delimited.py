@@ -1,0 +1,84 @@
+"""Text with a separator between cells: CSV, TSV and columns padded with spaces."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from fulltilt.data.cells import is_gap, is_number
+from fulltilt.data.grid import Dialect, Grid
+from fulltilt.data.text import read_text
+from fulltilt.errors import InputError
+
+# In order of preference: a comma may be a decimal mark, and a space may be anything.
+SEPARATOR_NAMES = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", " ": "space"}
+
+_SAMPLE_ROWS = 100
+_SAMPLE_CELLS = 40
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
+
+
+def read_delimited(path: Path, given: Dialect, usual: Dialect) -> Grid:
+    """What is `given` holds. What is `usual` only settles doubts."""
+    text, encoding = read_text(path, given.encoding, usual.encoding)
+    separator = _separator_called(given.separator) if given.separator else None
+    if hint := _EXCEL_HINT.match(text):
+        text, separator = text[hint.end() :], separator or hint[1]
+    separator = separator or _detect_separator(path, text, usual.separator)
+    return Grid.of(path, Dialect(separator, encoding=encoding), _rows(path, text, separator))
+
+
+def _separator_called(name: str) -> str:
+    separator = ({word: mark for mark, word in SEPARATOR_NAMES.items()} | {"\\t": "\t"}).get(name.lower(), name)
+    if len(separator) != 1 or separator in '"\r\n':
+        raise InputError(f"--separator takes one character, or one of {', '.join(SEPARATOR_NAMES.values())}.")
+    return separator
+
+
+def _rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    lines = (match[0] for match in re.finditer(r".*\n|.+", text))
+    if separator == " ":
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    elif '" ' in text:  # the strict reader refuses spaces after a closing quote
+        padding = re.compile(rf'(?<=[^"{re.escape(separator)}]") +(?={re.escape(separator)}|$)')
+        lines = (padding.sub("", line) for line in lines)
+    # Strict, because an unclosed quote would otherwise swallow the rows after it.
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for row in reader:
+            yield line, row
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {line}: a quoted cell does not end properly ({error}). "
+            "Close the quote, double any quote inside the cell, or train with the right --separator."
+        ) from None
+
+
+def _detect_separator(path: Path, text: str, usual: str | None) -> str:
+    start = "".join(match[0] for match in islice(re.finditer(r".+\n?", text), 3 * _SAMPLE_ROWS))
+    candidates = [*SEPARATOR_NAMES, *([usual] if usual and usual not in SEPARATOR_NAMES else [])]
+    scores = {mark: _score(path, start, mark) for mark in candidates if mark in start}
+    if " " in scores:
+        scores[" "] = 0 if max(scores.get(mark, 0) for mark in "\t;|") > 0.9 else scores[" "] - 0.2
+    best = max(scores, key=lambda mark: scores[mark], default="")
+    return best if scores.get(best, 0) > 0 else usual or ","
+
+
+def _score(path: Path, text: str, separator: str) -> float:
+    """The right separator gives rows of one width, and leaves numbers whole."""
+    rows: list[list[str]] = []
+    try:
+        for _, row in islice(_rows(path, text, separator), _SAMPLE_ROWS):
+            if "".join(row).strip() and not row[0].startswith(("# ", "```")):
+                rows.append(row)
+    except InputError:
+        pass  # The sample may end inside a quoted cell. The rows before it still count.
+    widths = Counter(len(row) for row in rows if len(row) > 1)
+    if not widths or widths.total() < min(len(rows) / 2, 10):
+        return 0
+    cells = [cell.strip() for row in rows for cell in row[:_SAMPLE_CELLS]]
+    return max(widths.values()) / len(rows) + sum(is_gap(cell) or is_number(cell) for cell in cells) / len(cells)

@@ -1,0 +1,172 @@
+"""Where the table lies in a grid of cells: below any titles and the header, and above any totals."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from fulltilt.data.cells import is_gap_among_numbers, is_number, is_quantity, listed, name_key, parse_number, tidy
+from fulltilt.data.grid import Grid
+from fulltilt.data.labels import LABEL_NAMES
+from fulltilt.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_TOP_ROWS = 50
+_SAMPLE_ROWS = 30
+_TOTALS = re.compile(r"(grand )?totals?:?|sum:?|summe|gesamt|average|mean", re.IGNORECASE)
+_NOTE_MARKS = ("#", "%", "//", "```")
+
+
+@dataclass(frozen=True)
+class Layout:
+    body: Grid
+    names: list[str] | None  # the header, with "" for a column that it does not name
+
+
+def find_layout(grid: Grid, header: bool | None, known: Collection[str] | None = None) -> Layout:
+    """`known` has the training columns' names, when this file is read for a trained model."""
+    whole = grid
+    grid = _without_notes(grid)
+    if not len(grid):
+        raise InputError(f"{grid.path} has no rows of data. Export or copy it again.")
+    if grid.dialect.sheet is not None:  # a sheet's table may start in any column
+        grid = replace(grid, codes=grid.codes[:, int(grid.codes.any(axis=0).argmax()) :])
+    top = _Top(grid)
+    header_row = top.row_naming(known) if known else None
+    if header_row is None and header is not False:
+        header_row = top.header_row(certain=bool(header), guess=known is None)
+    body = grid.select(slice(top.first_data_row(header_row), None))
+    names = None
+    if header_row is not None:
+        body = body.select((body.codes != grid.codes[header_row]).any(axis=1))  # joined files repeat the header
+        names = [tidy(name).removeprefix("# ") for name in top.rows[header_row]]
+    body = _without_footer(body)
+    if not len(body):
+        raise InputError(f"{grid.path} has no rows of data below its header. Export it again, or use --no-header.")
+    used = body.lines if header_row is None else np.append(body.lines, grid.lines[header_row])
+    if skipped := np.setdiff1d(whole.lines, used).tolist():
+        logger.info(f"{grid.path}: skipped titles, notes, units or totals on line {listed(skipped)}.")
+    if names and header_row is not None and _has_row_names(body, int(grid.widths[header_row])):
+        names = ["", *names[:-1]]
+    return Layout(body, names)
+
+
+class _Top:
+    """The first rows of a grid, judged against the columns further down."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+        self.rows = [grid.row(index) for index in range(min(len(grid), _TOP_ROWS))]
+        lower = np.unique(np.linspace(min(len(grid) // 2, _TOP_ROWS), len(grid) - 1, _SAMPLE_ROWS).astype(int))
+        sample = [grid.row(index) for index in lower]
+        self._numeric = [place for place, cells in enumerate(zip(*sample, strict=True)) if _mostly_numbers(cells)]
+        usual = float(np.median([_filled(row) for row in sample]))
+        least = max(0.6 * usual, min(usual, 2))
+        self._first_full = next((index for index, row in enumerate(self.rows) if _filled(row) >= least), 0)
+
+    def row_naming(self, known: Collection[str]) -> int | None:
+        keys = {name_key(name) for name in known}
+        found = [len(keys & {name_key(cell.removeprefix("# ")) for cell in row}) for row in self.rows]
+        return found.index(max(found)) if max(found) > len(keys) / 2 else None
+
+    def header_row(self, *, certain: bool, guess: bool) -> int | None:
+        first = end = self._first_full
+        while end < len(self.rows) and self._words(end) > (0 if end == first else len(self._numeric) // 2):
+            end += 1
+        if end > first:
+            # Group names above and units below both repeat themselves more than the columns' names do.
+            return max(range(first, end), key=lambda index: len(set(self.rows[index]) - {""}))
+        return first if certain or (guess and self._stands_out(first)) else None
+
+    def first_data_row(self, header_row: int | None) -> int:
+        if header_row is None:
+            above = range(self._first_full)
+            return next((index for index in above if self._numbers(index) and not self._words(index)), len(above))
+        below = header_row + 1
+        return below + (below < len(self.rows) - 1 and self._is_units(below))
+
+    def _is_units(self, index: int) -> bool:
+        dashes = all(re.fullmatch(r"[-=:]*", cell) for cell in self.rows[index])
+        return dashes or (self._words(index) > 0 and not self._numbers(index))
+
+    def _numbers(self, index: int) -> int:
+        return sum(is_quantity(self.rows[index][place]) for place in self._numeric)
+
+    def _words(self, index: int) -> int:
+        cells = (self.rows[index][place] for place in self._numeric)
+        return sum(not is_gap_among_numbers(cell) and not is_quantity(cell) for cell in cells)
+
+    def _stands_out(self, index: int) -> bool:
+        """Whether a row with no word above a column of numbers is a header all the same."""
+        row, codes = self.rows[index], self._grid.codes[index : index + 10_000]
+        lone = []
+        for place in sorted(set(range(len(row))) - set(self._numeric)):
+            if row[place] and len(np.unique(codes[1:, place])) <= len(codes) / 2:
+                lone.append(codes[0, place] not in codes[1:, place])
+        if any(name_key(cell) in LABEL_NAMES for cell in row) and all(lone):
+            return True
+        if self._numeric:
+            if _counts_up(row, self._numeric) and not _counts_up(self.rows[-1], self._numeric) and all(lone):
+                return True
+            if not lone or not all(lone) or len(codes) < 20:
+                return False
+        elif lone and np.mean(lone) != 0.5:
+            return bool(np.mean(lone) > 0.5)
+        raise InputError(
+            f"{self._grid.path}: line {self._grid.lines[index]} ({listed(row, 5)}) could be column names or data. "
+            "Say which with --header or --no-header."
+        )
+
+
+def _filled(row: list[str]) -> int:
+    return sum(map(bool, row))
+
+
+def _mostly_numbers(cells: tuple[str, ...]) -> bool:
+    values = [cell for cell in cells if not is_gap_among_numbers(cell)]
+    return sum(map(is_quantity, values)) > 0.7 * len(values)
+
+
+def _counts_up(row: list[str], places: list[int]) -> bool:
+    """Like 0, 1, 2, which pandas writes for unnamed columns, or like years and wavelengths."""
+    numbers = [number for place in places if (number := parse_number(row[place], ".")) is not None]
+    steps = {round(after - before, 6) for before, after in pairwise(numbers)}
+    return len(numbers) >= (3 if numbers[:2] == [0, 1] else 5) and len(steps) == 1 and min(steps) > 0
+
+
+def _without_notes(grid: Grid) -> Grid:
+    """Drops comment lines. A full row that starts with # is a header or data."""
+    if not len(grid):
+        return grid
+    first = grid.codes[:, 0]
+    marked = np.isin(first, [code for code in np.unique(first).tolist() if grid.texts[code].startswith(_NOTE_MARKS)])
+    if not marked.any() or marked.all():
+        return grid
+    usual = np.median(grid.widths[~marked])
+    return grid.select(~marked | ((grid.widths == usual) & (np.count_nonzero(grid.codes, axis=1) > 1)))
+
+
+def _without_footer(body: Grid) -> Grid:
+    end = len(body)
+    while end > 1:
+        (place, *others) = np.flatnonzero(body.codes[end - 1]).tolist()
+        code = body.codes[end - 1, place]
+        text = body.texts[code]
+        remark = not others and " " in text and not is_number(text) and np.count_nonzero(body.codes[0]) > 2
+        if not (remark or _TOTALS.fullmatch(text)) or code in body.codes[: end - 1, place]:
+            break
+        end -= 1
+    return body.select(slice(end))
+
+
+def _has_row_names(body: Grid, header_width: int) -> bool:
+    """R writes a name before each row, and nothing above those in the header."""
+    widths = Counter(body.widths.tolist())
+    if body.dialect.sheet is not None or list(widths) != [header_width + 1] or not body.codes[:, -1].any():
+        return False
+    return len(np.unique(body.codes[:, 0])) == len(body)

@@ -1,0 +1,74 @@
+"""What a run remembers of its training file, so that later files are read the same way."""
+
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+from fulltilt.data.cells import is_gap, listed, value_key
+from fulltilt.data.grid import Dialect
+from fulltilt.data.table import Column, Table, read_table_like
+from fulltilt.errors import InputError
+
+
+@dataclass(frozen=True)
+class Origin:
+    dialect: Dialect
+    columns: tuple[str, ...]  # all of them, in order, the label's too
+    label: str
+    labels: tuple[str, ...]  # as the user spells them
+    id_column: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "dialect": asdict(self.dialect),
+            "columns": list(self.columns),
+            "label_column": self.label,
+            "label_spellings": list(self.labels),
+            "id_column": self.id_column,
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        choices = {field.name: stored["dialect"][field.name] for field in fields(Dialect)}
+        for name, choice in choices.items():
+            if not isinstance(choice, (bool if name == "header" else str) | None):
+                raise TypeError(f"the {name} is {choice!r}")
+        dialect = Dialect(**choices)
+        if dialect.decimal not in (None, ".", ",") or len(dialect.separator or ",") != 1:
+            raise ValueError(f"the dialect is {choices}")
+        columns, label, id_column = texts(stored["columns"]), stored["label_column"], stored["id_column"]
+        if label not in columns or id_column not in (None, *columns):
+            raise ValueError("the label or the id is not among the columns")
+        return cls(dialect, columns, label, texts(stored["label_spellings"]), id_column)
+
+    def read(self, path: Path) -> Table:
+        return read_table_like(path, self.dialect, self.columns)
+
+    def by_name(self, table: Table, needed: Collection[str]) -> dict[str, Column]:
+        """The training columns that a table with a header has."""
+        found = {name: column for name in self.columns if (column := table.find(name))}
+        if missing := [repr(name) for name in needed if name not in found]:
+            raise InputError(
+                f"{table.path} lacks columns that the model was trained on: {listed(missing)}. Add them, even if "
+                f"empty. It has: {listed(column.name for column in table.columns)}."
+            )
+        return found
+
+    def holds_labels(self, column: Column, share: float = 0.5) -> bool:
+        """Whether at least a share of the column's cells are labels of the training data, or left blank."""
+        keys = {value_key(label) for label in self.labels}
+        others = sum(number for value, number in column.counts.items() if value_key(value) not in keys)
+        return others <= (1 - share) * len(column.codes)
+
+    def names_in(self, table: Table, found: dict[str, Column]) -> list[str] | None:
+        if self.id_column not in found:
+            return None
+        cells = found[self.id_column].cells()
+        return [f"{table.path}[{row}]" if is_gap(cell) else cell for row, cell in enumerate(cells)]
+
+
+def texts(stored: object) -> tuple[str, ...]:
+    if not isinstance(stored, list | tuple) or not all(isinstance(text, str) for text in stored):
+        raise TypeError(f"expected a list of texts, not {stored!r}")
+    return tuple(stored)

@@ -1,0 +1,229 @@
+"""Signals as (channels, length) arrays, from .ts files and from tables with a signal in each row."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from fulltilt.data.archives import shown
+from fulltilt.data.arrays import read_array_samples
+from fulltilt.data.cells import is_gap, listed
+from fulltilt.data.features import ID, judge, report_left_out
+from fulltilt.data.grid import Dialect
+from fulltilt.data.label_column import NoLabelsError, choose_label, could_be_labels, labelled_rows
+from fulltilt.data.labels import check_classes, spell_labels, spellings_of
+from fulltilt.data.numeric import NumberReader, is_mostly_numbers
+from fulltilt.data.origin import Origin, texts
+from fulltilt.data.samples import Array, Encoding, Hints, Kind, Samples
+from fulltilt.data.series import MAX_LENGTH, Series
+from fulltilt.data.split_files import ARRAY_SUFFIXES, file_to_score, has_ucr_name, suffix_of
+from fulltilt.data.table import Column, Table, describe_dialect, given_dialect
+from fulltilt.data.ts import TsFile, read_ts
+from fulltilt.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_LEAST_GUESSED_LENGTH = 16
+_SAMPLE_ROWS = 50
+
+
+@dataclass
+class SignalEncoding(Encoding):
+    kind: ClassVar[Kind] = "signal"
+
+    shape: tuple[int, ...]
+    origin: Origin
+    skipped: tuple[str, ...] = ()  # columns that are neither the label nor steps of the signal
+    equal_length: bool = True  # whether all training signals had this length
+
+    @classmethod
+    def of_series(cls, series: Series, channels: int, origin: Origin, skipped: tuple[str, ...] = ()) -> Self:
+        equal = len(np.unique(series.lengths())) == 1
+        return cls((channels, series.common_length()), origin, skipped, equal)
+
+    def describe(self) -> str:
+        channels, length = self.shape
+        return f"signals of {channels} channel{'s' * (channels > 1)} and {length:,} steps"
+
+    def to_json(self) -> dict[str, Any]:
+        own = {"skipped_columns": list(self.skipped), "equal_length": self.equal_length}
+        return {"input_shape": list(self.shape), **own, **self.origin.to_json()}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        channels, length = map(int, stored["input_shape"])
+        if channels < 1 or not 1 <= length <= MAX_LENGTH:
+            raise ValueError(f"the input shape is {channels} x {length}")
+        skipped = texts(stored["skipped_columns"])
+        return cls((channels, length), Origin.from_json(stored), skipped, bool(stored["equal_length"]))
+
+    def read_labelled(self, path: Path) -> Samples:
+        with file_to_score(path) as file:
+            return self._read(file, labelled=True)
+
+    def read_inputs(self, path: Path) -> Samples:
+        with file_to_score(path) as file:
+            return self._read(file, labelled=False)
+
+    def _read(self, path: Path, *, labelled: bool) -> Samples:
+        names = None
+        if suffix_of(path) in ARRAY_SUFFIXES:
+            samples = read_array_samples(path, self.shape, labelled, self.origin.label)
+            series, labels = Series(samples.inputs, shown(path)), samples.labels.astype(str).tolist()
+        elif suffix_of(path) == ".ts":
+            file = read_ts(path, usual=self.origin.dialect.encoding, channels=self.shape[0])
+            series, labels = _labelled_series(file) if labelled else (file.series, [])
+        else:
+            series, labels, names = self._read_rows(path, labelled=labelled)
+        spelled = spell_labels(labels, shown(path), self.origin.labels)
+        return Samples(series.stretched(*self.shape), spelled, shown(path), names=names)
+
+    def _read_rows(self, path: Path, *, labelled: bool) -> tuple[Series, list[str], list[str] | None]:
+        if self.shape[0] > 1:
+            raise InputError(
+                f"{path} has one channel to a row, but the model was trained on {self.shape[0]}. "
+                "Give a .ts, .npz or .mat file."
+            )
+        table = self.origin.read(path)
+        others, steps = self._match(table, labelled=labelled)
+        labels = []
+        if labelled:
+            if self.origin.label not in others:
+                raise NoLabelsError(f"{path} has no labels. Put each signal's label where the training file has it.")
+            table = labelled_rows(table, others[self.origin.label])
+            others, steps = self._match(table, labelled=True)
+            labels = others[self.origin.label].cells()
+        numbers = NumberReader.of(table, steps, None, self.origin.dialect.decimal or ".")
+        return _series(numbers, steps), labels, self.origin.names_in(table, others)
+
+    def _match(self, table: Table, *, labelled: bool) -> tuple[dict[str, Column], list[Column]]:
+        """The label's column and the skipped ones by their training names, and the signal's columns in order."""
+        origin, special = self.origin, {self.origin.label, *self.skipped}
+        if table.header is not None and origin.dialect.header:
+            needed = [name for name in origin.columns if name not in special]
+            found = origin.by_name(table, needed)
+            return found, [found[name] for name in needed]
+        names, columns = list(origin.columns), table.columns
+        if len(names) > 1 and names[-1] == origin.label:  # a label at the end stays there, whatever the length
+            names = (names[:-1] + [""] * len(columns))[: len(columns) - 1] + names[-1:]
+        place = names.index(origin.label)
+        if place >= len(columns) or not self._has_labels(table, columns[place], expected=labelled):
+            names.remove(origin.label)
+        others = {name: column for name, column in zip(names, columns, strict=False) if name in special}
+        return others, [column for column in columns if column not in others.values()]
+
+    def _has_labels(self, table: Table, column: Column, *, expected: bool) -> bool:
+        spare = len(table.columns) - len(self.skipped) - self.shape[1]
+        if self.equal_length and spare == 1:
+            return True
+        if self.equal_length and spare == 0 and not expected:
+            return False
+        found = not is_mostly_numbers(column) or self.origin.holds_labels(column, 0.5 if expected else 1)
+        if not expected:
+            logger.info(f"{table.path}: {column.name} is read as {'labels' if found else 'a step of the signal'}.")
+        return found
+
+
+def unnamed_origin(label: str, labels: Array, encoding: str | None = None) -> Origin:
+    """For signals that did not come from a table. A table given later has the label first, as UCR files do."""
+    return Origin(Dialect(header=False, encoding=encoding), (label,), label, spellings_of(labels))
+
+
+def looks_like_signals(table: Table) -> bool:
+    """Whether rows with no header are series: named as in the UCR archive, or long and smooth."""
+    if table.header is not None:
+        return False
+    if has_ucr_name(table.path):
+        return all(is_mostly_numbers(column) or not column.counts for column in table.columns[1:-1])
+    if len(table.columns) <= _LEAST_GUESSED_LENGTH:
+        return False
+    sample = Table(table.body.select(slice(None, None, max(1, len(table) // _SAMPLE_ROWS))), None)
+    numbers = NumberReader(sample, ".")
+    parsed = [numbers.parse(column) for column in sample.columns[1:-1][:1000]]
+    if not parsed or sum(bool(strays) for _, strays in parsed) > 1:
+        return False
+    return is_smooth(np.stack([values for values, _ in parsed], axis=1))
+
+
+def is_smooth(rows: Array) -> bool:
+    """Whether neighbouring values go together, on one scale. A table's columns have no order, and many scales."""
+    values = np.ma.masked_invalid(rows.astype(np.float64))
+    spread = values.std(axis=0).compressed()
+    if rows.shape[1] < _LEAST_GUESSED_LENGTH - 2 or not len(spread):
+        return False
+    centred = values - values.mean(axis=1, keepdims=True)
+    together = (centred[:, 1:] * centred[:, :-1]).filled(0).sum() > 0.5 * (centred**2).filled(0).sum()
+    return bool(together and spread.max() < 20 * np.median(spread))
+
+
+def learn_ts(path: Path, hints: Hints) -> tuple[SignalEncoding, Samples]:
+    file = read_ts(path, hints.encoding)
+    series, cells = _labelled_series(file)
+    labels = spell_labels(cells, shown(path))
+    check_classes(labels, f"{path}: the label")
+    logger.info(f"{shown(path)}: {len(labels):,} signals in the .ts format ({file.encoding} text).")
+    encoding = SignalEncoding.of_series(series, file.channels, unnamed_origin("label", labels, file.encoding))
+    return encoding, Samples(series.stretched(*encoding.shape), labels, shown(path))
+
+
+def learn_signal_rows(table: Table, hints: Hints) -> tuple[SignalEncoding, Samples]:
+    """From a table with a signal in each row."""
+    ignored = [table.chosen(name, "--ignore") for name in hints.ignore]
+    kept = {table.chosen(name, "--use").name for name in hints.use}
+    label = _label_column(table, hints, ignored)
+    skipped = [column.name for column in ignored if column is not label]
+    table = labelled_rows(table, label)
+    labels = spell_labels(table.chosen(label.name, "--label").cells(), str(table.path))
+    check_classes(labels, f"{table.path}: the label, {label.name!r},")
+    steps = [column for column in table.columns if column.name not in (label.name, *skipped)]
+    numbers = NumberReader.of(table, steps, given_dialect(hints).decimal)
+    reasons = {}
+    # Only a named column, or the first, can be something else than a step.
+    for column in steps if table.header else steps[:1]:
+        verdict = judge(column, numbers, keep=column.name in kept)
+        if isinstance(verdict, str) and verdict not in ("constant", "empty") and (table.header or verdict == ID):
+            reasons[column.name] = verdict
+    report_left_out(str(table.path), reasons)
+    steps = [column for column in steps if column.name not in reasons]
+    dialect = replace(table.dialect, decimal=numbers.decimal)
+    logger.info(
+        f"{table.path}: {len(table):,} signals, one to a row, with the label in {label.name} "
+        f"({describe_dialect(dialect)}). --kind table reads the columns as unrelated."
+    )
+    names = tuple(column.name for column in table.columns)
+    id_column = next((name for name, reason in reasons.items() if reason == ID), None)
+    origin = Origin(dialect, names, label.name, spellings_of(labels), id_column)
+    series = _series(numbers, steps)
+    encoding = SignalEncoding.of_series(series, 1, origin, (*skipped, *reasons))
+    return encoding, Samples(series.stretched(*encoding.shape), labels, str(table.path))
+
+
+def _label_column(table: Table, hints: Hints, ignored: list[Column]) -> Column:
+    if hints.label is not None or table.header is not None:
+        return choose_label(table, hints.label, ignored)
+    columns = [column for column in table.columns if column not in ignored] or table.columns
+    first, last = columns[0], columns[-1]
+    if could_be_labels(first) and could_be_labels(last) and not has_ucr_name(table.path):
+        raise InputError(f"{table.path}: the first or the last column could be the label. Give --label 1 or -1.")
+    return last if could_be_labels(last) and not could_be_labels(first) else first
+
+
+def _series(numbers: NumberReader, steps: list[Column]) -> Series:
+    table = numbers.table
+    if not steps:
+        raise InputError(f"{table.path} has no values besides the label. Check the separator between them.")
+    values = np.stack([numbers.read(column) for column in steps], axis=1)
+    return Series(values[:, np.newaxis], str(table.path), table.body.lines.tolist())
+
+
+def _labelled_series(file: TsFile) -> tuple[Series, list[str]]:
+    source, lines = file.series.source, list(file.series.lines or ())
+    rows = [row for row, label in enumerate(file.labels or ()) if not is_gap(label)]
+    if not file.labels or not rows:
+        raise NoLabelsError(f"{source} has no labels. Set @classLabel true, and end each row with :LABEL.")
+    if lacking := [line for line, label in zip(lines, file.labels, strict=True) if is_gap(label)]:
+        logger.warning(f"{source}: left out {len(lacking):,} rows with no label, on line {listed(lacking)}.")
+    series = Series([file.series.signals[row] for row in rows], source, [lines[row] for row in rows])
+    return series, [file.labels[row] for row in rows]

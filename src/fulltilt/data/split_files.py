@@ -1,0 +1,104 @@
+"""Which files of a folder are the train, val and test files of a table, a signal set or arrays."""
+
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fulltilt.data.archives import opened, shown
+from fulltilt.data.cells import listed, words_of
+from fulltilt.data.files import split_named, visible_files
+from fulltilt.data.workbook import WORKBOOK_SUFFIXES
+from fulltilt.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+ARRAY_SUFFIXES = (".npz", ".npy", ".mat")
+# Of one set saved in several formats, the first is read.
+DATA_SUFFIXES = (".ts", ".tsv", ".csv", ".tab", *WORKBOOK_SUFFIXES, *ARRAY_SUFFIXES, ".txt", ".data", ".dat", "")
+
+_NOTES = {"readme", "license", "licence", "description", "changelog", "citation", "submission"}
+_UCR_NAME = re.compile(r"_(TRAIN|TEST)\b")
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def has_ucr_name(path: Path) -> bool:
+    return bool(_UCR_NAME.search(path.name))
+
+
+def is_data_file(path: Path) -> bool:
+    suffix = suffix_of(path)
+    return suffix in DATA_SUFFIXES and (bool(suffix) or has_ucr_name(path))  # old UCR files have no ending
+
+
+def check_exists(path: Path) -> None:
+    if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises when a folder above may not be read
+        raise InputError(f"{path}: no such folder or file. Check the path and its permissions.")
+    if not path.is_dir() and not path.is_file():
+        raise InputError(f"{path} is a pipe or a device. Save its data to a file first.")
+
+
+def find_split_files(folder: Path) -> dict[str, Path]:
+    """A file for each split that has one. A lone file with no split in its name is the training file."""
+    files = [file for file in visible_files(folder) if is_data_file(file) and not _NOTES & set(words_of(file.stem))]
+    found: dict[str | None, list[Path]] = defaultdict(list)
+    for file in sorted(files, key=lambda file: (DATA_SUFFIXES.index(suffix_of(file)), file)):
+        found[_split_of(file.relative_to(folder))].append(file)
+    others = found.pop(None, [])
+    if "train" not in found and others:
+        found["train"] = [file for file in others if suffix_of(file) != ".txt"] or others
+    if not found:
+        raise InputError(f"{folder} has no table, signal or array file. Expected endings such as .csv, .ts or .npz.")
+    chosen = {}
+    for split, (first, *rest) in found.items():
+        if any(_bare(file) != _bare(first) for file in rest):
+            names = listed((file.relative_to(folder) for file in (first, *rest)), 6)
+            raise InputError(
+                f"{folder} has several files that could be the {split} data: {names}. Give one file with a sample and "
+                "its label in each row, or a folder with one such file each for train, val and test."
+            )
+        chosen[str(split)] = first
+    if unused := [file.relative_to(folder) for file in files if file not in chosen.values()]:
+        logger.info(f"{shown(folder)}: did not read {listed(unused, 5)}.")
+    return chosen
+
+
+def partners_of(file: Path) -> dict[str, Path]:
+    """For a file such as Name_TRAIN.tsv, the files beside it that differ only in their split."""
+    if _split_of(Path(file.name)) != "train":
+        return {}
+    before, _, after = re.split(r"(train(?:ing)?)(?!.*train)", file.name.lower())
+    partners = {}
+    for other in sorted(file.parent.iterdir()):
+        name = other.name.lower()
+        if name.startswith(before) and name.endswith(after) and other.is_file():
+            word = name.removeprefix(before).removesuffix(after)
+            if word.isalpha() and (split := split_named(word)) in ("val", "test"):
+                partners[str(split)] = other
+    return partners
+
+
+@contextmanager
+def file_to_score(path: Path) -> Iterator[Path]:
+    """The file itself or, of a folder or an archive, the test file."""
+    check_exists(path)
+    with opened(path) as place:
+        files = find_split_files(place) if place.is_dir() else {"test": place}
+        split = next(split for split in ("test", "val", "train") if split in files)
+        if split != "test":
+            logger.warning(f"{path} has no test split, so {files[split].name} is used.")
+        yield files[split]
+
+
+def _split_of(relative: Path) -> str | None:
+    return next(filter(None, map(split_named, reversed(relative.parts))), None)
+
+
+def _bare(file: Path) -> Path:
+    return file.with_name(file.name.lower().removesuffix(".gz").removesuffix(suffix_of(file)))

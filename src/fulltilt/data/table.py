@@ -1,0 +1,164 @@
+"""A CSV file or a sheet as named columns of text."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from fulltilt.data.archives import shown
+from fulltilt.data.cells import is_gap, listed, name_key
+from fulltilt.data.delimited import SEPARATOR_NAMES, read_delimited
+from fulltilt.data.grid import Dialect, Grid
+from fulltilt.data.layout import find_layout
+from fulltilt.data.samples import Array, Hints
+from fulltilt.data.workbook import WORKBOOK_SUFFIXES, read_workbook
+from fulltilt.errors import InputError
+
+MAX_COLUMNS = 100_001
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    name: str
+    values: list[str]  # each distinct text once
+    codes: Array  # for each row, into `values`
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        """How often each value occurs, gaps aside."""
+        numbers = np.bincount(self.codes, minlength=len(self.values)).tolist()
+        return {value: number for value, number in zip(self.values, numbers, strict=True) if not is_gap(value)}
+
+    def cells(self) -> list[str]:
+        return [self.values[code] for code in self.codes.tolist()]
+
+    def gaps(self) -> Array:
+        return np.array([is_gap(value) for value in self.values])[self.codes]
+
+
+@dataclass(frozen=True)
+class Table:
+    body: Grid
+    header: list[str] | None
+
+    @property
+    def path(self) -> Path:
+        return self.body.path
+
+    def __len__(self) -> int:
+        return len(self.body)
+
+    @cached_property
+    def every_column(self) -> list[Column]:
+        """Names are unique: a column with none is called by its number."""
+        seen: Counter[str] = Counter()
+        columns = []
+        for place, title in enumerate(self.header or [""] * self.body.codes.shape[1]):
+            name = title or numbered(place)
+            seen[name] += 1
+            name = name if seen[name] == 1 else f"{name} ({seen[name]})"
+            distinct, codes = np.unique(self.body.codes[:, place], return_inverse=True)
+            columns.append(Column(name, [self.body.texts[code] for code in distinct.tolist()], codes.astype(np.int32)))
+        return columns
+
+    @cached_property
+    def columns(self) -> list[Column]:
+        """Up to the last that has a name or a value."""
+        used = self.body.codes.any(axis=0) | np.array([bool(name) for name in self.header or [""]])
+        return self.every_column[: int(np.flatnonzero(used)[-1]) + 1]
+
+    @cached_property
+    def _by_name(self) -> tuple[dict[str, Column], dict[str, Column]]:
+        keys = Counter(name_key(column.name) for column in self.columns)
+        loose = {name_key(column.name): column for column in self.columns if keys[name_key(column.name)] == 1}
+        return {column.name: column for column in self.columns}, loose
+
+    def find(self, name: str) -> Column | None:
+        exact, loose = self._by_name
+        return exact.get(name) or loose.get(name_key(name))
+
+    def chosen(self, name: str, flag: str) -> Column:
+        """The column that a flag gives by name or by number: 1 is the first, and -1 the last."""
+        if column := self.find(name):
+            return column
+        if name.removeprefix("-").isdecimal() and 0 < abs(number := int(name)) <= len(self.columns):
+            return self.columns[number - (number > 0)]
+        raise InputError(
+            f"{self.path} has no column {name!r}. Give {flag} a number from 1 to {len(self.columns)}, "
+            f"or one of: {listed((column.name for column in self.columns), 40)}."
+        )
+
+    def select(self, rows: Array) -> Self:
+        return self if rows.all() else replace(self, body=self.body.select(rows))
+
+    def where(self, column: Column, value: str) -> str:
+        """The place of a value's first occurrence, for a message."""
+        row = int((column.codes == column.values.index(value)).argmax())
+        return f"{self.path}, line {self.body.lines[row]}, column {column.name!r}"
+
+    def check_widths(self) -> None:
+        """A row with too few or too many cells has its values under the wrong columns."""
+        if self.body.dialect.sheet is not None:
+            return
+        widths, codes = self.body.widths, self.body.codes
+        usual = int(np.bincount(widths).argmax())
+        # Separators at the end of a row do no harm.
+        needed = int(np.flatnonzero(codes[widths == usual].any(axis=0))[-1]) + 1
+        if self.header:
+            named = max((place + 1 for place, name in enumerate(self.header) if name), default=0)
+            needed = usual = named if needed > named + 1 else max(named, needed)
+        wrong = (widths < needed) | codes[:, usual:].any(axis=1)
+        if wrong.any():
+            row = int(wrong.argmax())
+            raise InputError(
+                f"{self.path}, line {self.body.lines[row]} has {widths[row]} cells where {usual} are expected "
+                f"(read as {describe_dialect(self.dialect)}). Mend the row, and quote cells that hold the separator; "
+                "or train with the right --separator, or with --kind signal for series of unequal length."
+            )
+
+    @property
+    def dialect(self) -> Dialect:
+        return replace(self.body.dialect, header=self.header is not None)
+
+
+def numbered(place: int) -> str:
+    return f"column {place + 1}"
+
+
+def given_dialect(hints: Hints) -> Dialect:
+    decimal = {"comma": ",", "point": ".", "dot": "."}.get(hints.decimal or "", hints.decimal)
+    if decimal not in (None, ".", ","):
+        raise InputError(f"--decimal takes a point or a comma, not {decimal!r}.")
+    return Dialect(hints.separator, decimal, hints.header, hints.encoding, hints.sheet)
+
+
+def read_training_table(path: Path, hints: Hints) -> Table:
+    return _read(path, given_dialect(hints), Dialect(), None)
+
+
+def read_table_like(path: Path, usual: Dialect, names: tuple[str, ...]) -> Table:
+    """A file for a trained model. It may be written differently, and how the training file was settles doubts."""
+    return _read(path, Dialect(), usual, names if usual.header else ())
+
+
+def _read(path: Path, given: Dialect, usual: Dialect, known: tuple[str, ...] | None) -> Table:
+    read = read_workbook if path.suffix.lower() in WORKBOOK_SUFFIXES else read_delimited
+    grid = replace(read(path, given, usual), path=Path(shown(path)))
+    if grid.codes.shape[1] > MAX_COLUMNS:
+        raise InputError(f"{path} has more than the limit of {MAX_COLUMNS:,} columns. Give one sample to a row.")
+    layout = find_layout(grid, given.header, known)
+    return Table(layout.body, layout.names)
+
+
+def describe_dialect(dialect: Dialect) -> str:
+    if dialect.sheet is not None:
+        parts = [f"sheet {dialect.sheet!r}"]
+    else:
+        separator = SEPARATOR_NAMES.get(dialect.separator or "", repr(dialect.separator))
+        parts = [f"{dialect.encoding} text", f"{separator}-separated"]
+    if dialect.decimal:
+        parts.append(f"decimal {'comma' if dialect.decimal == ',' else 'point'}")
+    return ", ".join([*parts, "with a header" if dialect.header else "no header"])

@@ -1,0 +1,184 @@
+"""A table's rows as vectors: numbers as they are, and categories one-hot."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from fulltilt.data.archives import shown
+from fulltilt.data.arrays import read_array_samples
+from fulltilt.data.cells import listed
+from fulltilt.data.features import ID, Feature, is_named_as_id, judge, report_left_out
+from fulltilt.data.grid import Dialect
+from fulltilt.data.label_column import NoLabelsError, choose_label, labelled_rows
+from fulltilt.data.labels import check_classes, spell_labels, spellings_of
+from fulltilt.data.numeric import NumberReader
+from fulltilt.data.origin import Origin, texts
+from fulltilt.data.samples import Array, Encoding, Hints, Kind, Samples
+from fulltilt.data.split_files import ARRAY_SUFFIXES, file_to_score, suffix_of
+from fulltilt.data.table import Column, Table, describe_dialect, given_dialect, numbered
+from fulltilt.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+MAX_VALUES = 500_000_000  # once encoded
+
+
+@dataclass
+class TableEncoding(Encoding):
+    kind: ClassVar[Kind] = "table"
+
+    features: tuple[Feature, ...]
+    origin: Origin
+
+    def __post_init__(self) -> None:
+        self.shape = (sum(feature.width for feature in self.features),)
+
+    @classmethod
+    def of_numbers(cls, count: int, label: str, labels: Array) -> Self:
+        """For rows that came from an array."""
+        names = tuple(numbered(place) for place in range(count))
+        origin = Origin(Dialect(header=False), (*names, label), label, spellings_of(labels))
+        return cls(tuple(map(Feature, names)), origin)
+
+    def describe(self) -> str:
+        categorical = sum(feature.categories is not None for feature in self.features)
+        counts = {"numeric": len(self.features) - categorical, "categorical": categorical}
+        parts = " and ".join(f"{count:,} {sort}" for sort, count in counts.items() if count)
+        return f"rows of {parts} column{'s' * (len(self.features) > 1)}"
+
+    def to_json(self) -> dict[str, Any]:
+        features = [
+            {"name": feature.name, "unit": feature.unit}
+            if feature.categories is None
+            else {"name": feature.name, "categories": list(feature.categories)}
+            for feature in self.features
+        ]
+        return {"input_shape": list(self.shape), "features": features, **self.origin.to_json()}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        features = tuple(
+            Feature(item["name"], texts(item["categories"]))
+            if "categories" in item
+            else Feature(item["name"], unit=str(item["unit"]))
+            for item in stored["features"]
+        )
+        encoding = cls(features, Origin.from_json(stored))
+        named = {feature.name for feature in features} <= set(encoding.origin.columns)
+        if not features or not named or list(encoding.shape) != list(stored["input_shape"]):
+            raise ValueError("the features do not match the columns or the input shape")
+        return encoding
+
+    def read_labelled(self, path: Path) -> Samples:
+        with file_to_score(path) as file:
+            return self._read(file, labelled=True)
+
+    def read_inputs(self, path: Path) -> Samples:
+        with file_to_score(path) as file:
+            return self._read(file, labelled=False)
+
+    def _read(self, path: Path, *, labelled: bool) -> Samples:
+        if suffix_of(path) in ARRAY_SUFFIXES:
+            return self._read_array(path, labelled=labelled)
+        table = self.origin.read(path)
+        table.check_widths()
+        found = self._match(table)
+        labels: Array = np.empty(0, str)
+        if labelled:
+            if self.origin.label not in found:
+                raise NoLabelsError(f"{path} has no labels: it lacks the column {self.origin.label!r}. Add it.")
+            table = labelled_rows(table, found[self.origin.label])
+            found = self._match(table)
+            labels = spell_labels(found[self.origin.label].cells(), shown(path), self.origin.labels)
+        numeric = [found[feature.name] for feature in self.features if feature.categories is None]
+        numbers = NumberReader.of(table, numeric, None, self.origin.dialect.decimal or ".")
+        inputs, unseen = _encode(self.features, found, numbers)
+        for name, values in unseen.items():
+            logger.warning(f"{path}, column {name!r}: categories not seen in training count as gaps: {listed(values)}.")
+        return Samples(inputs, labels, shown(path), names=self.origin.names_in(table, found))
+
+    def _read_array(self, path: Path, *, labelled: bool) -> Samples:
+        if any(feature.categories is not None for feature in self.features):
+            raise InputError(f"{path} holds arrays, but the model was trained on categories. Give a CSV or xlsx file.")
+        samples = read_array_samples(path, self.shape, labelled, self.origin.label)
+        labels = spell_labels(samples.labels.astype(str).tolist(), shown(path), self.origin.labels)
+        return replace(samples, labels=labels)
+
+    def _match(self, table: Table) -> dict[str, Column]:
+        """The table's column for each training column that it has."""
+        origin, needed = self.origin, [feature.name for feature in self.features]
+        if table.header is not None and origin.dialect.header:
+            return origin.by_name(table, needed)
+        columns = table.every_column
+        unlabelled = [name for name in origin.columns if name != origin.label]
+        # Empty cells at the end of the rows may be gaps, or nothing.
+        widths = range(len(table.columns), len(columns) + 1)
+        layouts = [names for names in (origin.columns, unlabelled, needed) if len(names) in widths]
+        if not layouts:
+            raise InputError(
+                f"{table.path} has {len(table.columns)} columns and none of the training file's names. Give it the "
+                f"same {len(unlabelled)} in the same order, with or without the label: {listed(unlabelled)}."
+            )
+        if len(layouts) > 1 and layouts[0] is origin.columns:
+            labelled = origin.holds_labels(columns[origin.columns.index(origin.label)])
+            layouts = layouts if labelled else layouts[1:]
+        if origin.dialect.header:
+            logger.warning(f"{table.path} has no header, so its columns are taken to be: {listed(layouts[0])}.")
+        return dict(zip(layouts[0], columns, strict=False))
+
+
+def learn_table(table: Table, hints: Hints) -> tuple[TableEncoding, Samples]:
+    """The encoding that suits a training table, and its rows in that encoding."""
+    table.check_widths()
+    ignored = [table.chosen(name, "--ignore") for name in hints.ignore]
+    label = choose_label(table, hints.label, ignored)
+    skipped = {column.name for column in (label, *ignored)}
+    kept = {table.chosen(name, "--use").name for name in hints.use}
+    table = labelled_rows(table, label)
+    found = {column.name: column for column in table.every_column}
+    labels = spell_labels(found[label.name].cells(), str(table.path))
+    check_classes(labels, f"{table.path}: column {label.name!r}")
+
+    candidates = [column for column in table.columns if column.name not in skipped]
+    numbers = NumberReader.of(table, candidates, given_dialect(hints).decimal)
+    dialect = replace(table.dialect, decimal=numbers.decimal)
+    logger.info(f"{table.path}: a table of {len(table):,} rows ({describe_dialect(dialect)}).")
+    verdicts = {column.name: judge(column, numbers, keep=column.name in kept) for column in candidates}
+    features = tuple(verdict for verdict in verdicts.values() if isinstance(verdict, Feature))
+    reasons = {name: verdict for name, verdict in verdicts.items() if isinstance(verdict, str)}
+    report_left_out(str(table.path), reasons)
+    if not features:
+        raise InputError(
+            f"{table.path} has no column to learn from besides the label {label.name!r}. "
+            "Check the --separator, or keep a column that was left out with --use COLUMN."
+        )
+    if categorical := [f"{item.name!r} ({item.width})" for item in features if item.categories is not None]:
+        logger.info(f"{table.path}: read as categories: {listed(categorical)}.")
+
+    ids = [name for name, reason in reasons.items() if reason == ID]
+    ids += [column.name for column in ignored if is_named_as_id(column.name)]
+    id_column = max(ids, key=lambda name: (len(found[name].counts), is_named_as_id(name)), default=None)
+    names = tuple(found)[: max(len(table.columns), list(found).index(label.name) + 1)]
+    encoding = TableEncoding(features, Origin(dialect, names, label.name, spellings_of(labels), id_column))
+    return encoding, Samples(_encode(features, found, numbers)[0], labels, str(table.path))
+
+
+def _encode(
+    features: tuple[Feature, ...], found: dict[str, Column], numbers: NumberReader
+) -> tuple[Array, dict[str, list[str]]]:
+    """The rows, and each column's values that are not among its categories."""
+    rows, width = len(numbers.table), sum(feature.width for feature in features)
+    if rows * width > MAX_VALUES:
+        raise InputError(
+            f"{numbers.table.path}: {rows:,} rows of {width:,} values are over the limit of {MAX_VALUES:,}. "
+            "Use a part of the rows, or leave out columns with many categories with --ignore."
+        )
+    inputs, unseen, start = np.zeros((rows, width), np.float32), {}, 0
+    for feature in features:
+        if values := feature.encode(found[feature.name], numbers, inputs[:, start : start + feature.width]):
+            unseen[feature.name] = values
+        start += feature.width
+    return inputs, unseen
