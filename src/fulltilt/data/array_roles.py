@@ -56,13 +56,23 @@ class Pair:
         assert self.labels is not None
         if self.labels.size == count and max(self.labels.shape, default=1) == count:
             return self.labels.reshape(-1)
-        if self.labels.ndim == 2 and self.labels.dtype.kind in "biuf":
+        if self.labels.ndim == 2:
             for rows in (self.labels, self.labels.T):
-                hot = rows == 1
-                if len(rows) == count and (hot.sum(axis=1) == 1).all() and np.isin(rows[~hot], (0, -1)).all():
+                if len(rows) == count and _is_one_hot(rows):
                     first_class = 1 if self.matlab else 0  # as each language counts
-                    return np.asarray(hot.argmax(axis=1) + first_class)
+                    return np.asarray(rows.argmax(axis=1) + first_class)
         return None
+
+
+def _is_one_hot(rows: Array) -> bool:
+    if rows.ndim != 2 or rows.dtype.kind not in "biuf":
+        return False
+    hot = rows == 1
+    return bool((hot.sum(axis=1) == 1).all() and np.isin(rows[~hot], (0, -1)).all())
+
+
+def _could_be_labels(values: Array) -> bool:
+    return values.squeeze().ndim <= 1 or _is_one_hot(values) or _is_one_hot(values.T)
 
 
 def find_pairs(path: Path, label: str | None = None, *, insist: bool = False) -> dict[str, Pair]:
@@ -111,15 +121,15 @@ def _pair(path: Path, arrays: Arrays, names: dict[str, str], wanted: str | None)
     input_roles = [role for role in names if _INPUT_NAMES.fullmatch(_last_part(role)) and role not in label_roles]
     if not input_roles:
         numeric = [role for role, values in usable.items() if values.dtype.kind in "biuf" and role not in label_roles]
-        input_roles = [role for role in numeric if usable[role].squeeze().ndim > 1 or len(numeric) == 1]
+        input_roles = [role for role in numeric if not _could_be_labels(usable[role]) or len(numeric) == 1]
     if not input_roles:
         return None
     if not label_roles and len(input_roles) == 1 and (inputs := usable.get(input_roles[0])) is not None:
-        ends = (*inputs.shape[:1], *inputs.shape[-1:])
+        ends = {*inputs.shape[:1], *inputs.shape[-1:]}
         label_roles = [
             role
             for role, values in usable.items()
-            if role not in input_roles and values.size in ends and values.squeeze().ndim == 1
+            if role not in input_roles and ends & (set(values.shape) - {1}) and _could_be_labels(values)
         ]
     if len(input_roles) > 1:
         raise InputError(

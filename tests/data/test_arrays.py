@@ -1,0 +1,129 @@
+import numpy as np
+import pytest
+from scipy.io import savemat
+
+from fulltilt.data import array_files
+from fulltilt.data.reading import read_splits
+from fulltilt.data.samples import Hints
+from fulltilt.errors import InputError
+
+IMAGES = np.random.default_rng(0).integers(0, 256, (12, 3, 8, 10), dtype=np.uint8)
+ROWS = np.random.default_rng(0).normal(size=(12, 5)).astype(np.float32)
+LABELS = np.arange(12) % 3
+
+
+@pytest.fixture
+def npz(tmp_path):
+    def write(**arrays):
+        np.savez(tmp_path / "data.npz", **arrays)
+        return tmp_path / "data.npz"
+
+    return write
+
+
+@pytest.mark.parametrize(("x", "y"), [("X", "y"), ("data", "labels"), ("arr_0", "arr_1"), ("values", "kind")])
+@pytest.mark.parametrize("labels", [LABELS, LABELS[:, None].astype(float), np.eye(3)[LABELS], LABELS.astype("S")])
+def test_usual_names_and_forms_of_labels(npz, x, y, labels):
+    splits = read_splits(npz(**{x: ROWS, y: labels}), Hints())
+    np.testing.assert_array_equal(splits.train.inputs, ROWS)
+    assert (splits.encoding.kind, splits.train.labels.tolist()) == ("table", LABELS.tolist())
+
+
+@pytest.mark.parametrize("pattern", ["{role}_{split}", "{split}{role}", "{split}_set_{role}"])
+def test_splits_are_found_by_name(npz, pattern):
+    counts = {"train": 12, "valid": 6, "test": 4}
+    parts = {"x": ROWS, "Y": LABELS}
+    path = npz(**{pattern.format(role=r, split=s): parts[r][:n] for s, n in counts.items() for r in parts})
+    splits = read_splits(path, Hints())
+    assert [len(splits.train), len(splits.val), len(splits.test)] == [12, 6, 4]
+    assert len(splits.encoding.read_labelled(path)) == 4
+
+
+@pytest.mark.parametrize(
+    ("found", "kind", "shape"),
+    [
+        ((8, 10), None, (1, 8, 10)),
+        ((8, 10, 3), None, (3, 8, 10)),
+        ((3, 8, 10), None, (3, 8, 10)),
+        ((50, 6), None, (6, 50)),
+        ((50, 1), None, (1, 50)),
+        ((), None, (1,)),
+        ((64,), "image", (1, 8, 8)),
+        ((64,), "signal", (1, 64)),
+        ((8, 10), "table", (80,)),
+    ],
+)
+def test_the_kind_follows_from_the_shape(npz, found, kind, shape):
+    inputs = np.random.default_rng(0).random((12, *found))
+    splits = read_splits(npz(x=inputs, y=LABELS), Hints(kind=kind))
+    assert splits.train.inputs.shape == (12, *shape)
+    np.testing.assert_array_equal(splits.encoding.read_inputs(npz(x=inputs)).inputs, splits.train.inputs)
+    np.testing.assert_array_equal(splits.encoding.read_inputs(npz(x=inputs[0])).inputs, splits.train.inputs[:1])
+
+
+def test_matlab_keeps_samples_last_and_counts_from_one(tmp_path):
+    savemat(tmp_path / "a.mat", {"X": IMAGES.transpose(2, 3, 1, 0), "T": np.eye(3)[LABELS].T})
+    splits = read_splits(tmp_path / "a.mat", Hints())
+    np.testing.assert_array_equal(splits.train.inputs, IMAGES)
+    np.testing.assert_array_equal(splits.encoding.read_inputs(tmp_path / "a.mat").inputs, IMAGES)
+    assert splits.train.labels.tolist() == (LABELS + 1).tolist()
+
+
+def test_matlab_structs_and_cells_of_text(tmp_path):
+    names = np.array(["cat", "horse", "ox"], dtype=object)[LABELS]
+    savemat(tmp_path / "a.mat", {"train": {"x": ROWS, "y": names}, "test": {"x": ROWS[:4], "y": names[:4]}})
+    splits = read_splits(tmp_path / "a.mat", Hints())
+    assert (splits.train.labels.tolist(), len(splits.test)) == (names.tolist(), 4)
+
+
+def test_matlab_v73(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(tmp_path / "a.mat", "w", userblock_size=512) as file:
+        file["X"], file["y"] = IMAGES.transpose(2, 3, 1, 0).T, LABELS[None].astype(float)
+    with (tmp_path / "a.mat").open("r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\0\2IM")
+    np.testing.assert_array_equal(read_splits(tmp_path / "a.mat", Hints()).train.inputs, IMAGES)
+
+
+def test_the_chosen_labels_are_also_scored(npz):
+    path = npz(x=ROWS, y=LABELS, coarse=LABELS // 2)
+    assert read_splits(path, Hints(label="coarse")).encoding.read_labelled(path).labels.max() == 1
+
+
+def test_objects_are_never_unpickled(npz, tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    with pytest.raises(InputError, match="Objects are never loaded"):
+        read_splits(npz(x=ROWS, y=np.array([Marker()] * 12)), Hints())
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"x": ROWS, "y": LABELS[:7]}, r"shape \(12, 5\) and its labels \(7,\)"),
+        ({"x": ROWS, "y": ROWS[:, 0]}, "continuous values"),
+        ({"x": ROWS, "y": np.where(LABELS, LABELS, np.nan)}, "label is missing at index 0, 3"),
+        ({"x": ROWS, "a": LABELS, "b": LABELS}, "--label NAME"),
+        ({"x": ROWS * 1j, "y": LABELS}, "real numbers"),
+        ({"x": IMAGES * np.nan, "y": LABELS}, "NaN or infinite pixels"),
+    ],
+)
+def test_bad_arrays_are_refused(npz, arrays, cause):
+    with pytest.raises(InputError, match=cause):
+        read_splits(npz(**arrays), Hints())
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.mat"])
+def test_cut_off_and_oversized_files_are_refused(tmp_path, monkeypatch, name):
+    path = tmp_path / name
+    (savemat if name == "a.mat" else lambda path, arrays: np.savez(path, **arrays))(path, {"x": ROWS, "y": LABELS})
+    with monkeypatch.context() as patch:
+        patch.setattr(array_files, "MAX_BYTES", 100)
+        with pytest.raises(InputError, match="over the limit"):
+            read_splits(path, Hints())
+    path.write_bytes(path.read_bytes()[:300])
+    with pytest.raises(InputError, match="cannot be read"):
+        read_splits(path, Hints())

@@ -1,0 +1,275 @@
+import csv
+import gzip
+import io
+import json
+import logging
+
+import numpy as np
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fulltilt.data import grid, text
+from fulltilt.data.cells import parse_number
+from fulltilt.data.reading import read_splits
+from fulltilt.data.samples import Hints
+from fulltilt.data.tables import TableEncoding
+from fulltilt.errors import InputError
+
+HEADER = ["body_mass", "depth", "town", "label"]
+TOWNS = ["Köln", "Le Havre, port", "Malmö"]
+ROWS = [[f"{1000 + 37.5 * (7 * i % 24)}", f"{i / 4 - 2}", TOWNS[i % 3], ["no", "yes"][i % 2]] for i in range(24)]
+INPUTS = np.array([[float(mass), float(depth), *(town == t for t in TOWNS)] for mass, depth, town, _ in ROWS])
+LABELS = [row[-1] for row in ROWS]
+
+
+def as_csv(rows, **dialect):
+    out = io.StringIO()
+    csv.writer(out, **{"lineterminator": "\n", **dialect}).writerows(rows)
+    return out.getvalue()
+
+
+def with_numbers(change, **dialect):
+    return as_csv([HEADER, *([change(mass), change(depth), *rest] for mass, depth, *rest in ROWS)], **dialect)
+
+
+CLEAN = as_csv([HEADER, *ROWS])
+
+
+@pytest.fixture
+def save(tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+
+    def write(content, name="data.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def read(save):
+    return lambda content, **hints: read_splits(save(content), Hints(**hints))
+
+
+@pytest.fixture
+def trained(read):
+    return TableEncoding.from_json(json.loads(json.dumps(read(CLEAN).encoding.to_json())))
+
+
+SAVED_AS = {
+    "clean": CLEAN,
+    "semicolons and decimal commas": with_numbers(lambda number: number.replace(".", ","), delimiter=";"),
+    "quoted decimal commas": with_numbers(lambda number: number.replace(".", ",")),
+    "thousands": with_numbers(lambda number: f"{float(number):,}"),
+    "units": with_numbers(lambda number: number + " mm"),
+    "typographic minus": with_numbers(lambda number: number.replace("-", "\u2212")),
+    "tabs": as_csv([HEADER, *ROWS], delimiter="\t"),
+    "spaces": as_csv([HEADER, *ROWS], delimiter=" "),
+    "all quoted": as_csv([HEADER, *ROWS], quoting=csv.QUOTE_ALL),
+    "mark and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "cp1252": CLEAN.encode("cp1252"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 with no mark": CLEAN.encode("utf-16-be"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "titles": "Survey, spring\n\nRows:,24,,\n# from the lab\n" + CLEAN,
+    "separator line": "sep=;\n" + as_csv([HEADER, *ROWS], delimiter=";"),
+    "group names": "Size,,Other,\n" + CLEAN,
+    "units row": as_csv([HEADER, ["g", "mm", "", ""], *ROWS]),
+    "empty rows": CLEAN.replace("\n", "\n\n,,,\n  \n"),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "stray spaces": as_csv([[f" {cell} " for cell in row] for row in [HEADER, *ROWS]]),
+    "letter case": CLEAN.replace("label", "LABEL").replace("yes", "Yes", 1).replace("Köln", "KÖLN", 2),
+    "joined files": as_csv([HEADER, *ROWS[:9], HEADER, *ROWS[9:]]),
+    "totals": CLEAN + "Total,21,,\n",
+    "row names": as_csv([HEADER, *([f"r{i}", *row] for i, row in enumerate(ROWS))]),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_table_reads_the_same_however_it_was_saved(form, trained, read, save):
+    for samples in (
+        read(SAVED_AS[form]).train,
+        *([] if form == "units" else [trained.read_labelled(save(SAVED_AS[form]))]),
+    ):
+        np.testing.assert_array_equal(samples.inputs, INPUTS)
+        assert samples.labels.tolist() == LABELS
+
+
+def test_what_was_detected_is_said(read, caplog):
+    read(SAVED_AS["semicolons and decimal commas"].encode("cp1252"))
+    assert "cp1252 text, semicolon-separated, decimal comma, with a header" in caplog.text
+    assert "the label is 'label'" in caplog.text
+
+
+def test_a_mark_does_not_stick_to_a_first_label_without_a_header(read):
+    splits = read(as_csv([row[::-1] for row in ROWS], lineterminator="\r\n").encode("utf-8-sig"), label="1")
+    assert splits.train.labels.tolist() == LABELS
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"), [("cp1251", ["здоровый человек", "больной"]), ("shift_jis", ["りんごの木", "みかん"])]
+)
+def test_other_scripts_can_be_named(read, encoding, words):
+    content = as_csv([["x", "label"], *([i / 2, words[i % 2]] for i in range(30))]).encode(encoding)
+    assert read(content, encoding=encoding).train.labels[:2].tolist() == words
+
+
+def test_numbers_as_column_names_are_a_header(read):
+    assert (
+        len(read(as_csv([[0, 1, 2, "kind"], *([i / 2, i / 3, i / 7, "ab"[i % 2]] for i in range(30))])).train) == 30
+    )
+
+
+def test_doubts_name_the_flag_that_settles_them(read):
+    thousands = "x;label\n" + "".join(f"{i % 9 + 1},{i % 7}00;{'ab'[i % 2]}\n" for i in range(30))
+    with pytest.raises(InputError, match=r"line 2.*1,000.*--decimal"):
+        read(thousands)
+    assert read(thousands, decimal=",").train.inputs[1, 0] == np.float32(2.1)
+    assert read(thousands, decimal=".").train.inputs[1, 0] == 2100
+    lone = "0.5,rare\n" + "".join(f"{i / 3},{'ab'[i % 2]}\n" for i in range(30))
+    with pytest.raises(InputError, match="--header or --no-header"):
+        read(lone)
+    assert [len(read(lone, header=header).train) for header in (True, False)] == [30, 31]
+    with pytest.raises(InputError, match=r"--label one of: 'town' \(3 values\), 'paid'"):
+        read(CLEAN.replace("label", "paid"))
+
+
+@pytest.mark.parametrize(
+    "labels", ["1 2 3", "-1 1", "0 5 100", "1.0 2.0", "yes no", "-100 0", "007 08", "+ -", "None x"]
+)
+def test_labels_keep_their_spelling(read, labels):
+    cells = labels.split() * 10
+    splits = read(as_csv([["x", "label"], *([i / 2, cell] for i, cell in enumerate(cells))]))
+    assert splits.train.labels.astype(str).tolist() == cells
+
+
+def test_later_files_get_the_training_spelling(read, save):
+    encoding = read("x,label\n0.5,1\n1.5,2\n2.5,1.0\n3.5,1\n").encoding
+    assert encoding.read_labelled(save("X,Label\n1,2.0\n2,1.00\n")).labels.tolist() == [2, 1]
+
+
+def test_an_alphabet_keeps_both_cases(read):
+    splits = read(as_csv([["x", "label"], *([i / 2, letter] for i, letter in enumerate("abcdeABCDE" * 2))]))
+    assert len(set(splits.train.labels)) == 10
+
+
+def test_rows_without_a_label_are_named(read, caplog):
+    assert len(read(CLEAN + "1,2,Malmö,\n1,2,Malmö,NA\n").train) == 24
+    assert "2 rows with no label, on line 26, 27" in caplog.text
+
+
+def test_prediction_copes_with_gaps_new_categories_and_another_order(trained, save, caplog):
+    samples = trained.read_inputs(save("Town,extra,Depth,Body Mass\nOslo,a,,5\n malmö,b,NA,?\n"))
+    np.testing.assert_array_equal(samples.inputs, [[5, np.nan, 0, 0, 0], [np.nan, np.nan, 0, 0, 1]])
+    assert "Oslo" in caplog.text
+
+
+@pytest.mark.parametrize("row", ["7,1.5,Köln", "7,1.5,Köln,no", "7,1.5,Köln,", "7;1,5;Köln"])
+def test_one_bare_row_is_predicted(trained, save, row):
+    assert trained.read_inputs(save(row)).inputs.tolist() == [[7, 1.5, 1, 0, 0]]
+
+
+def test_a_missing_column_is_named(trained, save):
+    with pytest.raises(InputError, match=r"lacks columns.*'depth'"):
+        trained.read_inputs(save("body_mass,town\n1,Köln\n"))
+
+
+def test_ids_are_left_out_and_name_the_predictions(read, save, caplog):
+    random = np.random.default_rng(0)
+    weights = random.choice(5000, 40, replace=False)
+    rows = [[i, f"P{i}", 900 + 3 * i, weights[i], 7, f"2020-01-{i % 28 + 1:02}", i // 20] for i in range(40)]
+    content = as_csv([["", "patient", "record_id", "weight", "fixed", "seen", "label"], *rows])
+    splits = read(content)
+    assert splits.train.inputs[:, 0].tolist() == weights.tolist()
+    assert splits.encoding.shape == (1,)
+    assert "'record_id' (an id), 'fixed' (constant), 'seen' (dates)" in caplog.text
+    assert splits.encoding.read_inputs(save(content)).names[:2] == ["900", "903"]
+    assert read(content, use=("Record ID",), ignore=("weight",)).train.inputs[:2].tolist() == [[900], [903]]
+
+
+@pytest.mark.parametrize(
+    ("content", "hints", "cause"),
+    [
+        (CLEAN, {"label": "depth"}, "'depth' holds continuous values"),
+        (CLEAN, {"label": "colour"}, "no column 'colour'.*body_mass"),
+        (CLEAN, {"encoding": "rot13"}, "--encoding rot13 is unknown"),
+        (CLEAN, {"separator": "::"}, "--separator takes one character"),
+        (CLEAN, {"kind": "audio"}, "cannot be read as audio"),
+        (CLEAN + "1,2\n", {}, "line 26 has 2 cells where 4"),
+        (CLEAN + "1,2,Le Havre, port,no\n", {}, "line 26 has 5 cells where 4"),
+        (CLEAN + '1,2,"Malmö,no\n1,2,Köln,no\n', {}, "line 26: a quoted cell"),
+        (CLEAN + "1,about 2,Köln,no\n", {}, "line 26, column 'depth'.*'about 2'"),
+        (CLEAN.replace("yes", "no"), {}, "only one class"),
+        (as_csv([HEADER]), {}, "no rows of data"),
+        ("", {}, "is empty"),
+        ("<html>Not found</html>", {}, "web page"),
+        (bytes(range(256)), {}, "binary data"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
+)
+def test_bad_input_is_refused_with_its_cause(read, content, hints, cause):
+    with pytest.raises(InputError, match=cause):
+        read(content, **hints)
+
+
+@pytest.mark.parametrize(("module", "limit"), [(text, "MAX_TEXT_BYTES"), (grid, "MAX_CELLS")])
+def test_limits_hold(read, monkeypatch, module, limit):
+    monkeypatch.setattr(module, limit, 50)
+    with pytest.raises(InputError, match="limit"):
+        read(CLEAN)
+
+
+def test_a_workbook_is_read_from_the_sheet_with_the_data(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes on the survey"])
+    sheet = book.create_sheet("Spring")
+    for row in [["Survey"], [], HEADER, *([float(mass), depth, *rest] for mass, depth, *rest in ROWS)]:
+        sheet.append([None, *row])
+    book.save(tmp_path / "a.xlsx")
+    np.testing.assert_array_equal(read_splits(tmp_path / "a.xlsx", Hints()).train.inputs, INPUTS)
+    book.copy_worksheet(sheet).title = "Autumn"
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(InputError, match=r"Spring, Autumn.*--sheet"):
+        read_splits(tmp_path / "a.xlsx", Hints())
+    encoding = read_splits(tmp_path / "a.xlsx", Hints(sheet="autumn")).encoding
+    assert encoding.read_labelled(tmp_path / "a.xlsx").labels.tolist() == LABELS
+
+
+def test_a_damaged_workbook_is_refused(save):
+    with pytest.raises(InputError, match="cannot be read as an Excel workbook"):
+        read_splits(save(b"PK\3\4 cut off", "a.xlsx"), Hints())
+
+
+@pytest.mark.parametrize("change", [{"input_shape": [9]}, {"features": []}, {"columns": "x"}, {"dialect": {}}])
+def test_a_damaged_stored_encoding_is_noticed(trained, change):
+    with pytest.raises((ValueError, TypeError, LookupError)):
+        TableEncoding.from_json(trained.to_json() | change)
+
+
+@given(st.decimals(-(10**9), 10**9, places=2), st.sampled_from([",.", ".,", " ,", "'."]))
+def test_numbers_survive_any_marks(number, marks):
+    assert parse_number(f"{number:,f}".translate(str.maketrans(",.", marks)), marks[1]) == float(number)
+
+
+@given(content=st.text('ab1.,;\t "\n#-', max_size=60) | st.builds(lambda n: CLEAN[:n], st.integers(0, len(CLEAN))))
+def test_any_text_is_read_or_refused(tmp_path_factory, content):
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    path.write_bytes(content.encode())
+    for kind in ("table", "signal"):
+        try:
+            splits = read_splits(path, Hints(kind=kind))
+        except InputError:
+            continue
+        assert splits.train.inputs.shape == (len(splits.train.labels), *splits.encoding.shape)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "classes"),
+    [("penguins", (344, 10), 3), ("penguins-raw", (344, 16), 3), ("winequality-red", (1599, 11), 6)],
+)
+def test_real_tables_need_no_flags(shared_data, name, shape, classes):
+    train = read_splits(shared_data / "tables" / f"{name}.csv", Hints()).train
+    assert (train.inputs.shape, len(set(train.labels))) == (shape, classes)
