@@ -128,8 +128,9 @@ def test_ts_time_stamps_give_the_order(save):
         ("@classLabel false\n@data\n1,2:3,4", "a.ts", "has no labels"),
         ("1\t2\t3\n2\t3\t4\n2\tNaN\tNaN\n", "A_TRAIN.tsv", "line 3: the signal has no values"),
         (rows(labels=[None] * 8), "A_TRAIN.tsv", "continuous values"),
+        ("1\tabout 2\t3\t4\n" + rows(WAVES[:, :3]), "A_TRAIN.tsv", "line 1 .* could be column names or data"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_bad_signals_are_refused(save, content, name, cause):
     with pytest.raises(InputError, match=cause):

@@ -118,9 +118,7 @@ def test_other_scripts_can_be_named(read, encoding, words):
 
 
 def test_numbers_as_column_names_are_a_header(read):
-    assert (
-        len(read(as_csv([[0, 1, 2, "kind"], *([i / 2, i / 3, i / 7, "ab"[i % 2]] for i in range(30))])).train) == 30
-    )
+    assert len(read(as_csv([[0, 1, 2, "kind"], *([i / 2, i / 3, i / 7, "ab"[i % 2]] for i in range(30))])).train) == 30
 
 
 def test_doubts_name_the_flag_that_settles_them(read):
@@ -202,6 +200,7 @@ def test_ids_are_left_out_and_name_the_predictions(read, save, caplog):
         (CLEAN + "1,2,Le Havre, port,no\n", {}, "line 26 has 5 cells where 4"),
         (CLEAN + '1,2,"Malmö,no\n1,2,Köln,no\n', {}, "line 26: a quoted cell"),
         (CLEAN + "1,about 2,Köln,no\n", {}, "line 26, column 'depth'.*'about 2'"),
+        ("x,label\nsome,a\n" + "".join(f"{i / 3},{'ab'[i % 2]}\n" for i in range(20)), {}, "line 2.*'some'"),
         (CLEAN.replace("yes", "no"), {}, "only one class"),
         (as_csv([HEADER]), {}, "no rows of data"),
         ("", {}, "is empty"),

@@ -70,14 +70,15 @@ def _npy(stream: Any, size: int) -> Array | None:
 def _matlab(path: Path) -> Iterator[tuple[str, Array | None]]:
     from scipy.io import matlab
 
-    with path.open("rb") as file:
-        if matlab.matfile_version(file)[0] == 2:
-            yield from _hdf5(path)
-            return
-        _check_size(path, sum(_matlab_bytes(shape, sort) for _, shape, sort in matlab.whosmat(file)))
-        for name, value in matlab.loadmat(file).items():
-            if not name.startswith("__"):
-                yield from _matlab_value(name, value)
+    file = str(path)
+    if matlab.matfile_version(file)[0] == 2:
+        yield from _hdf5(path)
+        return
+    contents: list[Any] = matlab.whosmat(file)
+    _check_size(path, sum(_matlab_bytes(shape, sort) for _, shape, sort in contents))
+    for name, value in matlab.loadmat(file).items():
+        if not name.startswith("__"):
+            yield from _matlab_value(name, value)
 
 
 def _matlab_bytes(shape: tuple[int, ...], sort: str) -> int:

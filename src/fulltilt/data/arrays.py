@@ -39,8 +39,8 @@ def samples_in_shape(pair: Pair, shape: tuple[int, ...], *, labelled: bool) -> S
         options = [*options[:: -1 if pair.matlab and pair.inputs.ndim > 2 else 1], pair.inputs[np.newaxis]]
     for any_length in (False, True):
         for option in options:
-            if (inputs := _fitted(option, shape, pair.matlab, any_length=any_length)) is not None:
-                return Samples(_values(inputs, pair.source), labels, pair.source)
+            if (fitted := _fitted(option, shape, pair.matlab, any_length=any_length)) is not None:
+                return Samples(_values(fitted, pair.source), labels, pair.source)
     raise InputError(
         f"{pair.source} has shape {pair.inputs.shape}, but the model takes samples of shape {shape}. "
         "Give samples of the size that it was trained on."

@@ -93,7 +93,7 @@ def _why_not_a_measurement(column: Column, values: Array, numbers: NumberReader)
     if distinct <= 1:
         return "constant"
     words = words_of(column.name)
-    if words and words[-1] in _DATE_WORDS and values.min() > 10_000:  # a spreadsheet's day, or seconds since 1970
+    if _DATE_WORDS.intersection(words) and values.min() > 10_000:  # a spreadsheet's day, or seconds since 1970
         return "dates"
     if (values != np.round(values)).any():
         return None

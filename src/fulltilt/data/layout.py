@@ -78,6 +78,13 @@ class _Top:
         first = end = self._first_full
         while end < len(self.rows) and self._words(end) > (0 if end == first else len(self._numeric) // 2):
             end += 1
+        if end == first + 1 and not certain and self._words(first) < self._numbers(first) / 2:
+            # One word among numbers: the label's name, or a slip in the first row of data.
+            row = self.rows[first]
+            if not (_names_label(row) or _counts_up(row, self._numeric)):
+                if guess:
+                    raise self._doubt(first)
+                return None
         if end > first:
             # Group names above and units below both repeat themselves more than the columns' names do.
             return max(range(first, end), key=lambda index: len(set(self.rows[index]) - {""}))
@@ -92,7 +99,12 @@ class _Top:
 
     def _is_units(self, index: int) -> bool:
         dashes = all(re.fullmatch(r"[-=:]*", cell) for cell in self.rows[index])
-        return dashes or (self._words(index) > 0 and not self._numbers(index))
+        if dashes or not self._words(index) or self._numbers(index):
+            return dashes
+        # A row that shares a category with those below is data with a slip in it.
+        codes = self._grid.codes[index : index + _TOP_ROWS]
+        shared = np.flatnonzero((codes[1:] == codes[0]).any(axis=0)).tolist()
+        return all(is_gap_among_numbers(self.rows[index][place]) for place in shared)
 
     def _numbers(self, index: int) -> int:
         return sum(is_quantity(self.rows[index][place]) for place in self._numeric)
@@ -108,7 +120,7 @@ class _Top:
         for place in sorted(set(range(len(row))) - set(self._numeric)):
             if row[place] and len(np.unique(codes[1:, place])) <= len(codes) / 2:
                 lone.append(codes[0, place] not in codes[1:, place])
-        if any(name_key(cell) in LABEL_NAMES for cell in row) and all(lone):
+        if _names_label(row) and all(lone):
             return True
         if self._numeric:
             if _counts_up(row, self._numeric) and not _counts_up(self.rows[-1], self._numeric) and all(lone):
@@ -117,10 +129,17 @@ class _Top:
                 return False
         elif lone and np.mean(lone) != 0.5:
             return bool(np.mean(lone) > 0.5)
-        raise InputError(
-            f"{self._grid.path}: line {self._grid.lines[index]} ({listed(row, 5)}) could be column names or data. "
-            "Say which with --header or --no-header."
+        raise self._doubt(index)
+
+    def _doubt(self, index: int) -> InputError:
+        return InputError(
+            f"{self._grid.path}: line {self._grid.lines[index]} ({listed(self.rows[index], 5)}) could be column "
+            "names or data. Say which with --header or --no-header."
         )
+
+
+def _names_label(row: list[str]) -> bool:
+    return any(name_key(cell) in LABEL_NAMES for cell in row)
 
 
 def _filled(row: list[str]) -> int:
