@@ -170,6 +170,15 @@ def test_one_bare_row_is_predicted(trained, save, row):
     assert trained.read_inputs(save(row)).inputs.tolist() == [[7, 1.5, 1, 0, 0]]
 
 
+def test_a_lone_column_keeps_its_decimal_commas(read, save):
+    encoding = read("x;label\n0,5;1\n1,5;0\n2,5;1\n").encoding
+    assert encoding.read_inputs(save("x\n3,5\n4,5\n")).inputs.tolist() == [[3.5], [4.5]]
+
+
+def test_quotes_between_tabs_may_be_plain_text(read):
+    assert read('x\tlabel\n0.5\t"Big" one\n1.5\tsmall\n').train.labels.tolist() == ['"Big" one', "small"]
+
+
 def test_a_missing_column_is_named(trained, save):
     with pytest.raises(InputError, match=r"lacks columns.*'depth'"):
         trained.read_inputs(save("body_mass,town\n1,Köln\n"))

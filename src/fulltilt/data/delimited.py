@@ -18,6 +18,11 @@ SEPARATOR_NAMES = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", " ":
 _SAMPLE_ROWS = 100
 _SAMPLE_CELLS = 40
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
+_ONE_COLUMN = re.compile(r"(?:[^,;\t\n]*\n)?(?:\s*+[+-]?\d++(?:,\d++)?+ *+(?:\n|\Z))++\s*")
+
+
+class _QuoteError(InputError):
+    pass
 
 
 def read_delimited(path: Path, given: Dialect, usual: Dialect) -> Grid:
@@ -26,8 +31,17 @@ def read_delimited(path: Path, given: Dialect, usual: Dialect) -> Grid:
     separator = _separator_called(given.separator) if given.separator else None
     if hint := _EXCEL_HINT.match(text):
         text, separator = text[hint.end() :], separator or hint[1]
+    if not separator and usual.decimal == "," and usual.separator != "," and _ONE_COLUMN.fullmatch(text):
+        separator = usual.separator or ";"
     separator = separator or _detect_separator(path, text, usual.separator)
-    return Grid.of(path, Dialect(separator, encoding=encoding), _rows(path, text, separator))
+    dialect = Dialect(separator, encoding=encoding)
+    try:
+        return Grid.of(path, dialect, _rows(path, text, separator))
+    except _QuoteError:
+        if separator != "\t":
+            raise
+    # Between tabs, many programs write quotes as plain text.
+    return Grid.of(path, dialect, ((line, row.split("\t")) for line, row in enumerate(text.split("\n"), 1)))
 
 
 def _separator_called(name: str) -> str:
@@ -52,7 +66,7 @@ def _rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str
             yield line, row
             line = reader.line_num + 1
     except csv.Error as error:
-        raise InputError(
+        raise _QuoteError(
             f"{path}, line {line}: a quoted cell does not end properly ({error}). "
             "Close the quote, double any quote inside the cell, or train with the right --separator."
         ) from None
@@ -75,7 +89,7 @@ def _score(path: Path, text: str, separator: str) -> float:
         for _, row in islice(_rows(path, text, separator), _SAMPLE_ROWS):
             if "".join(row).strip() and not row[0].startswith(("# ", "```")):
                 rows.append(row)
-    except InputError:
+    except _QuoteError:
         pass  # The sample may end inside a quoted cell. The rows before it still count.
     widths = Counter(len(row) for row in rows if len(row) > 1)
     if not widths or widths.total() < min(len(rows) / 2, 10):

@@ -1,6 +1,7 @@
 """Which column of a table holds the labels, and which rows have one."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Collection
 
@@ -17,6 +18,7 @@ _OUTCOME_NAMES = LABEL_NAMES | {
     *("quality", "rating", "response", "result", "sentiment", "species", "survived", "variety"),
 }
 _MOST_GUESSED_CLASSES = 100
+_MOST_GUESSED_FRACTIONS = 5  # half stars may be classes
 
 
 def choose_label(table: Table, given: str | None, ignored: Collection[Column] = ()) -> Column:
@@ -53,6 +55,8 @@ def could_be_labels(column: Column) -> bool:
     for value, number in column.counts.items():
         counts[value_key(value)] += number
     few = 2 <= len(counts) <= min(_MOST_GUESSED_CLASSES, counts.total() / 2)
+    fractions = sum(bool(re.fullmatch(r"-?\d+\.\d+", key)) for key in counts)
+    few = few and fractions <= _MOST_GUESSED_FRACTIONS
     return few and counts.total() > len(column.codes) / 2 and why_not_classes(counts) is None
 
 
