@@ -1,8 +1,8 @@
 """Times single kernels against their floor on this machine.
 
-The floor is the longer of two times: the multiplications that the chosen algorithm needs, at the best rate that a
-large matrix product reaches here, and the bytes that must be read and written, at the rate of a pass in place over
-48 MB. Work that fits a cache can beat it.
+The floor is the longer of two times: the multiplications that the chosen algorithm needs, at the rate of a matrix
+product of the best shape, and the bytes that must be read and written, at the rate of a pass in place over 256 MB.
+Work that fits a cache can beat it.
 """
 
 import time
@@ -102,16 +102,22 @@ def cases() -> Iterator[Case]:
 
 
 def main() -> None:
-    print(describe_machine())
-    square, large = torch.randn(1536, 1536), activations(12_000, 1000)
-    pointwise = partial(Convolve((1,), (0,), (1,), 1), activations(1, 1536, 1536), square[..., None], None)
-    multiply_rate = 1536**3 / min(best_seconds(pointwise), best_seconds(lambda: square @ square))
-    float_rate = 2 * large.numel() / best_seconds(large.neg_)
-    print(f"{2 * multiply_rate / 1e9:.0f} GFLOP/s, {4 * float_rate / 1e9:.0f} GB/s\n")
+    print(describe_machine(), end="\n\n")
+    square = partial(Convolve((1,), (0,), (1,), 1), activations(1, 256, 8192), torch.randn(256, 256, 1), None)
+    large = activations(1000, 64_000)
     print_row("Kernel", "ms", "Floor, ms", "Set by", "Share of the floor's speed", heading=True)
     for name, run, multiplications, floats in cases():
-        floor, bound = max((multiplications / multiply_rate, "arithmetic"), (floats / float_rate, "memory"))
+        # Measured beside each kernel, since a shared machine's speed drifts.
+        multiply_rate, float_rate = (
+            256 * 256 * 8192 / best_seconds(square),
+            2 * large.numel() / best_seconds(large.neg_),
+        )
         seconds = best_seconds(run)
+        bounds = [
+            (multiplications / multiply_rate, f"{2 * multiply_rate / 1e9:.0f} GFLOP/s"),
+            (floats / float_rate, f"{4 * float_rate / 1e9:.0f} GB/s"),
+        ]
+        floor, bound = max(bounds)
         print_row(name, f"{1e3 * seconds:.2f}", f"{1e3 * floor:.2f}", bound, f"{floor / seconds:.0%}")
 
 

@@ -22,16 +22,22 @@ IDX_TYPE_CODES = {"u1": 0x08, "i1": 0x09, "i2": 0x0B, "i4": 0x0C, "f4": 0x0D, "f
 
 @pytest.fixture(autouse=True)
 def _private_state(tmp_path_factory, monkeypatch):
-    """Keep the record of trusted model files out of the developer's home."""
+    """Keep the record of trusted model files, and the cache, out of the developer's home."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
 
 
 @pytest.fixture(scope="session")
-def mnist():
-    folder = Path(__file__).resolve().parents[2] / "shared" / "data" / "mnist"
+def shared_data():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
     if not folder.is_dir():
-        pytest.skip("the MNIST files are not in ../shared/data/mnist")
+        pytest.skip("the real data sets are not in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def mnist(shared_data):
+    return shared_data / "mnist"
 
 
 @pytest.fixture(scope="session")

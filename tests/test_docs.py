@@ -19,6 +19,12 @@ def test_the_examples_train(page, tmp_path, monkeypatch):
     assert last.train_loss < first.train_loss
 
 
+def test_the_engine_example_trains(capsys):
+    exec(examples_in("docs/engine.md"), names := {"__name__": "example"})
+    assert names["losses"][-1] < names["losses"][0]
+    assert "one fused pass" in capsys.readouterr().out
+
+
 def test_the_example_model_file_trains(cli, stripes):
     Path("net.py").write_text(examples_in("docs/cli.md"))
     assert "100.00% of 31" in cli("train", stripes, "--model", "net.py:build", "--steps", 30, "--lr", 0.01).out

@@ -30,7 +30,8 @@ def test_train_evaluate_and_predict_agree_in_the_users_own_labels(cli, tmp_path,
     assert settings_of("run")["training"]["threads"] == 1
 
     scored = json.loads(cli("evaluate", "run", "data", "--json").out)
-    assert scored == settings_of("run")["scores"]["test"] == {"accuracy": 1.0, "samples": 31}
+    assert settings_of("run")["scores"]["test"] == {"accuracy": 1.0, "samples": 31}
+    assert (scored["accuracy"], scored["samples"], len(scored["classes"]), len(scored["confusion"])) == (1.0, 31, 3, 3)
     rows = list(csv.DictReader(cli("predict", "run", "data").out.splitlines()))
     assert [row["label"] for row in rows] == [str(label) for label in labels]
 
@@ -58,7 +59,7 @@ def test_the_seed_fixes_the_weights_and_test_data_steers_nothing(cli, stripes, w
 def test_without_a_rate_it_warms_up_and_decays(cli, stripes):
     cli("train", stripes, "--model", "mlp", "--epochs", 5, "--batch-size", 30, "--out", "run")
     rates = learning_rates("run")
-    assert len(rates) == 30
+    assert len(rates) == 35
     assert rates[-1] < rates[0] < max(rates) == settings_of("run")["training"]["learning_rate"]
 
 

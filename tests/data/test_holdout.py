@@ -15,7 +15,7 @@ def numbered(class_sizes):
 def test_every_sample_lands_on_one_side_and_no_class_is_lost(class_sizes, count, seed):
     samples = numbered(class_sizes)
     rest, held = hold_out(samples, count, seed)
-    assert sorted([*rest.inputs, *held.inputs]) == samples.inputs.tolist()
+    assert sorted([*rest.take(slice(None)), *held.take(slice(None))]) == samples.inputs.tolist()
     assert len(held) == min(count, len(samples) - len(class_sizes))
     assert set(rest.labels) == set(samples.labels)
 
@@ -24,4 +24,4 @@ def test_classes_keep_their_shares_and_the_seed_picks_the_samples():
     samples = numbered([700, 200, 100])
     first, again, other = (hold_out(samples, 100, seed)[1] for seed in (0, 0, 1))
     assert np.bincount(first.labels).tolist() == [70, 20, 10]
-    assert first.inputs.tolist() == again.inputs.tolist() != other.inputs.tolist()
+    assert first.rows.tolist() == again.rows.tolist() != other.rows.tolist()

@@ -40,7 +40,7 @@ def test_ones_own_run_loads_after_the_file_has_changed(cli, run, stripes, tmp_pa
     (tmp_path / "project" / "net.py").write_text("raise SystemExit")
     (run / "my_layers.py").write_text("raise SystemExit")
     result = cli("evaluate", run, stripes, "--json")
-    assert json.loads(result.out) == {"accuracy": 1.0, "samples": 31}
+    assert json.loads(result.out).items() >= {"accuracy": 1.0, "samples": 31}.items()
     assert "model.py" in result.err
 
 

@@ -9,6 +9,7 @@ import typer
 
 from fulltilt import __version__
 from fulltilt.cli.evaluate import evaluate
+from fulltilt.cli.export import export
 from fulltilt.cli.predict import predict
 from fulltilt.cli.train import train
 from fulltilt.errors import FulltiltError
@@ -23,6 +24,7 @@ app = typer.Typer(
 app.command()(train)
 app.command()(predict)
 app.command()(evaluate)
+app.command()(export)
 
 
 def _print_version(wanted: bool) -> None:

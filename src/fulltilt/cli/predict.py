@@ -18,7 +18,8 @@ _SIGNED_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
 def predict(
     run: Run,
     inputs: Annotated[
-        list[Path], typer.Argument(metavar="INPUT...", help="IDX image files, or folders with a test split.")
+        list[Path],
+        typer.Argument(metavar="INPUT...", help="Files, folders or archives of the kind that the run was trained on."),
     ],
     trust_code: TrustCode = False,
 ) -> None:

@@ -1,35 +1,93 @@
 """What every reader returns."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-Kind = Literal["image"]
+Kind = Literal["image", "audio", "signal", "table"]
+
+MAX_CLASSES = 10_000
 
 
 @dataclass(frozen=True)
 class Samples:
-    """Inputs as they were stored, with the user's own labels. Images are (count, channels, height, width)."""
+    """Encoded inputs with the user's own labels. `inputs` may be a mapped file, so take only a batch at a time."""
 
     inputs: Array
-    labels: Array
+    labels: Array  # one for each sample: whole numbers or text. Empty for inputs to predict
     source: str  # names the samples in messages
+    rows: Array | None = None  # the rows of `inputs` that belong here, if not all do
+    names: list[str] | None = None  # of each input to predict. Otherwise they are source[0], source[1] and so on
 
     def __len__(self) -> int:
-        return len(self.inputs)
+        return len(self.inputs if self.rows is None else self.rows)
+
+    def take(self, which: Array | slice) -> Array:
+        return np.array(self.inputs[which if self.rows is None else self.rows[which]])
 
     def select(self, mask: NDArray[np.bool_]) -> Self:
-        return replace(self, inputs=self.inputs[mask], labels=self.labels[mask])
+        rows = np.flatnonzero(mask) if self.rows is None else self.rows[mask]
+        return replace(self, rows=rows, labels=self.labels[mask])
+
+
+class Encoding(ABC):
+    """How one kind of data becomes arrays of one shape. It is chosen from the training data and stored with the run.
+
+    An image is (channels, height, width), a clip (1, mel bands, frames), a signal (channels, length), and a table's
+    row (features,), with NaN for a gap. Values are not yet standardised.
+    """
+
+    kind: ClassVar[Kind]
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def describe(self) -> str:
+        """A phrase such as "3x32x32 images"."""
+
+    @abstractmethod
+    def to_json(self) -> dict[str, Any]:
+        """Has "input_shape", and all else that it takes to encode an input again."""
+
+    @classmethod
+    @abstractmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        """Ignores unknown keys. Raises ValueError, TypeError or LookupError on what to_json cannot have given."""
+
+    @abstractmethod
+    def read_labelled(self, path: Path) -> Samples:
+        """The samples to score a model on: of a data set with splits, the test split."""
+
+    @abstractmethod
+    def read_inputs(self, path: Path) -> Samples:
+        """The inputs to predict, in their order. Needs no labels."""
 
 
 @dataclass(frozen=True)
 class Splits:
     """A data set, divided as its author divided it."""
 
-    kind: Kind
+    encoding: Encoding
     train: Samples
     val: Samples | None = None
     test: Samples | None = None
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user said about the training data, each with a flag of the same name. None: work it out."""
+
+    kind: Kind | None = None
+    label: str | None = None  # a column's name or number, or an array's name
+    separator: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    encoding: str | None = None  # of text
+    sheet: str | None = None
+    use: tuple[str, ...] = ()  # columns to keep although they look like ids
+    ignore: tuple[str, ...] = ()  # columns to leave out
+    image_size: int | None = None  # not a flag: the side of the colour squares that a pretrained network wants

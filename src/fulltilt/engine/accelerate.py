@@ -2,21 +2,21 @@
 
 import copy
 import functools
+import weakref
 from typing import Any, SupportsIndex, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.parametrize import is_parametrized
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fulltilt.engine.capture import Capture
 from fulltilt.engine.obstacles import has_hooks
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# Kept beside the models, so that copies and pickles carry nothing of it.
-_captures = WeakIdKeyDictionary()
+# By the model's id. Kept beside the models, so that copies and pickles carry nothing of it.
+_captures: dict[int, Capture] = {}
 
 
 def accelerate(model: Model) -> Model:
@@ -58,8 +58,9 @@ def _accelerated_class(plain: Any) -> Any:
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # as a part of a larger capture, or under the user's own compiler
             return plain.forward(self, *args, **kwargs)
-        if (capture := _captures.get(self)) is None:
-            capture = _captures[self] = Capture()
+        if (capture := _captures.get(id(self))) is None:
+            capture = _captures[id(self)] = Capture()
+            weakref.finalize(self, _captures.pop, id(self), None)
         return capture.run(plain.forward, self, args, kwargs)
 
     def __reduce_ex__(self: nn.Module, protocol: SupportsIndex) -> tuple[Any, ...]:

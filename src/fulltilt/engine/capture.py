@@ -51,14 +51,22 @@ class Capture:
         self._hooks = HookWatch()
         self._refusals: set[str] = set()
         self._ways: dict[tuple[object, ...], Way] = {}
+        self._latest_gainless: tuple[object, ...] = ()
 
     def run(self, forward: Forward, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return forward(model, *args, **kwargs)."""
         inputs = (*args, *kwargs.values()) if kwargs else args
+        call: tuple[object, ...] = (model.training,)
+        for value in inputs:
+            if type(value) is Tensor and not value.is_nested:
+                call += (value.shape, value.dtype)
+        if call == self._latest_gainless:  # first and cheap, since a tiny model notices every microsecond
+            return forward(model, *args, **kwargs)
         uncapturable = self.refusal(model) is not None
-        tensors = [(value.shape, value.dtype) for value in inputs if type(value) is Tensor and not value.is_nested]
-        signature = (uncapturable, model.training, *tensors)
+        signature = (uncapturable, call)
         way = self._ways.get(signature, Way.LAYERWISE if uncapturable else Way.CAPTURED)
+        if way is Way.PLAIN and not uncapturable:
+            self._latest_gainless = call
         if way is Way.PLAIN or find_obstacle(inputs):
             return forward(model, *args, **kwargs)
         calls_before = extension.forward_calls

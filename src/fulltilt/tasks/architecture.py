@@ -30,9 +30,14 @@ def parse_architecture(option: str) -> Architecture:
 
 
 def build_model(architecture: Architecture, task: Task) -> nn.Module:
-    if isinstance(architecture, str):
-        return NETWORKS[architecture](task.input_shape, len(task.labels))
-    return architecture.build(task.input_shape, len(task.labels))
+    if not isinstance(architecture, str):
+        return architecture.build(task.input_shape, len(task.labels))
+    if task.kind not in NETWORKS[architecture].kinds:
+        fitting = ", ".join(name for name, network in NETWORKS.items() if task.kind in network.kinds)
+        raise InputError(
+            f"The model {architecture} cannot take {task.kind} data. Choose {fitting}, or FILE.py:FUNCTION."
+        )
+    return NETWORKS[architecture].build(task.input_shape, len(task.labels))
 
 
 def store_architecture(architecture: Architecture, run: RunFolder) -> None:

@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,16 +13,19 @@ from fulltilt.data.holdout import hold_out
 from fulltilt.data.samples import Samples, Splits
 from fulltilt.errors import FulltiltError, InputError, describe
 from fulltilt.tasks.architecture import build_model, parse_architecture, store_architecture
-from fulltilt.tasks.classifier import Classifier, Score
-from fulltilt.tasks.recipe import DEFAULT_MODEL, choose_recipe, validation_size
-from fulltilt.tasks.task import UNKNOWN_CLASS, Task, format_shape
+from fulltilt.tasks.augmentation import choose_augmentation
+from fulltilt.tasks.batches import SampleSource
+from fulltilt.tasks.classifier import Classifier
+from fulltilt.tasks.recipe import FINE_TUNING, RECIPES, Recipe, batch_size_for, validation_size, warm_up_then_cosine
+from fulltilt.tasks.resnet import load_pretrained
+from fulltilt.tasks.scores import Score
+from fulltilt.tasks.task import Task
 from fulltilt.training.checks import trial_output
 from fulltilt.training.history import History, Stopwatch
 from fulltilt.training.plan import Plan
 from fulltilt.training.recording import run_and_record
 from fulltilt.training.run_folder import RunFolder
 from fulltilt.training.runtime import seeded
-from fulltilt.training.sources import ArraySource
 from fulltilt.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -40,6 +42,13 @@ class Options:
     learning_rate: float | None = None
     seed: int = 0
     out: Path | None = None
+    pretrained: bool = False
+    weights: Path | None = None
+
+    @property
+    def plain_adam(self) -> bool:
+        """Naming both the model and the rate asks for exactly that, with nothing of the recipe's added."""
+        return self.model is not None and self.learning_rate is not None
 
 
 @dataclass(frozen=True)
@@ -53,17 +62,24 @@ class Outcome:
 
 def train_classifier(splits: Splits, name: str, options: Options, device: torch.device) -> Outcome:
     """Train on `splits` and store the run, by default as runs/NAME-N. The test split is only scored, at the end."""
-    model_name = options.model or DEFAULT_MODEL
+    if options.pretrained and splits.encoding.kind != "image":
+        raise InputError(
+            f"--pretrained is for images, but {splits.train.source} is {splits.encoding.kind} data. Drop it."
+        )
+    recipe = FINE_TUNING if options.pretrained else RECIPES[splits.encoding.kind]
+    model_name = options.model or recipe.network
     architecture = parse_architecture(model_name)
     train, val = _train_and_val(splits, options)
-    task = Task.learn(splits.kind, train)
+    task = Task.learn(splits.encoding, train)
     if splits.test is not None:
-        task.check_inputs(splits.test.inputs, splits.test.source)
+        task.check_inputs(splits.test)
     with seeded(options.seed, torch.device("cpu")):
         model = build_model(architecture, task)
         _check_scores(model, model_name, task, train)
-    trainer = _make_trainer(model, task, train, val, options, device)
-    _announce(model_name, task, trainer, {"training": train, "validation": val, "test": splits.test})
+    if options.pretrained:
+        load_pretrained(model, options.weights)
+    _announce(model_name, model, task, {"training": train, "validation": val, "test": splits.test})
+    trainer = _make_trainer(model, task, train, val, recipe, options, device)
 
     run = RunFolder.create(options.out) if options.out else RunFolder.create_numbered(Path("runs"), name)
     run.update(task=task.to_json())
@@ -83,7 +99,7 @@ def train_classifier(splits: Splits, name: str, options: Options, device: torch.
     with trainer.stopwatch.measure("evaluation"):
         # The trainer's own forward and batch size, so that the graph captured for validation serves again.
         classifier = Classifier(model, task, trainer.step.forward, trainer.plan.batch_size)
-        test_score = classifier.score(splits.test) if splits.test else None
+        test_score = classifier.score(splits.test).overall() if splits.test else None
     run.update(scores={split: asdict(score) for split, score in [("val", val_score), ("test", test_score)] if score})
     return Outcome(run.path, history, trainer.stopwatch, val_score, test_score)
 
@@ -94,12 +110,13 @@ def _train_and_val(splits: Splits, options: Options) -> tuple[Samples, Samples |
     if options.batch_size is not None and options.batch_size >= len(splits.train):
         logger.info("The batch covers the data, so every step trains on all of it and none is held out.")
         return splits.train, None
-    train, val = hold_out(splits.train, validation_size(len(splits.train)), options.seed)
+    count = validation_size(len(splits.train), has_test=splits.test is not None)
+    train, val = hold_out(splits.train, count, options.seed)
     return train, val if len(val) else None
 
 
 def _check_scores(model: nn.Module, name: str, task: Task, train: Samples) -> None:
-    inputs = task.prepare(torch.from_numpy(train.inputs[:2]))
+    inputs = task.prepare(train.take(slice(2)))
     output = trial_output(model, inputs.to(next(model.parameters(), inputs)), f"The model {name}")
     needed = (len(inputs), len(task.labels))
     if not isinstance(output, Tensor) or output.shape != needed:
@@ -111,47 +128,37 @@ def _check_scores(model: nn.Module, name: str, task: Task, train: Samples) -> No
 
 
 def _make_trainer(
-    model: nn.Module, task: Task, train: Samples, val: Samples | None, options: Options, device: torch.device
+    model: nn.Module,
+    task: Task,
+    train: Samples,
+    val: Samples | None,
+    recipe: Recipe,
+    options: Options,
+    device: torch.device,
 ) -> Trainer:
-    recipe = choose_recipe(
-        len(train),
-        epochs=options.epochs,
-        steps=options.steps,
-        batch_size=options.batch_size,
-        learning_rate=options.learning_rate,
-    )
-    plan = Plan.create(
-        len(train), epochs=recipe.epochs, steps=recipe.steps, batch_size=recipe.batch_size, seed=options.seed
-    )
-    return Trainer(
+    epochs = options.epochs or (None if options.steps else recipe.epochs(task, len(train)))
+    batch_size = options.batch_size or batch_size_for(len(train))
+    plan = Plan.create(len(train), epochs=epochs, steps=options.steps, batch_size=batch_size, seed=options.seed)
+    rate, plain = options.learning_rate or recipe.peak_rate, options.plain_adam
+    augmentation = None if plain else choose_augmentation(task, train)
+    trainer = Trainer(
         model,
-        _source(task, train),
-        _source(task, val) if val else None,
+        SampleSource(task, train, augmentation, options.seed),
+        SampleSource(task, val) if val else None,
         plan=plan,
         loss=F.cross_entropy,
-        optimizer=partial(torch.optim.Adam, lr=recipe.learning_rate),
-        schedule=recipe.schedule,
+        optimizer=partial(torch.optim.Adam, lr=rate) if plain else partial(recipe.optimizer, rate=rate),
+        schedule=None if plain else warm_up_then_cosine,
         device=device,
     )
+    pace = f"Adam at {rate:g}" if plain else f"AdamW rising to {rate:g}, then falling"
+    changes = f"; augmentation: {augmentation.describe()}" if augmentation else ""
+    logger.info(f"Recipe: {plan.steps:,} steps of {plan.batch_size:,}, {pace}{changes}")
+    logger.info(f"Device: {device}, CPU threads: {torch.get_num_threads()}")
+    return trainer
 
 
-def _source(task: Task, samples: Samples) -> ArraySource:
-    task.check_inputs(samples.inputs, samples.source)
-    classes = task.classes_of(samples)
-    if unknown := np.unique(samples.labels[classes == UNKNOWN_CLASS]).tolist():
-        raise InputError(
-            f"The samples in {samples.source} include the label {unknown[0]}, which no training sample has. "
-            "Add that class to the training data, or remove it here."
-        )
-    return ArraySource(samples.inputs, classes, task.prepare)
-
-
-def _announce(model_name: str, task: Task, trainer: Trainer, parts: dict[str, Samples | None]) -> None:
+def _announce(model_name: str, model: nn.Module, task: Task, parts: dict[str, Samples | None]) -> None:
     counts = ", ".join(f"{len(samples):,} {part}" for part, samples in parts.items() if samples)
-    logger.info(f"Data:   {format_shape(task.input_shape)} images in {len(task.labels)} classes; {counts}")
-    weights = sum(parameter.numel() for parameter in trainer.model.parameters())
-    logger.info(f"Model:  {model_name}, {weights:,} weights")
-    plan, rate = trainer.plan, trainer.optimizer.defaults["lr"]
-    pace = f"rising to {rate:g}, then falling" if trainer.schedule else f"at {rate:g}"
-    logger.info(f"Recipe: {plan.steps:,} steps of {plan.batch_size:,}, Adam {pace}")
-    logger.info(f"Device: {trainer.device}, CPU threads: {torch.get_num_threads()}")
+    logger.info(f"Data:   {task.encoding.describe()}; {len(task.labels)} classes; {counts}")
+    logger.info(f"Model:  {model_name}, {sum(parameter.numel() for parameter in model.parameters()):,} weights")

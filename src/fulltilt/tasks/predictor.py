@@ -7,7 +7,6 @@ from pathlib import Path
 
 from torch import nn
 
-from fulltilt.data.reading import read_inputs
 from fulltilt.tasks.classifier import Classifier
 from fulltilt.training.runtime import thread_count
 
@@ -42,8 +41,9 @@ class Predictor:
         predictions = []
         with thread_count():
             for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
-                names, inputs = read_inputs(Path(path))
-                probabilities, classes = self._classifier.classify(inputs, path)
+                samples = self._classifier.task.encoding.read_inputs(Path(path))
+                names = samples.names or [f"{samples.source}[{index}]" for index in range(len(samples))]
+                probabilities, classes = self._classifier.classify(samples)
                 for name, index, probability in zip(names, classes.tolist(), probabilities.tolist(), strict=True):
                     predictions.append(Prediction(name, self.labels[index], probability))
         return predictions

@@ -1,18 +1,19 @@
 """What a model is for: how inputs are prepared and what its outputs mean. Stored with the run."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fulltilt.data.samples import Array, Kind, Samples
+from fulltilt.data.reading import encoding_class
+from fulltilt.data.samples import MAX_CLASSES, Array, Encoding, Kind, Samples
 from fulltilt.errors import InputError
 
-MAX_CLASSES = 10_000
 UNKNOWN_CLASS = -1
 
 _VALUES_FOR_STATISTICS = 4_000_000
@@ -20,70 +21,108 @@ _VALUES_FOR_STATISTICS = 4_000_000
 
 @dataclass(frozen=True)
 class Task:
-    """Classifying inputs of one shape, each channel standardised by the training data's mean and deviation."""
+    """Classifying inputs of one shape, with each channel or feature standardised by the training data."""
 
-    kind: Kind
-    input_shape: tuple[int, ...]
+    encoding: Encoding
     mean: tuple[float, ...]
     std: tuple[float, ...]
     labels: tuple[str, ...]  # in the order of the model's outputs
 
+    @property
+    def kind(self) -> Kind:
+        return self.encoding.kind
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.encoding.shape
+
     @classmethod
-    def learn(cls, kind: Kind, train: Samples) -> Self:
-        labels = np.unique(train.labels)
+    def learn(cls, encoding: Encoding, train: Samples) -> Self:
+        labels = sorted(map(str, np.unique(train.labels)), key=_numbers_first)
         if not 2 <= len(labels) <= MAX_CLASSES:
             raise InputError(
                 f"A classifier needs 2 to {MAX_CLASSES:,} classes, but the labels of {train.source} have "
-                f"{len(labels):,}. Check that the label file is the right one."
+                f"{len(labels):,}. Check that these are the right labels."
             )
-        some = train.inputs[:: math.ceil(train.inputs.size / _VALUES_FOR_STATISTICS)]
+        some = train.take(spread_sample(train, _VALUES_FOR_STATISTICS)).astype(np.float64)
         all_but_channels = (0, *range(2, some.ndim))
-        mean, std = some.mean(all_but_channels, np.float64), some.std(all_but_channels, np.float64)
-        std[std == 0] = 1  # a blank channel
-        return cls(kind, some.shape[1:], tuple(mean.tolist()), tuple(std.tolist()), tuple(map(str, labels)))
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # a column with nothing but gaps
+            mean, std = (np.nan_to_num(measure(some, all_but_channels)) for measure in (np.nanmean, np.nanstd))
+        std[std <= 1e-7 * np.abs(mean)] = 1  # constant, to float32's precision
+        if encoding.kind == "table":  # a rare category would otherwise become a huge value
+            std[np.isin(some, (0, 1)).all(0)] = 1
+        return cls(encoding, tuple(mean.tolist()), tuple(std.tolist()), tuple(labels))
 
     def to_json(self) -> dict[str, Any]:
-        preprocessing = {"input_shape": self.input_shape, "mean": self.mean, "std": self.std}
+        preprocessing = self.encoding.to_json() | {"mean": self.mean, "std": self.std}
         return {"kind": self.kind, "preprocessing": preprocessing, "labels": self.labels}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         """Raises ValueError, TypeError or LookupError where `stored` is not what to_json gives."""
-        if stored["kind"] != "image":
+        if stored["kind"] not in get_args(Kind):
             raise InputError(f"This run is for {stored['kind']!r} data, unknown to this version. Upgrade fulltilt.")
         preprocessing = stored["preprocessing"]
-        shape = tuple(map(int, preprocessing["input_shape"]))
         mean, std = (tuple(map(float, preprocessing[name])) for name in ("mean", "std"))
+        encoding = encoding_class(stored["kind"]).from_json(preprocessing)
         labels = tuple(map(str, stored["labels"]))
-        if not (len(shape) == 3 and min(shape) > 0 and shape[0] == len(mean) == len(std) and min(std) > 0):
+        if not (encoding.shape[0] == len(mean) == len(std) and min(std) > 0):
             raise ValueError("the input shape, mean and std do not agree")
         if not 2 <= len(labels) <= MAX_CLASSES:
             raise ValueError(f"{len(labels)} labels")
-        return cls(stored["kind"], shape, mean, std, labels)
+        return cls(encoding, mean, std, labels)
 
-    def check_inputs(self, inputs: Array, source: object) -> None:
-        if inputs.shape[1:] != self.input_shape:
+    def check_inputs(self, samples: Samples) -> None:
+        if (shape := samples.inputs.shape[1:]) != self.input_shape:
             raise InputError(
-                f"The images in {source} are {format_shape(inputs.shape[1:])} (channels x height x width), but the "
-                f"training images are {format_shape(self.input_shape)}. Give images of that size."
+                f"The samples in {samples.source} are {format_shape(shape)}, but the training samples are "
+                f"{format_shape(self.input_shape)}. Give samples of that size."
             )
 
-    def prepare(self, inputs: Tensor) -> Tensor:
+    def prepare(self, inputs: Array) -> Tensor:
         """A batch as stored to a batch as the model takes it."""
-        mean, std = self._statistics
         # Always the same strides, however the samples lie in memory: other strides would cost another capture.
-        return torch.empty(inputs.shape, dtype=torch.float32).copy_(inputs).sub_(mean).div_(std)
+        return self.standardise(torch.from_numpy(np.array(inputs, np.float32, order="C")))
+
+    def standardise(self, inputs: Tensor) -> Tensor:
+        mean, std = self._statistics
+        standard = (inputs - mean) / std
+        return torch.where(standard.isnan(), 0.0, standard) if self.kind == "table" else standard  # a gap gets the mean
 
     @cached_property
     def _statistics(self) -> tuple[Tensor, ...]:
-        return torch.tensor([self.mean, self.std], dtype=torch.float32).view(2, -1, 1, 1).unbind()
+        per_channel = (-1,) + (1,) * (len(self.input_shape) - 1)
+        return tuple(torch.tensor(values, dtype=torch.float32).view(per_channel) for values in (self.mean, self.std))
 
     def classes_of(self, samples: Samples) -> Array:
         """Each label's place among the model's outputs, matched by name; UNKNOWN_CLASS where it has none."""
-        place = {label: index for index, label in enumerate(self.labels)}
+        place = {_loosely(label): index for index, label in enumerate(self.labels)}
+        exact = {label: index for index, label in enumerate(self.labels)}
         distinct, which = np.unique(samples.labels, return_inverse=True)
-        return np.array([place.get(str(label), UNKNOWN_CLASS) for label in distinct], dtype=np.int64)[which]
+        found = [exact.get(str(label), place.get(_loosely(str(label)), UNKNOWN_CLASS)) for label in distinct]
+        return np.array(found, dtype=np.int64)[which]
+
+
+def spread_sample(samples: Samples, values: int) -> Array:
+    """The indices of a fixed random choice of samples that hold about this many values."""
+    count = max(2, values // math.prod(samples.inputs.shape[1:]))
+    return np.sort(np.random.default_rng(0).permutation(len(samples))[:count])
 
 
 def format_shape(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape))
+
+
+def _loosely(label: str) -> float | str:
+    """What stays of a label when one file spells it "1.0" or "Cat" and another "1" or "cat"."""
+    try:
+        if math.isfinite(number := float(label)) and abs(number) < 2**53:
+            return number
+    except ValueError:
+        pass
+    return label.strip().casefold()
+
+
+def _numbers_first(label: str) -> tuple[bool, float | str, str]:
+    key = _loosely(label)
+    return isinstance(key, str), key, label

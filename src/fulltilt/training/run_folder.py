@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -96,17 +97,23 @@ class RunFolder:
             raise damaged(file, error) from None
 
     def write(self, name: str, content: bytes) -> None:
-        partial = self.path / f".{name}.partial"
-        try:
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path / name)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(self.path / name)) from error
-        finally:
-            partial.unlink(missing_ok=True)
+        write_whole(self.path / name, content)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Replace the file in one move, so that a crash or a full disk never leaves half of it."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 def require_unused(path: Path) -> None:

@@ -1,6 +1,5 @@
 """Where batches come from: a pair of arrays or a Dataset, behind one interface."""
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,7 +19,8 @@ Batch = tuple[Tensor, Tensor]
 class Source(Protocol):
     def __len__(self) -> int: ...
 
-    def batch(self, indices: Indices) -> Batch: ...
+    def batch(self, indices: Indices, epoch: int = 0) -> Batch:
+        """The epoch may seed an augmentation."""
 
     @property
     def targets(self) -> Tensor | None:
@@ -28,19 +28,17 @@ class Source(Protocol):
 
 
 class ArraySource:
-    """Gathers whole batches at once. `prepare` turns stored inputs into what the model takes."""
+    """Gathers whole batches at once."""
 
-    def __init__(self, inputs: Values, targets: Values, prepare: Callable[[Tensor], Tensor] | None = None) -> None:
+    def __init__(self, inputs: Values, targets: Values) -> None:
         self._inputs = inputs
-        self._prepare = prepare
         self.targets = _gather(targets, np.arange(len(targets)))
 
     def __len__(self) -> int:
         return len(self._inputs)
 
-    def batch(self, indices: Indices) -> Batch:
-        inputs = _gather(self._inputs, indices)
-        return self._prepare(inputs) if self._prepare else inputs, _gather(self.targets, indices)
+    def batch(self, indices: Indices, epoch: int = 0) -> Batch:
+        return _gather(self._inputs, indices), _gather(self.targets, indices)
 
 
 class DatasetSource:
@@ -55,7 +53,7 @@ class DatasetSource:
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def batch(self, indices: Indices) -> Batch:
+    def batch(self, indices: Indices, epoch: int = 0) -> Batch:
         samples = [self._dataset[index] for index in indices.tolist()]
         rule = f"Each sample of `{self._name}` must be an (input, target) pair of tensors, arrays or numbers"
         try:

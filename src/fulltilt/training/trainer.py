@@ -57,7 +57,8 @@ class Trainer:
             raise InputError("The model has no parameters to train. Give it a layer with weights that are not frozen.")
         self._dtype = next((p.dtype for p in parameters if p.is_floating_point()), torch.get_default_dtype())
 
-        batches = (self._place(train.batch(indices)) for indices in plan.batches())
+        numbered = enumerate(plan.batches(), start=1)
+        batches = (self._place(train.batch(indices, plan.epoch_of(step))) for step, indices in numbered)
         with seeded(plan.seed, device):
             first = next(batches)
             self._check(first, train, val)

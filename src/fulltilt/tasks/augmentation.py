@@ -1,0 +1,87 @@
+"""Random changes to whole batches that leave the labels true.
+
+A sample's change depends only on the seed, the epoch and the sample, never on the batch that it falls into.
+"""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fulltilt.data.samples import Array, Samples
+from fulltilt.tasks.task import Task, spread_sample
+
+DRAWS = 4  # uniform numbers for each sample
+
+_DIGIT_WORDS = {"zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"}
+_SIDED_WORDS = {"left", "right", "clockwise", "east", "west", "digit", "letter", "text", "font", "mirrored"}
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """For images and spectrograms. Sizes are the most that is applied, in pixels."""
+
+    shift_rows: int = 0
+    shift_columns: int = 0
+    mirror: bool = False
+    blank_columns: int = 0
+
+    def describe(self) -> str:
+        shifts = self.shift_rows or self.shift_columns
+        changes = {"shifts": shifts, "mirroring": self.mirror, "blanked stretches": self.blank_columns}
+        return ", ".join(name for name, used in changes.items() if used) or "none"
+
+    def apply(self, batch: Tensor, draws: Tensor) -> Tensor:
+        """`batch` is standardised, and `draws` has DRAWS columns."""
+        _, _, height, width = batch.shape
+        if self.shift_rows:
+            batch = batch.gather(2, _shifted(height, self.shift_rows, draws[:, 0])[:, None, :, None].expand_as(batch))
+        columns = _shifted(width, self.shift_columns, draws[:, 1])
+        if self.mirror:
+            columns = torch.where(draws[:, 2:3] < 0.5, columns.flip(1), columns)
+        batch = batch.gather(3, columns[:, None, None, :].expand_as(batch))
+        if self.blank_columns:
+            distance = (torch.arange(width) - draws[:, 2:3] * width).abs()
+            batch *= (distance >= draws[:, 3:4] * self.blank_columns / 2)[:, None, None, :]
+        return batch
+
+
+def choose_augmentation(task: Task, train: Samples) -> Augmentation | None:
+    """Signals and tables get none: no change is harmless for all of them."""
+    if task.kind == "image":
+        _, height, width = task.input_shape
+        return Augmentation(height // 10, width // 10, mirror=can_mirror(task, train))
+    if task.kind == "audio":
+        frames = task.input_shape[-1]
+        return Augmentation(shift_columns=frames // 8, blank_columns=frames // 8)
+    return None
+
+
+def can_mirror(task: Task, train: Samples) -> bool:
+    """Only for what looks like photos of things that face either way. In doubt, no."""
+    if task.input_shape[0] != 3 or any(map(_names_a_sign, task.labels)):
+        return False
+    chosen = spread_sample(train, 6_000_000)
+    grey = train.take(chosen).mean(1, dtype=np.float32)
+    flat_share = np.mean(grey[:, :, 1:] == grey[:, :, :-1])  # high in print and drawings
+    return bool(flat_share < 0.3) and _lopsidedness(grey, train.labels[chosen]) < 2.5
+
+
+def _names_a_sign(label: str) -> bool:
+    words = set(re.findall(r"[^\W\d_]+", label.casefold()))
+    return all(len(word) == 1 for word in words) or words <= _DIGIT_WORDS or bool(words & _SIDED_WORDS)
+
+
+def _lopsidedness(grey: Array, labels: Array) -> float:
+    """How far the classes' average pictures are from their mirror images, where chance alone gives about 1."""
+    differences = grey - grey[:, :, ::-1]
+    groups = (differences[labels == label] for label in np.unique(labels))
+    return float(np.mean([np.square(group.sum(0)).sum() / (np.square(group).sum() + 1e-12) for group in groups]))
+
+
+def _shifted(length: int, most: int, draws: Tensor) -> Tensor:
+    """The positions to read, repeating the edge."""
+    shifts = (draws * (2 * most + 1)).long() - most
+    return (torch.arange(length) + shifts[:, None]).clamp(0, length - 1)

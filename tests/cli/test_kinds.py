@@ -1,0 +1,126 @@
+"""The manual's example for each kind of data, run from training to export on small made-up data."""
+
+import csv
+import json
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import soundfile
+from PIL import Image
+
+from fulltilt.tasks.loading import load_classifier
+
+MANUAL = (Path(__file__).resolve().parents[2] / "docs" / "cli.md").read_text(encoding="utf-8")
+RANDOM = np.random.default_rng(0)
+
+
+def write_pictures():
+    def picture(path, colour):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.uint8(RANDOM.integers(0, 120, (20, 20, 3)) + colour)).save(path)
+
+    for index in range(30):
+        picture(f"pets/cat/{index}.png", (130, 0, 0))
+        picture(f"pets/=dog/{index}.JPG", (0, 0, 130))
+    picture("new.jpg", (0, 0, 130))
+    return ["'=dog"]
+
+
+def write_clips():
+    def tone(path, pitch, rate=16_000, level=0.3):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        time = np.arange(int(rate * RANDOM.uniform(0.3, 0.5))) / rate
+        soundfile.write(
+            path, level * np.sin(2 * np.pi * pitch * time) + level * RANDOM.normal(0, 0.05, len(time)), rate
+        )
+
+    for index in range(30):
+        tone(f"words/no/{index}.wav", 440, level=0.3 * (index > 0))  # one is silent
+        tone(f"words/yes/{index}.wav", 880)
+    tone("new.flac", 880, rate=44_100)
+    return ["yes"]
+
+
+def write_signals():
+    def rows(path, labels):
+        waves = [
+            [label, *np.sin(np.arange(40) * (0.3 if label < 0 else 1.2) + RANDOM.uniform(0, 6))] for label in labels
+        ]
+        np.savetxt(path, waves, "%g", "\t")
+
+    Path("beats").mkdir()
+    rows("beats/beats_TRAIN.tsv", [-1, 1] * 20)
+    rows("beats/beats_TEST.tsv", [1, -1, -1])
+    return ["1", "-1", "-1"]
+
+
+def write_table():
+    lines = ["id;length;constant;island;species"]
+    for index in range(120):
+        length = f"{RANDOM.normal(30 + 10 * (index % 2)):.2f}".replace(".", ",")
+        lines.append(f"{index};{length};7;{RANDOM.choice(['North', 'South'])};{['Adélie', 'Gentoo'][index % 2]}")
+    Path("birds.csv").write_text("\n".join(lines), encoding="utf-8")
+    Path("new.csv").write_text("island,constant,length,id\nWest,NA,41.5,900\n,7,29.0,901\n")
+    return ["Gentoo", "Adélie"]
+
+
+@pytest.mark.parametrize(
+    ("heading", "write"),
+    [("Images", write_pictures), ("Audio", write_clips), ("Signals", write_signals), ("Tables", write_table)],
+)
+def test_the_manuals_example(cli, heading, write):
+    expected = write()
+    example = re.search(rf"# {heading}\n((?:fulltilt .*\n)+)", MANUAL)[1]
+    train, predict = (shlex.split(line)[1:] for line in example.splitlines())
+    trained = cli(*train, "--steps", 40)
+    assert trained.status == 0, trained.err
+    rows = list(csv.DictReader(cli(*predict).out.splitlines()))
+    assert [row["label"] for row in rows] == expected
+
+    _, run, new_input = predict
+    assert json.loads(cli("evaluate", run, train[1], "--json").out)["accuracy"] > 0.95
+    assert "Precision" in cli("evaluate", run, train[1]).out
+    assert Path(run, "confusion.png").read_bytes().startswith(b"\x89PNG")
+
+    assert cli("export", run, "model.onnx").status == 0
+    assert str(Path(__file__).resolve().parents[2]).encode() not in Path("model.onnx").read_bytes()
+    session = onnxruntime.InferenceSession("model.onnx")
+    metadata = session.get_modelmeta().custom_metadata_map
+    encoding = load_classifier(Path(run), trust_code=False).task.encoding
+    encoding = type(encoding).from_json(json.loads(metadata["preprocessing"]))
+    inputs = encoding.read_inputs(Path(new_input)).take(slice(None)).astype(np.float32)
+    (probabilities,) = session.run(None, {"inputs": inputs})
+    labels = json.loads(metadata["labels"])
+    assert [labels[index] for index in probabilities.argmax(1)] == [label.lstrip("'") for label in expected]
+    assert probabilities.max(1) == pytest.approx([float(row["probability"]) for row in rows], abs=1e-5)
+
+
+def test_a_network_for_another_kind_of_data_is_refused(cli):
+    write_table()
+    cli("train", "birds.csv", "--model", "deep-mnist").assert_refused("deep-mnist", "table-mlp")
+    cli("train", "birds.csv", "--pretrained").assert_refused("birds.csv", "images")
+
+
+def test_export_refuses_a_name_that_is_not_onnx(cli):
+    cli("export", "run", "run/weights.safetensors").assert_refused(".onnx")
+    cli("export", "run", "absent/model.onnx").assert_refused("absent")
+
+
+def test_numbered_classes_sort_as_numbers_and_match_by_name(cli):
+    for split, classes in [("train", ["1", "2", "10"]), ("val", ["1", "10"])]:
+        for name, index in ((name, index) for name in classes for index in range(6)):
+            (folder := Path("data", split, name)).mkdir(parents=True, exist_ok=True)
+            Image.new("L", (8, 8), {"1": 0, "2": 120, "10": 240}[name] + index).save(folder / f"{index}.png")
+    assert re.search("Validation accuracy +100.00% of 12", cli("train", "data", "--steps", 60, "--out", "run").out)
+    assert json.loads(Path("run/run.json").read_text())["task"]["labels"] == ["1", "2", "10"]
+
+
+def test_ids_give_no_false_accuracy(cli):
+    rows = [f"{n},{1000 + n},{RANDOM.normal():.3f},{RANDOM.normal():.3f},{'ab'[n // 200]}" for n in range(400)]
+    Path("noise.csv").write_text("\n".join([",id,x,y,label", *rows]))
+    assert cli("train", "noise.csv", "--steps", 100, "--out", "run").status == 0
+    assert json.loads(Path("run/run.json").read_text())["scores"]["val"]["accuracy"] < 0.7
