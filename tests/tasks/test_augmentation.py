@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from fulltilt.data.demo import read_demo
 from fulltilt.data.images import ImageEncoding
 from fulltilt.data.samples import Samples
-from fulltilt.tasks.augmentation import Augmentation, can_mirror
+from fulltilt.tasks.augmentation import Displacement, Jitter, can_mirror
 from fulltilt.tasks.batches import SampleSource
 from fulltilt.tasks.task import Task
 
@@ -28,7 +28,7 @@ def test_a_samples_change_depends_on_seed_epoch_and_sample_alone():
     task, samples = learnt(noise(), ["cat", "dog"] * 100)
 
     def changed(indices, epoch, seed=0):
-        return SampleSource(task, samples, Augmentation(2, 2, mirror=True), seed).batch(np.array(indices), epoch)[0]
+        return SampleSource(task, samples, Displacement(2, 2, mirror=True), seed).batch(np.array(indices), epoch)[0]
 
     whole = changed(range(20), epoch=3)
     assert torch.equal(changed([17, 4], epoch=3), whole[[17, 4]])
@@ -39,10 +39,15 @@ def test_a_samples_change_depends_on_seed_epoch_and_sample_alone():
 def test_shifts_and_mirroring_cover_their_range_and_no_more():
     dot = torch.zeros(2000, 1, 9, 9)
     dot[:, 0, 4, 2] = 1
-    places = Augmentation(2, 1, mirror=True).apply(dot, torch.rand(2000, 4, generator=torch.manual_seed(0))).nonzero()
+    places = Displacement(2, 1, mirror=True).apply(dot, torch.rand(2000, 4, generator=torch.manual_seed(0))).nonzero()
     assert len(places) == 2000
     assert places[:, 2].unique().tolist() == [2, 3, 4, 5, 6]
     assert places[:, 3].unique().tolist() == [1, 2, 3, 5, 6, 7]
+
+
+def test_jitter_has_the_stated_deviation_and_no_bias():
+    noise = Jitter(5, 0.2).apply(torch.zeros(4000, 5), torch.rand(4000, 5, generator=torch.manual_seed(0)))
+    assert (float(noise.mean()), float(noise.std())) == pytest.approx((0, 0.2), abs=0.005)
 
 
 def test_photos_are_mirrored(shared_data):

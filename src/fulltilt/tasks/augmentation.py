@@ -3,8 +3,10 @@
 A sample's change depends only on the seed, the epoch and the sample, never on the batch that it falls into.
 """
 
+import math
 import re
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -13,20 +15,21 @@ from torch import Tensor
 from fulltilt.data.samples import Array, Samples
 from fulltilt.tasks.task import Task, spread_sample
 
-DRAWS = 4  # uniform numbers for each sample
+_MOST_ROWS_TO_JITTER = 5000  # beyond this the noise would be too slight to matter
 
 _DIGIT_WORDS = {"zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"}
 _SIDED_WORDS = {"left", "right", "clockwise", "east", "west", "digit", "letter", "text", "font", "mirrored"}
 
 
 @dataclass(frozen=True)
-class Augmentation:
+class Displacement:
     """For images and spectrograms. Sizes are the most that is applied, in pixels."""
 
     shift_rows: int = 0
     shift_columns: int = 0
     mirror: bool = False
     blank_columns: int = 0
+    draws: ClassVar[int] = 4  # the uniform numbers that each sample needs
 
     def describe(self) -> str:
         shifts = self.shift_rows or self.shift_columns
@@ -34,7 +37,6 @@ class Augmentation:
         return ", ".join(name for name, used in changes.items() if used) or "none"
 
     def apply(self, batch: Tensor, draws: Tensor) -> Tensor:
-        """`batch` is standardised, and `draws` has DRAWS columns."""
         _, _, height, width = batch.shape
         if self.shift_rows:
             batch = batch.gather(2, _shifted(height, self.shift_rows, draws[:, 0])[:, None, :, None].expand_as(batch))
@@ -48,14 +50,33 @@ class Augmentation:
         return batch
 
 
+@dataclass(frozen=True)
+class Jitter:
+    """Noise on a table's standardised features, which keeps a network from wrapping itself around single rows."""
+
+    draws: int
+    deviation: float
+
+    def describe(self) -> str:
+        return f"noise of {self.deviation:.2f} deviations"
+
+    def apply(self, batch: Tensor, draws: Tensor) -> Tensor:
+        return batch + (draws - 0.5) * (self.deviation * math.sqrt(12))
+
+
+Augmentation = Displacement | Jitter
+
+
 def choose_augmentation(task: Task, train: Samples) -> Augmentation | None:
-    """Signals and tables get none: no change is harmless for all of them."""
+    """Signals get none: no change is harmless for all of them."""
     if task.kind == "image":
         _, height, width = task.input_shape
-        return Augmentation(height // 10, width // 10, mirror=can_mirror(task, train))
+        return Displacement(height // 10, width // 10, mirror=can_mirror(task, train))
     if task.kind == "audio":
         frames = task.input_shape[-1]
-        return Augmentation(shift_columns=frames // 8, blank_columns=frames // 8)
+        return Displacement(shift_columns=frames // 8, blank_columns=frames // 8)
+    if task.kind == "table" and len(train) <= _MOST_ROWS_TO_JITTER:
+        return Jitter(task.input_shape[0], min(0.3, 5 / math.sqrt(len(train))))
     return None
 
 

@@ -5,7 +5,7 @@ import torch
 
 from fulltilt.data.samples import Samples
 from fulltilt.errors import InputError
-from fulltilt.tasks.augmentation import DRAWS, Augmentation
+from fulltilt.tasks.augmentation import Augmentation
 from fulltilt.tasks.task import UNKNOWN_CLASS, Task
 from fulltilt.training.plan import Indices
 from fulltilt.training.sources import Batch
@@ -34,6 +34,7 @@ class SampleSource:
         if self._augmentation:
             if epoch != self._drawn_for:
                 random = np.random.default_rng([self._seed, epoch, _AUGMENTATION_STREAM])
-                self._drawn_for, self._draws = epoch, torch.from_numpy(random.random((len(self), DRAWS), np.float32))
+                draws = random.random((len(self), self._augmentation.draws), np.float32)
+                self._drawn_for, self._draws = epoch, torch.from_numpy(draws)
             inputs = self._augmentation.apply(inputs, self._draws[chosen])
         return inputs, self.targets[chosen]
