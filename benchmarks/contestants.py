@@ -1,5 +1,6 @@
 """The ways of training a network that are compared, and how they are timed."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -60,6 +61,7 @@ def race(contestants: list[Contestant], seconds: float = 4.0) -> list[float]:
     rounds, end = 0, time.perf_counter() + seconds
     while rounds < 7 or time.perf_counter() < end:
         rounds += 1
-        for contestant in contestants:
+        # In a new order each round, since each inherits the caches of the one before.
+        for contestant in random.Random(rounds).sample(contestants, len(contestants)):
             contestant.run(STEPS_PER_ROUND)
     return [1e3 * statistics.median(contestant.seconds[STEPS_PER_ROUND:]) for contestant in contestants]

@@ -14,7 +14,7 @@ def train_in_pytorch(folder: Path) -> None:
     import torch
     import torch.nn.functional as F
 
-    from fulltilt.data.idx_folder import IdxFolder
+    from fulltilt.data.media.idx_folder import IdxFolder
     from fulltilt.tasks.networks import deep_mnist
 
     def tensors(split: str) -> tuple[torch.Tensor, torch.Tensor]:

@@ -19,7 +19,7 @@ import numpy as np
 import soundfile
 from PIL import Image
 
-from fulltilt.data.media import read_media
+from fulltilt.data.media.splits import read_media
 from fulltilt.data.samples import Hints
 
 CLASSES = 10
@@ -45,7 +45,7 @@ def anonymous_megabytes() -> float:
 
 def measure(folder: Path) -> tuple[float, float, float, float]:
     """Seconds for the first and the second read, peak memory up to a pass over every sample, and the decoded size."""
-    for module in ("fulltilt.data.pictures", "fulltilt.data.clips", "rich.progress"):
+    for module in ("fulltilt.data.media.pictures", "fulltilt.data.media.clips", "rich.progress"):
         importlib.import_module(module)  # a fixed cost would flatter the ratio
     readings, done = [], threading.Event()
 

@@ -50,6 +50,10 @@ def measure(name: str, ways: list[str]) -> Result:
     return Result(milliseconds, {"compile": compiling, "TrainStep": first_step}, peak / plain_peak)
 
 
+def summarise(ratios: list[float]) -> str:
+    return f"geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x"
+
+
 def draw(results: dict[str, Result], path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -94,12 +98,8 @@ def main() -> None:
     for group, networks in GROUPS.items():
         if measured := [results[name] for name in networks if name in results]:
             ratios = [result.speedup() for result in measured]
-            kept = min(result.speedup("accelerate") / result.speedup() for result in measured)
-            print(
-                f"- {group}: geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x;",
-                end=" ",
-            )
-            print(f"`accelerate` keeps at least {kept:.0%} of that")
+            own_loop = [result.speedup("accelerate") for result in measured]
+            print(f"- {group}: {summarise(ratios)}. With `accelerate`: {summarise(own_loop)}.")
     if options.chart:
         draw(results, options.chart)
 

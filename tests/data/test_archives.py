@@ -12,7 +12,7 @@ from media import levels, write_pictures
 from fulltilt.data import unpacking
 from fulltilt.data.archives import unpacked
 from fulltilt.data.files import visible_names
-from fulltilt.data.media import read_media
+from fulltilt.data.media.splits import read_media
 from fulltilt.data.samples import Hints
 from fulltilt.errors import InputError
 

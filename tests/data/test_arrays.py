@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 
-from fulltilt.data import array_files
+from fulltilt.data.arrays import files as array_files
 from fulltilt.data.reading import read_splits
 from fulltilt.data.samples import Hints
 from fulltilt.errors import InputError
@@ -127,3 +127,13 @@ def test_cut_off_and_oversized_files_are_refused(tmp_path, monkeypatch, name):
     path.write_bytes(path.read_bytes()[:300])
     with pytest.raises(InputError, match="cannot be read"):
         read_splits(path, Hints())
+
+
+def test_images_are_scored_against_the_labels_that_they_were_trained_on(npz, tmp_path):
+    file = npz(x=IMAGES, y=LABELS, coarse=LABELS // 2)
+    trained = read_splits(file, Hints(label="coarse")).encoding
+    encoding = type(trained).from_json(trained.to_json())
+    for path in (file, tmp_path):
+        assert encoding.read_labelled(path).labels.tolist() == (LABELS // 2).tolist()
+    np.save(tmp_path / "new.npy", IMAGES)
+    np.testing.assert_array_equal(encoding.read_inputs(tmp_path / "new.npy").inputs, IMAGES)

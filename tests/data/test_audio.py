@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from media import write_tone
 
-from fulltilt.data.audio import AudioEncoding
-from fulltilt.data.media import read_media
+from fulltilt.data.media.audio import AudioEncoding
+from fulltilt.data.media.splits import read_media
 from fulltilt.data.samples import Hints
 from fulltilt.errors import InputError
 
@@ -115,7 +115,7 @@ def test_a_damaged_clip_is_decoded_or_refused(tmp_path_factory, suffix, place, d
 def test_reading_clips_needs_neither_torch_nor_a_program_on_the_path(tmp_path, python):
     script = f"""
 import sys, pathlib
-from fulltilt.data.audio import AudioEncoding
+from fulltilt.data.media.audio import AudioEncoding
 AudioEncoding.from_json({ENCODING.to_json()}).read_inputs(pathlib.Path("a.wav"))
 print(sorted({{"torch", "PIL"}} & set(sys.modules)))"""
     write_tone(tmp_path / "a.wav")

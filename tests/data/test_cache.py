@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from media import levels, write_picture, write_pictures
 
-from fulltilt.data import cache, pictures, progress
-from fulltilt.data.decoding import decode_all
-from fulltilt.data.media import read_media
+from fulltilt.data import cache, progress
+from fulltilt.data.media import pictures
+from fulltilt.data.media.decoding import decode_all
+from fulltilt.data.media.splits import read_media
 from fulltilt.data.samples import Hints
 from fulltilt.errors import FulltiltError
 
@@ -121,7 +122,7 @@ def test_decoding_keeps_order_and_holds_little_in_memory(monkeypatch, caplog):
     def prepare():
         return lambda index: np.full(5000, index, np.int32), {}
 
-    monkeypatch.setattr("fulltilt.data.decoding.available_cores", lambda: 2)
+    monkeypatch.setattr("fulltilt.data.media.decoding.available_cores", lambda: 2)
     monkeypatch.setattr(progress, "_LINE_SECONDS", 0)
     caplog.set_level("INFO")
     decode_all("imports what it needs", tuple, 1, prepare)

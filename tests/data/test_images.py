@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from media import write_picture, write_pictures
 from PIL import Image
 
-from fulltilt.data.images import ImageEncoding
-from fulltilt.data.media import read_media
-from fulltilt.data.pictures import BACKGROUND, read_header
+from fulltilt.data.media.images import ImageEncoding
+from fulltilt.data.media.pictures import BACKGROUND, read_header
+from fulltilt.data.media.splits import read_media
 from fulltilt.data.samples import Hints, Samples
 from fulltilt.errors import InputError
 

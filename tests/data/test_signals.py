@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fulltilt.data.reading import read_splits
 from fulltilt.data.samples import Hints
-from fulltilt.data.signals import SignalEncoding
+from fulltilt.data.signals.encoding import SignalEncoding
 from fulltilt.errors import InputError
 
 WAVES = np.sin(np.arange(20) / 3 + np.arange(8)[:, None]).round(4).astype(np.float32)

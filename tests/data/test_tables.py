@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fulltilt.data import grid, text
-from fulltilt.data.cells import parse_number
 from fulltilt.data.reading import read_splits
 from fulltilt.data.samples import Hints
-from fulltilt.data.tables import TableEncoding
+from fulltilt.data.tabular import grid, text
+from fulltilt.data.tabular.cells import parse_number
+from fulltilt.data.tabular.encoding import TableEncoding
 from fulltilt.errors import InputError
 
 HEADER = ["body_mass", "depth", "town", "label"]

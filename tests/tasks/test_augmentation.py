@@ -6,7 +6,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from fulltilt.data.demo import read_demo
-from fulltilt.data.images import ImageEncoding
+from fulltilt.data.media.images import ImageEncoding
 from fulltilt.data.samples import Samples
 from fulltilt.tasks.augmentation import Displacement, Jitter, can_mirror
 from fulltilt.tasks.batches import SampleSource
@@ -24,8 +24,9 @@ def noise(count=200):
     return RANDOM.integers(0, 256, (count, 3, 12, 12), dtype=np.uint8)
 
 
-def test_a_samples_change_depends_on_seed_epoch_and_sample_alone():
-    task, samples = learnt(noise(), ["cat", "dog"] * 100)
+@pytest.mark.parametrize("count", [200, 3000])
+def test_a_samples_change_depends_on_seed_epoch_and_sample_alone(count):
+    task, samples = learnt(noise(count), ["cat", "dog"] * (count // 2))
 
     def changed(indices, epoch, seed=0):
         return SampleSource(task, samples, Displacement(2, 2, mirror=True), seed).batch(np.array(indices), epoch)[0]
@@ -45,9 +46,12 @@ def test_shifts_and_mirroring_cover_their_range_and_no_more():
     assert places[:, 3].unique().tolist() == [1, 2, 3, 5, 6, 7]
 
 
-def test_jitter_has_the_stated_deviation_and_no_bias():
-    noise = Jitter(5, 0.2).apply(torch.zeros(4000, 5), torch.rand(4000, 5, generator=torch.manual_seed(0)))
-    assert (float(noise.mean()), float(noise.std())) == pytest.approx((0, 0.2), abs=0.005)
+def test_jitter_has_the_stated_deviation_and_share_of_blanks():
+    cells = Jitter(5, 0.2).apply(torch.ones(4000, 5), torch.rand(4000, 10, generator=torch.manual_seed(0)))
+    kept = cells[cells != 0]
+    assert (len(kept) / cells.numel(), float(kept.mean()), float(kept.std())) == pytest.approx(
+        (0.95, 1, 0.2), abs=0.005
+    )
 
 
 def test_photos_are_mirrored(shared_data):

@@ -8,7 +8,7 @@ from importlib import resources
 import numpy as np
 
 from fulltilt.data.holdout import hold_out
-from fulltilt.data.images import ImageEncoding
+from fulltilt.data.media.images import ImageEncoding
 from fulltilt.data.samples import Hints, Samples, Splits
 from fulltilt.errors import InputError
 

@@ -6,15 +6,14 @@ from importlib import import_module
 from pathlib import Path
 
 from fulltilt.data.archives import opened, shown
-from fulltilt.data.array_splits import read_array_splits
+from fulltilt.data.arrays.splits import read_array_splits
 from fulltilt.data.files import visible_names
-from fulltilt.data.idx import is_idx
-from fulltilt.data.idx_folder import IdxFolder, has_idx_name
-from fulltilt.data.label_column import NoLabelsError
-from fulltilt.data.media import read_media
-from fulltilt.data.media_files import media_kind
+from fulltilt.data.media.idx import is_idx
+from fulltilt.data.media.idx_folder import IdxFolder, has_idx_name
+from fulltilt.data.media.kinds import media_kind
+from fulltilt.data.media.splits import read_media
 from fulltilt.data.samples import Encoding, Hints, Kind, Samples, Splits
-from fulltilt.data.signals import learn_signal_rows, learn_ts, looks_like_signals
+from fulltilt.data.signals.encoding import learn_signal_rows, learn_ts, looks_like_signals
 from fulltilt.data.split_files import (
     ARRAY_SUFFIXES,
     check_exists,
@@ -23,17 +22,18 @@ from fulltilt.data.split_files import (
     partners_of,
     suffix_of,
 )
-from fulltilt.data.table import read_training_table
-from fulltilt.data.tables import learn_table
+from fulltilt.data.tabular.encoding import learn_table
+from fulltilt.data.tabular.label_column import NoLabelsError
+from fulltilt.data.tabular.table import read_training_table
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 _ENCODINGS = {
-    "image": ("images", "ImageEncoding"),
-    "audio": ("audio", "AudioEncoding"),
-    "signal": ("signals", "SignalEncoding"),
-    "table": ("tables", "TableEncoding"),
+    "image": ("media.images", "ImageEncoding"),
+    "audio": ("media.audio", "AudioEncoding"),
+    "signal": ("signals.encoding", "SignalEncoding"),
+    "table": ("tabular.encoding", "TableEncoding"),
 }
 _MOST_PLOTS = 10
 _UNREAD_FORMATS = {".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".feather", ".json", ".jsonl", ".arff", ".sav"}

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fulltilt.data.archives import opened, shown
-from fulltilt.data.cells import listed, words_of
 from fulltilt.data.files import split_named, visible_files
-from fulltilt.data.workbook import WORKBOOK_SUFFIXES
+from fulltilt.data.tabular.cells import listed, words_of
+from fulltilt.data.tabular.workbook import WORKBOOK_SUFFIXES
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -52,16 +52,22 @@ class Displacement:
 
 @dataclass(frozen=True)
 class Jitter:
-    """Noise on a table's standardised features, which keeps a network from wrapping itself around single rows."""
+    """Noise keeps a network from wrapping itself around a table's single rows, and blanked cells teach it gaps."""
 
-    draws: int
+    features: int
     deviation: float
+    blanked_share: float = 0.05
+
+    @property
+    def draws(self) -> int:
+        return 2 * self.features
 
     def describe(self) -> str:
-        return f"noise of {self.deviation:.2f} deviations"
+        return f"noise of {self.deviation:.2f} deviations, blanked cells"
 
     def apply(self, batch: Tensor, draws: Tensor) -> Tensor:
-        return batch + (draws - 0.5) * (self.deviation * math.sqrt(12))
+        noise, chance = draws.chunk(2, 1)
+        return (batch + (noise - 0.5) * (self.deviation * math.sqrt(12))) * (chance >= self.blanked_share)
 
 
 Augmentation = Displacement | Jitter

@@ -1,7 +1,10 @@
 """Turns stored samples into the batches that the trainer takes."""
 
+import math
+
 import numpy as np
 import torch
+from torch import Tensor
 
 from fulltilt.data.samples import Samples
 from fulltilt.errors import InputError
@@ -11,6 +14,7 @@ from fulltilt.training.plan import Indices
 from fulltilt.training.sources import Batch
 
 _AUGMENTATION_STREAM = 1  # keeps these draws apart from those that order the samples
+_MOST_VALUES_AT_ONCE = 1_000_000  # a smaller set is prepared an epoch at a time, since its steps are so short
 
 
 class SampleSource:
@@ -24,17 +28,27 @@ class SampleSource:
             )
         self.targets = torch.from_numpy(classes)
         self._task, self._samples, self._augmentation, self._seed = task, samples, augmentation, seed
-        self._drawn_for, self._draws = -1, torch.empty(0)
+        self._is_small = len(samples) * math.prod(task.input_shape) <= _MOST_VALUES_AT_ONCE
+        self._epoch, self._draws, self._all_inputs = -1, torch.empty(0), torch.empty(0)
 
     def __len__(self) -> int:
         return len(self._samples)
 
     def batch(self, indices: Indices, epoch: int = 0) -> Batch:
-        inputs, chosen = self._task.prepare(self._samples.take(indices)), torch.from_numpy(indices)
+        if epoch != self._epoch:
+            self._start(epoch)
+        chosen = torch.from_numpy(indices)
+        inputs = self._all_inputs.index_select(0, chosen) if self._is_small else self._inputs(indices)
+        return inputs, self.targets.index_select(0, chosen)
+
+    def _start(self, epoch: int) -> None:
+        self._epoch = epoch
         if self._augmentation:
-            if epoch != self._drawn_for:
-                random = np.random.default_rng([self._seed, epoch, _AUGMENTATION_STREAM])
-                draws = random.random((len(self), self._augmentation.draws), np.float32)
-                self._drawn_for, self._draws = epoch, torch.from_numpy(draws)
-            inputs = self._augmentation.apply(inputs, self._draws[chosen])
-        return inputs, self.targets[chosen]
+            random = np.random.default_rng([self._seed, epoch, _AUGMENTATION_STREAM])
+            self._draws = torch.from_numpy(random.random((len(self), self._augmentation.draws), np.float32))
+        if self._is_small:
+            self._all_inputs = self._inputs(np.arange(len(self)))
+
+    def _inputs(self, indices: Indices) -> Tensor:
+        inputs = self._task.prepare(self._samples.take(indices))
+        return self._augmentation.apply(inputs, self._draws[indices]) if self._augmentation else inputs

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from fulltilt.data.cells import is_gap, listed, value_key
-from fulltilt.data.grid import Dialect
-from fulltilt.data.table import Column, Table, read_table_like
+from fulltilt.data.tabular.cells import is_gap, listed, value_key
+from fulltilt.data.tabular.grid import Dialect
+from fulltilt.data.tabular.table import Column, Table, read_table_like
 from fulltilt.errors import InputError
 
 

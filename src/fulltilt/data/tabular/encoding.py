@@ -8,17 +8,17 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from fulltilt.data.archives import shown
-from fulltilt.data.arrays import read_array_samples
-from fulltilt.data.cells import listed
-from fulltilt.data.features import ID, Feature, is_named_as_id, judge, report_left_out
-from fulltilt.data.grid import Dialect
-from fulltilt.data.label_column import NoLabelsError, choose_label, labelled_rows
-from fulltilt.data.labels import check_classes, spell_labels, spellings_of
-from fulltilt.data.numeric import NumberReader
-from fulltilt.data.origin import Origin, texts
+from fulltilt.data.arrays.shapes import read_array_samples
 from fulltilt.data.samples import Array, Encoding, Hints, Kind, Samples
 from fulltilt.data.split_files import ARRAY_SUFFIXES, file_to_score, suffix_of
-from fulltilt.data.table import Column, Table, describe_dialect, given_dialect, numbered
+from fulltilt.data.tabular.cells import listed
+from fulltilt.data.tabular.features import ID, Feature, is_named_as_id, judge, report_left_out
+from fulltilt.data.tabular.grid import Dialect
+from fulltilt.data.tabular.label_column import NoLabelsError, choose_label, labelled_rows
+from fulltilt.data.tabular.labels import check_classes, spell_labels, spellings_of
+from fulltilt.data.tabular.numeric import NumberReader
+from fulltilt.data.tabular.origin import Origin, texts
+from fulltilt.data.tabular.table import Column, Table, describe_dialect, given_dialect, numbered
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ import numpy as np
 
 from fulltilt.data.archives import shown
 from fulltilt.data.files import Split, split_named, visible_names, words_in
-from fulltilt.data.idx import is_idx, read_images, read_labels
-from fulltilt.data.media_files import media_kind
+from fulltilt.data.media.idx import is_idx, read_images, read_labels
+from fulltilt.data.media.kinds import media_kind
 from fulltilt.data.samples import Array, Samples
 from fulltilt.errors import InputError
 

@@ -14,10 +14,10 @@ import numpy as np
 
 from fulltilt.data.archives import shown
 from fulltilt.data.cache import file_state
-from fulltilt.data.class_folders import Classes, ClassFolders, files_by_kind
-from fulltilt.data.decoding import Decoded, Decoder, decode_all
 from fulltilt.data.files import Split
-from fulltilt.data.media_files import NOUNS, MediaKind, UnreadableError
+from fulltilt.data.media.class_folders import Classes, ClassFolders, files_by_kind
+from fulltilt.data.media.decoding import Decoded, Decoder, decode_all
+from fulltilt.data.media.kinds import NOUNS, MediaKind, UnreadableError
 from fulltilt.data.samples import Array, Encoding, Hints, Samples, Splits
 from fulltilt.errors import InputError
 

@@ -9,9 +9,17 @@ from itertools import pairwise
 
 import numpy as np
 
-from fulltilt.data.cells import is_gap_among_numbers, is_number, is_quantity, listed, name_key, parse_number, tidy
-from fulltilt.data.grid import Grid
-from fulltilt.data.labels import LABEL_NAMES
+from fulltilt.data.tabular.cells import (
+    is_gap_among_numbers,
+    is_number,
+    is_quantity,
+    listed,
+    name_key,
+    parse_number,
+    tidy,
+)
+from fulltilt.data.tabular.grid import Grid
+from fulltilt.data.tabular.labels import LABEL_NAMES
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)

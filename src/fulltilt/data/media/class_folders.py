@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fulltilt.data.archives import shown
 from fulltilt.data.files import SPLIT_WORDS, Split, split_named, visible_names
-from fulltilt.data.media_files import NOUNS, MediaKind, media_kind
+from fulltilt.data.media.kinds import NOUNS, MediaKind, media_kind
 from fulltilt.data.samples import MAX_CLASSES
 from fulltilt.errors import InputError
 

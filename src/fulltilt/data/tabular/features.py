@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fulltilt.data.cells import is_date, is_gap, is_gap_among_numbers, listed, name_key, value_key, words_of
-from fulltilt.data.numeric import NumberReader, is_mostly_numbers, unit_of
 from fulltilt.data.samples import Array
-from fulltilt.data.table import Column, numbered
+from fulltilt.data.tabular.cells import is_date, is_gap, is_gap_among_numbers, listed, name_key, value_key, words_of
+from fulltilt.data.tabular.numeric import NumberReader, is_mostly_numbers, unit_of
+from fulltilt.data.tabular.table import Column, numbered
 
 logger = logging.getLogger(__name__)
 

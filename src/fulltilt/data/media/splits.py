@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from fulltilt.data.archives import opened
-from fulltilt.data.audio import AudioEncoding
-from fulltilt.data.class_folders import ClassFolders, files_by_kind
-from fulltilt.data.idx_folder import IdxFolder
-from fulltilt.data.images import ImageEncoding
-from fulltilt.data.media_files import NOUNS, MediaKind
+from fulltilt.data.media.audio import AudioEncoding
+from fulltilt.data.media.class_folders import ClassFolders, files_by_kind
+from fulltilt.data.media.idx_folder import IdxFolder
+from fulltilt.data.media.images import ImageEncoding
+from fulltilt.data.media.kinds import NOUNS, MediaKind
 from fulltilt.data.samples import Hints, Splits
 from fulltilt.errors import InputError
 

@@ -11,12 +11,14 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from fulltilt.data.archives import opened, shown
-from fulltilt.data.decoding import decode_all
-from fulltilt.data.file_encoding import FileEncoding, split_to_score, survey
-from fulltilt.data.idx import is_idx, read_images
-from fulltilt.data.idx_folder import IdxFolder, has_idx_name
-from fulltilt.data.media_files import MediaKind, UnreadableError, media_kind
+from fulltilt.data.files import visible_names
+from fulltilt.data.media.decoding import decode_all
+from fulltilt.data.media.file_encoding import FileEncoding, split_to_score, survey
+from fulltilt.data.media.idx import is_idx, read_images
+from fulltilt.data.media.idx_folder import IdxFolder, has_idx_name
+from fulltilt.data.media.kinds import MediaKind, UnreadableError, media_kind
 from fulltilt.data.samples import Array, Hints, Samples, Splits
+from fulltilt.data.split_files import ARRAY_SUFFIXES, file_to_score
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -24,7 +26,6 @@ logger = logging.getLogger(__name__)
 MAX_SIDE = 64
 
 _LEAST_SHRUNK_SIDE = 16
-_ARRAY_SUFFIXES = (".npz", ".mat")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class ImageEncoding(FileEncoding):
     deep: bool = False  # pixels are kept as float32, as the training files have more than 256 levels
     resize_arrays: bool = False  # the training images were resized, so IDX images of any size are too
     array_shape: tuple[int, ...] | None = None  # of the training arrays, if they were resized
+    label_array: str | None = None  # the name of the training file's labels, if it held arrays
 
     def describe(self) -> str:
         return f"{_dimensions(self.shape)} images"
@@ -47,6 +49,7 @@ class ImageEncoding(FileEncoding):
             "deep": self.deep,
             "resize_arrays": self.resize_arrays,
             "array_shape": self.array_shape and list(self.array_shape),
+            "label_array": self.label_array,
         }
 
     @classmethod
@@ -55,11 +58,12 @@ class ImageEncoding(FileEncoding):
         if not 0 < white < math.inf:
             raise ValueError("the white level must be positive")
         array_shape = _shape(stored["array_shape"]) if stored.get("array_shape") else None
-        return cls(shape, white, bool(stored.get("deep")), bool(stored.get("resize_arrays")), array_shape)
+        label_array = str(stored["label_array"]) if stored.get("label_array") else None
+        return cls(shape, white, bool(stored.get("deep")), bool(stored.get("resize_arrays")), array_shape, label_array)
 
     @classmethod
     def choose(cls, files: list[Path], hints: Hints) -> Self:
-        from fulltilt.data.pictures import read_header
+        from fulltilt.data.media.pictures import read_header
 
         headers = survey(files, read_header)
         sides = median_low(header.height for header in headers), median_low(header.width for header in headers)
@@ -71,7 +75,9 @@ class ImageEncoding(FileEncoding):
         return cls(shape, deep=any(header.deep for header in headers), resize_arrays=True)
 
     @classmethod
-    def splits_of(cls, train: Samples, val: Samples | None, test: Samples | None, hints: Hints) -> Splits:
+    def splits_of(
+        cls, train: Samples, val: Samples | None, test: Samples | None, hints: Hints, label_array: str | None = None
+    ) -> Splits:
         """A data set of images that are arrays already. They keep their values and, unless hinted, their size."""
         if hints.image_size:
             encoding = cls(
@@ -79,11 +85,12 @@ class ImageEncoding(FileEncoding):
             )
         else:
             encoding = cls(train.inputs.shape[1:], white=1 if _within_one(train.inputs) else 255)
+        encoding = replace(encoding, label_array=label_array)
         others = (None if samples is None else encoding._fitted(samples) for samples in (val, test))
         return Splits(encoding, encoding._fitted(train), *others)
 
     def encode(self, path: Path) -> Array:
-        from fulltilt.data.pictures import read_picture
+        from fulltilt.data.media.pictures import read_picture
 
         if self.shape[0] not in (1, 3):
             raise InputError(f"{path} is a picture, but the model takes {self.describe()}. Give them as an .npz file.")
@@ -97,7 +104,7 @@ class ImageEncoding(FileEncoding):
         return pixels.round().astype(np.uint8)
 
     def read_labelled(self, path: Path) -> Samples:
-        if path.suffix.lower() in _ARRAY_SUFFIXES and not path.is_dir():
+        if path.suffix.lower() in ARRAY_SUFFIXES and not path.is_dir():
             return self._read_arrays(path, labelled=True)
         with opened(path) as folder:
             if folder.is_file():
@@ -107,11 +114,13 @@ class ImageEncoding(FileEncoding):
                 )
             if idx := IdxFolder.find(folder):
                 return self._fitted(idx.samples(split_to_score(path, idx.splits)))
+            if self._holds_arrays(folder):
+                return self._read_arrays(folder, labelled=True)
             return self._read_split_to_score(folder)
 
     def read_inputs(self, path: Path) -> Samples:
         if not path.is_dir():
-            if path.suffix.lower() in _ARRAY_SUFFIXES:
+            if path.suffix.lower() in ARRAY_SUFFIXES:
                 return self._read_arrays(path, labelled=False)
             if media_kind(path.parent, path.name):
                 return self._read_file(path)
@@ -121,15 +130,22 @@ class ImageEncoding(FileEncoding):
             if idx := IdxFolder.find(found):
                 file, images = idx.images(split_to_score(path, idx.splits))
                 return self._fitted(Samples(images, np.empty(0), shown(file)))
+            if self._holds_arrays(found):
+                return self._read_arrays(found, labelled=False)
             return self._read_files_to_predict(found)
+
+    def _holds_arrays(self, folder: Path) -> bool:
+        trained_on_arrays = self.label_array is not None
+        return trained_on_arrays and any(name.lower().endswith(ARRAY_SUFFIXES) for name in visible_names(folder))
 
     def _read_idx(self, path: Path) -> Samples:
         return self._fitted(Samples(read_images(path), np.empty(0), str(path)))
 
     def _read_arrays(self, path: Path, labelled: bool) -> Samples:
-        from fulltilt.data.arrays import read_array_samples
+        from fulltilt.data.arrays.shapes import read_array_samples
 
-        return self._fitted(read_array_samples(path, self.array_shape or self.shape, labelled))
+        with file_to_score(path) as file:
+            return self._fitted(read_array_samples(file, self.array_shape or self.shape, labelled, self.label_array))
 
     def _fitted(self, samples: Samples) -> Samples:
         images = samples.inputs
@@ -144,7 +160,7 @@ class ImageEncoding(FileEncoding):
                 f"{samples.source} holds {_dimensions(images.shape[1:])} images, but the model takes "
                 f"{self.describe()}. {fix}."
             )
-        from fulltilt.data.pictures import resize
+        from fulltilt.data.media.pictures import resize
 
         content = f"{images.shape} {hashlib.sha256(np.ascontiguousarray(images).data).hexdigest()}"
         resized = decode_all(

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fulltilt.data.array_roles import Pair, find_pairs, no_labels_message
-from fulltilt.data.label_column import NoLabelsError
-from fulltilt.data.numeric import finite_or_nan
+from fulltilt.data.arrays.roles import Pair, find_pairs, no_labels_message
 from fulltilt.data.samples import Array, Samples
+from fulltilt.data.tabular.label_column import NoLabelsError
+from fulltilt.data.tabular.numeric import finite_or_nan
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)

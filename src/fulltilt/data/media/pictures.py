@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from fulltilt.data.media_files import UnreadableError, unreadable
+from fulltilt.data.media.kinds import UnreadableError, unreadable
 from fulltilt.data.samples import Array
 from fulltilt.errors import describe
 

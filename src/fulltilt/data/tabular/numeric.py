@@ -8,9 +8,9 @@ from itertools import islice
 
 import numpy as np
 
-from fulltilt.data.cells import is_gap_among_numbers, is_quantity, parse_number, split_unit
 from fulltilt.data.samples import Array
-from fulltilt.data.table import Column, Table
+from fulltilt.data.tabular.cells import is_gap_among_numbers, is_quantity, parse_number, split_unit
+from fulltilt.data.tabular.table import Column, Table
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from fulltilt.data.archives import opened
-from fulltilt.data.file_encoding import FileEncoding, survey
-from fulltilt.data.log_mel import log_mel, loudest_part
-from fulltilt.data.media_files import MediaKind
+from fulltilt.data.media.file_encoding import FileEncoding, survey
+from fulltilt.data.media.kinds import MediaKind
+from fulltilt.data.media.log_mel import log_mel, loudest_part
 from fulltilt.data.samples import Array, Hints, Samples
 from fulltilt.errors import InputError
 
@@ -61,7 +61,7 @@ class AudioEncoding(FileEncoding):
 
     @classmethod
     def choose(cls, files: list[Path], hints: Hints) -> Self:
-        from fulltilt.data.clips import read_header
+        from fulltilt.data.media.clips import read_header
 
         headers = survey(files, read_header)
         # A low rate among the clips wins: above it, a model would learn which recorder made a clip.
@@ -73,7 +73,7 @@ class AudioEncoding(FileEncoding):
         return cls(shape, rate, max(_LEAST_WINDOW, round(_WINDOW_IN_HOPS * hop)), hop)
 
     def encode(self, path: Path) -> Array:
-        from fulltilt.data.clips import read_clip
+        from fulltilt.data.media.clips import read_clip
 
         wave = loudest_part(read_clip(path, self.sample_rate), self.length)
         return log_mel(wave, self.sample_rate, self.window, self.hop, self.shape[1], self.range_db)[np.newaxis]

@@ -11,7 +11,7 @@ import numpy as np
 import soundfile
 import soxr
 
-from fulltilt.data.media_files import UnreadableError, unreadable
+from fulltilt.data.media.kinds import UnreadableError, unreadable
 from fulltilt.data.samples import Array
 
 MAX_SECONDS = 600

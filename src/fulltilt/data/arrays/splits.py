@@ -5,14 +5,14 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from fulltilt.data.array_roles import Pair, find_pairs, no_labels_message
-from fulltilt.data.arrays import samples_in_shape
-from fulltilt.data.images import ImageEncoding
-from fulltilt.data.labels import check_classes, spell_labels, spellings_of
+from fulltilt.data.arrays.roles import Pair, find_pairs, no_labels_message
+from fulltilt.data.arrays.shapes import samples_in_shape
+from fulltilt.data.media.images import ImageEncoding
 from fulltilt.data.samples import Array, Hints, Kind, Samples, Splits
-from fulltilt.data.series import Series
-from fulltilt.data.signals import SignalEncoding, is_smooth, unnamed_origin
-from fulltilt.data.tables import TableEncoding
+from fulltilt.data.signals.encoding import SignalEncoding, is_smooth, unnamed_origin
+from fulltilt.data.signals.series import Series
+from fulltilt.data.tabular.encoding import TableEncoding
+from fulltilt.data.tabular.labels import check_classes, spell_labels, spellings_of
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def read_array_splits(path: Path, hints: Hints) -> Splits:
         val, test = (None if samples is None else _stretched(samples, encoding) for samples in (val, test))
         splits = Splits(encoding, _stretched(train, encoding), val, test)
     else:
-        splits = ImageEncoding.splits_of(train, val, test, hints)
+        splits = ImageEncoding.splits_of(train, val, test, hints, first.label_name)
     logger.info(
         f"{first.source}: {len(labels):,} samples, read as {splits.encoding.describe()}, with the labels in "
         f"{first.label_name!r}. --kind and --label choose otherwise."

@@ -8,8 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from fulltilt.data.cells import listed, name_key
-from fulltilt.data.grid import Dialect, Grid
+from fulltilt.data.tabular.cells import listed, name_key
+from fulltilt.data.tabular.grid import Dialect, Grid
 from fulltilt.errors import InputError, describe
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")

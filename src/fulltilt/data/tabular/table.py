@@ -9,12 +9,12 @@ from typing import Self
 import numpy as np
 
 from fulltilt.data.archives import shown
-from fulltilt.data.cells import is_gap, listed, name_key
-from fulltilt.data.delimited import SEPARATOR_NAMES, read_delimited
-from fulltilt.data.grid import Dialect, Grid
-from fulltilt.data.layout import find_layout
 from fulltilt.data.samples import Array, Hints
-from fulltilt.data.workbook import WORKBOOK_SUFFIXES, read_workbook
+from fulltilt.data.tabular.cells import is_gap, listed, name_key
+from fulltilt.data.tabular.delimited import SEPARATOR_NAMES, read_delimited
+from fulltilt.data.tabular.grid import Dialect, Grid
+from fulltilt.data.tabular.layout import find_layout
+from fulltilt.data.tabular.workbook import WORKBOOK_SUFFIXES, read_workbook
 from fulltilt.errors import InputError
 
 MAX_COLUMNS = 100_001

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from fulltilt.data.cells import is_gap, is_number
-from fulltilt.data.grid import Dialect, Grid
-from fulltilt.data.text import read_text
+from fulltilt.data.tabular.cells import is_gap, is_number
+from fulltilt.data.tabular.grid import Dialect, Grid
+from fulltilt.data.tabular.text import read_text
 from fulltilt.errors import InputError
 
 # In order of preference: a comma may be a decimal mark, and a space may be anything.

@@ -5,9 +5,9 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
-from fulltilt.data.cells import listed, name_key, value_key
-from fulltilt.data.labels import LABEL_NAMES, why_not_classes
-from fulltilt.data.table import Column, Table
+from fulltilt.data.tabular.cells import listed, name_key, value_key
+from fulltilt.data.tabular.labels import LABEL_NAMES, why_not_classes
+from fulltilt.data.tabular.table import Column, Table
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fulltilt.data.cache import cached, discard
-from fulltilt.data.media_files import UnreadableError
+from fulltilt.data.media.kinds import UnreadableError
 from fulltilt.data.progress import progress
 from fulltilt.data.samples import Array
 from fulltilt.hardware.cores import available_cores

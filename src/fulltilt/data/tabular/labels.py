@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fulltilt.data.cells import listed, parse_number, tidy, value_key
 from fulltilt.data.samples import MAX_CLASSES, Array
+from fulltilt.data.tabular.cells import listed, parse_number, tidy, value_key
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)

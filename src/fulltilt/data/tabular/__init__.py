@@ -1,0 +1,1 @@
+"""CSV files and workbooks, from bytes to features."""
