@@ -137,3 +137,27 @@ def test_images_are_scored_against_the_labels_that_they_were_trained_on(npz, tmp
         assert encoding.read_labelled(path).labels.tolist() == (LABELS // 2).tolist()
     np.save(tmp_path / "new.npy", IMAGES)
     np.testing.assert_array_equal(encoding.read_inputs(tmp_path / "new.npy").inputs, IMAGES)
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+@pytest.mark.parametrize("name", ["a.mat", "a.npz"])
+@pytest.mark.parametrize(("kind", "found"), [("table", (8,)), ("signal", (8,)), ("image", (8, 8))])
+def test_the_training_axis_settles_equal_sizes(tmp_path, axis, name, kind, found):
+    path, inputs = tmp_path / name, np.random.default_rng(0).random((12, *found))
+    write = savemat if name == "a.mat" else lambda path, arrays: np.savez(path, **arrays)
+    write(path, {"x": np.moveaxis(inputs, 0, axis), "y": LABELS})
+    splits = read_splits(path, Hints(kind=kind))
+    encoding = type(splits.encoding).from_json(splits.encoding.to_json())
+    write(path, {"x": np.moveaxis(inputs[:8], 0, axis), "y": LABELS[:8]})
+    for samples in (encoding.read_inputs(path), encoding.read_labelled(path)):
+        np.testing.assert_array_equal(samples.inputs, splits.train.inputs[:8])
+
+
+def test_equal_sizes_are_never_guessed_in_silence(npz, tmp_path, caplog):
+    trained = read_splits(npz(x=ROWS, y=LABELS), Hints()).encoding
+    encoding = type(trained).from_json(trained.to_json() | {"sample_axis": None})
+    encoding.read_inputs(npz(x=ROWS[:5]))
+    assert "either end could count samples" in caplog.text
+    savemat(tmp_path / "a.mat", {"x": ROWS[:5]})
+    with pytest.raises(InputError, match="first or the last axis"):
+        encoding.read_inputs(tmp_path / "a.mat")

@@ -4,6 +4,7 @@ from media import levels, write_picture, write_pictures, write_tone
 
 from fulltilt.data.media import class_folders
 from fulltilt.data.media.splits import read_media
+from fulltilt.data.reading import read_splits
 from fulltilt.data.samples import Hints
 from fulltilt.errors import InputError
 
@@ -128,3 +129,17 @@ def test_real_archives_have_their_published_counts(shared_data, name, shape, tra
     for samples, count in [(splits.train, train), (splits.test, test)]:
         assert samples.inputs.shape == (10 * count, *shape)
         assert np.unique(samples.labels, return_counts=True)[1].tolist() == [count] * 10
+
+
+@pytest.mark.parametrize("above", ["", "train/"])
+def test_runs_are_skipped_and_empty_classes_named(tmp_path, caplog, above):
+    write_pictures(tmp_path, [above + name for name in ("a/1.png", "b/1.png", "out/curves.png")])
+    (tmp_path / above / "out/run.json").write_text("{}")
+    (tmp_path / above / "c").mkdir()
+    assert read_splits(tmp_path, Hints()).train.labels.tolist() == ["a", "b"]
+    assert f"folders with no pictures: {above}c/." in caplog.text
+
+
+def test_table_flags_on_a_folder_get_a_warning(tmp_path, caplog):
+    read_splits(write_pictures(tmp_path, ["a/1.png", "b/1.png"]), Hints(label="x", header=False, ignore=("y",)))
+    assert "no effect: --label, --no-header, --ignore." in caplog.text

@@ -156,3 +156,17 @@ def test_real_signals(shared_data, name, shape, tests):
     splits = read_splits(shared_data / "signals" / name, Hints())
     assert (splits.train.inputs.shape, len(splits.test)) == (shape, tests)
     assert set(splits.train.labels) == set(splits.test.labels)
+
+
+@pytest.mark.parametrize("header", ["", "value\n"])
+def test_one_column_is_one_signal(save, header):
+    encoding = stored(read_splits(save(rows()), Hints()))
+    inputs = encoding.read_inputs(save(header + "\n".join(map(str, WAVES[0])), "new.csv")).inputs
+    np.testing.assert_array_equal(inputs, WAVES[:1, None])
+
+
+@pytest.mark.parametrize("waves", [WAVES[:, :5], np.tile(WAVES, 3)])
+def test_a_length_far_from_the_only_training_length_is_refused(save, waves):
+    encoding = stored(read_splits(save(rows()), Hints()))
+    with pytest.raises(InputError, match=r"new\.csv, line 1.*every training signal had 20"):
+        encoding.read_inputs(save(rows(waves), "new.csv"))

@@ -281,3 +281,33 @@ def test_any_text_is_read_or_refused(tmp_path_factory, content):
 def test_real_tables_need_no_flags(shared_data, name, shape, classes):
     train = read_splits(shared_data / "tables" / f"{name}.csv", Hints()).train
     assert (train.inputs.shape, len(set(train.labels))) == (shape, classes)
+
+
+RATED = "id,rating,a,b,label\n" + "".join(
+    f"P {i},{['Good', 'Average', 'Poor'][i % 3]},{i / 7},{i / 3},{'ny'[i % 2]}\n" for i in range(24)
+)
+
+
+@pytest.mark.parametrize("header", ["id,rating,a,b\n", ""])
+@pytest.mark.parametrize("row", ["P 3,,,", "#3,,,", "-,-,-,-", ",Average,0.9,1", "Total,Good,1,2"])
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_a_row_that_could_be_data_is_predicted(read, save, header, row, place):
+    rows = ["P 1,Good,0.1,1", "P 2,Poor,1.0,2"]
+    rows.insert(place, row)
+    assert len(read(RATED).encoding.read_inputs(save(header + "\n".join(rows)))) == 3
+
+
+def test_a_category_called_average_is_no_total_in_training(read):
+    assert len(read(RATED + ",average,1,2,y\n").train) == 25
+
+
+def test_a_header_of_only_the_needed_categories_is_a_header(read, save):
+    rows = "".join(f"{i},n{i},7,{'SM'[i % 2]},{['red', 'blue'][i % 3 > 0]},{'ny'[i % 2]}\n" for i in range(24))
+    encoding = read("id,name,fixed,size,colour,label\n" + rows).encoding
+    assert encoding.read_inputs(save("colour,size\nred,S\nblue,M\n")).inputs.tolist() == [[0, 1, 0, 1], [1, 0, 1, 0]]
+
+
+@pytest.mark.parametrize("offset", [0, 1_700_000_000])
+def test_a_spread_lost_in_float32_is_named(read, caplog, offset):
+    read("a,b,label\n" + "".join(f"{offset + i % 2 * 20 + i % 3},{i / 7},{i % 2}\n" for i in range(24)))
+    assert ("column 'a': the values differ too little" in caplog.text) == bool(offset)

@@ -50,8 +50,18 @@ def is_litter(name: str) -> bool:
     return lower.startswith((".", "~$")) or lower in _LITTER or lower.endswith("zone.identifier")
 
 
+def is_run(folder: Path) -> bool:
+    """Whether training wrote this folder. Its plot is not a picture to learn from."""
+    # Path.is_file raises for a folder that cannot be read, which the walk reports itself.
+    return all(os.path.isfile(folder / name) for name in ("run.json", "curves.png"))  # noqa: PTH113
+
+
+def subfolders(folder: Path) -> list[str]:
+    return [name for name, is_folder in _entries(folder) if is_folder]
+
+
 def visible_files(folder: Path) -> list[Path]:
-    """The files at every depth, in the order of their names."""
+    """The files at every depth, in the order of their names. Runs below the folder are skipped."""
     return [folder / name for name in visible_names(folder)]
 
 
@@ -65,7 +75,7 @@ def visible_names(folder: Path) -> Iterator[str]:
         for name, is_folder in entries:
             if not is_folder:
                 yield prefix + name
-            elif (real := Path(os.path.realpath(folder / prefix / name))) not in above:
+            elif (real := Path(os.path.realpath(folder / prefix / name))) not in above and not is_run(real):
                 try:
                     levels.append((f"{prefix}{name}/", _entries(folder / prefix / name), above | {real}))
                     break

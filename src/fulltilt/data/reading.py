@@ -35,6 +35,7 @@ _ENCODINGS = {
     "signal": ("signals.encoding", "SignalEncoding"),
     "table": ("tabular.encoding", "TableEncoding"),
 }
+_TABLE_FLAGS = ("label", "separator", "decimal", "header", "encoding", "sheet", "use", "ignore")
 _MOST_PLOTS = 10
 _UNREAD_FORMATS = {".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".feather", ".json", ".jsonl", ".arff", ".sav"}
 _UNREAD_FORMATS |= {".pkl", ".pickle", ".pt", ".pth", ".h5", ".hdf5"}
@@ -55,7 +56,14 @@ def read_splits(path: Path, hints: Hints) -> Splits:
     with opened(path) as place:
         if not _is_media(place, hints):
             return _read_data_files(place, hints)
+    _warn_of_unused_flags(path, hints, "pictures or clips")
     return read_media(path, hints)
+
+
+def _warn_of_unused_flags(path: Path, hints: Hints, content: str, used: tuple[str, ...] = ()) -> None:
+    given = [name for name in _TABLE_FLAGS if name not in used and getattr(hints, name) not in (None, ())]
+    if flags := ["--no-header" if getattr(hints, name) is False else f"--{name}" for name in given]:
+        logger.warning(f"{shown(path)} holds {content}, so these flags have no effect: {', '.join(flags)}. Drop them.")
 
 
 def _read_data_files(place: Path, hints: Hints) -> Splits:
@@ -90,11 +98,13 @@ def _is_media(place: Path, hints: Hints) -> bool:
 
 def _read_training_file(path: Path, hints: Hints) -> Splits:
     if suffix_of(path) in ARRAY_SUFFIXES:
+        _warn_of_unused_flags(path, hints, "arrays", ("label",))
         return read_array_splits(path, hints)
     kinds = ("signal",) if suffix_of(path) == ".ts" else ("table", "signal")
     if hints.kind not in (None, *kinds):
         raise InputError(f"{path} cannot be read as {hints.kind} data. Leave out --kind, or give {' or '.join(kinds)}.")
     if suffix_of(path) == ".ts":
+        _warn_of_unused_flags(path, hints, "signals in the .ts format", ("encoding",))
         return Splits(*learn_ts(path, hints))
     table = read_training_table(path, hints)
     if hints.kind == "signal" or (hints.kind is None and looks_like_signals(table)):

@@ -27,6 +27,9 @@ class Samples:
     def __len__(self) -> int:
         return len(self.inputs if self.rows is None else self.rows)
 
+    def name_of(self, index: int) -> str:
+        return self.names[index] if self.names else f"{self.source}[{index}]"
+
     def take(self, which: Array | slice) -> Array:
         return np.array(self.inputs[which if self.rows is None else self.rows[which]])
 
@@ -91,3 +94,11 @@ class Hints:
     use: tuple[str, ...] = ()  # columns to keep although they look like ids
     ignore: tuple[str, ...] = ()  # columns to leave out
     image_size: int | None = None  # not a flag: the side of the colour squares that a pretrained network wants
+
+
+def sample_axis_in(stored: dict[str, Any]) -> int | None:
+    """The axis along which the training arrays held their samples, from a stored encoding."""
+    axis = stored.get("sample_axis")
+    if axis not in (None, 0, -1):
+        raise ValueError(f"the sample axis is {axis!r}")
+    return None if axis is None else int(axis)

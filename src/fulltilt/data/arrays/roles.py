@@ -33,20 +33,28 @@ class Pair:
     labels: Array | None
     matlab: bool
 
-    def samples_first(self) -> tuple[Array, Array]:
-        """The inputs with a sample in each row, and a label for each."""
+    def sample_axis(self, trained: int | None = None) -> int:
+        """0 or -1: the end that has a label for each sample. If both have, the one that training used."""
         assert self.labels is not None
-        ends = [(axis, self._labels_for(self.inputs.shape[axis])) for axis in (0, -1)]
-        options = [(axis, labels) for axis, labels in ends if labels is not None]
+        options = [axis for axis in (0, -1) if self._labels_for(self.inputs.shape[axis]) is not None]
         if not options:
             raise InputError(
                 f"{self.source} has shape {self.inputs.shape} and its labels {self.labels.shape}. Give one label, or "
                 "one one-hot row, for each sample along the first or the last axis, or choose others with --label."
             )
+        if trained is not None and trained in options:
+            return trained
         # MATLAB stacks images along the last axis, but keeps a matrix's samples in its rows.
-        axis, labels = options[-1 if self.matlab and self.inputs.ndim > 2 else 0]
+        axis = options[-1 if self.matlab and self.inputs.ndim > 2 else 0]
         if len(options) > 1 and self.inputs.ndim > 1:
             logger.warning(f"{self.source}: either end could count samples. The {'last' if axis else 'first'} is used.")
+        return axis
+
+    def samples_first(self, trained: int | None = None) -> tuple[Array, Array]:
+        """The inputs with a sample in each row, and a label for each."""
+        axis = self.sample_axis(trained)
+        labels = self._labels_for(self.inputs.shape[axis])
+        assert labels is not None
         texts = [_text(label) for label in labels.tolist()]
         if gaps := [index for index, text in enumerate(texts) if is_gap(text)]:
             raise InputError(f"{self.source}: the label is missing at index {listed(gaps)}. Remove those samples.")

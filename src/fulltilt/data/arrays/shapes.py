@@ -14,9 +14,14 @@ from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+_ENDS = {0: "first", -1: "last"}
 
-def read_array_samples(path: Path, shape: tuple[int, ...], labelled: bool, label: str | None = None) -> Samples:
-    """The file's test split, or its only one. `label` is the array that training took its labels from.
+
+def read_array_samples(
+    path: Path, shape: tuple[int, ...], labelled: bool, label: str | None = None, axis: int | None = None
+) -> Samples:
+    """The file's test split, or its only one. `label` is the array that training took its labels from,
+    and `axis` the one along which the training arrays held their samples.
 
     Images come back in `shape` and finite. Rows and signals may hold NaN, and signals may have another length.
     """
@@ -26,25 +31,49 @@ def read_array_samples(path: Path, shape: tuple[int, ...], labelled: bool, label
         logger.warning(f"{path} has no test split, so its {split} split is used.")
     if labelled and pairs[split].labels is None:
         raise NoLabelsError(no_labels_message(path))
-    return samples_in_shape(pairs[split], shape, labelled=labelled)
+    return samples_in_shape(pairs[split], shape, axis, labelled=labelled)
 
 
-def samples_in_shape(pair: Pair, shape: tuple[int, ...], *, labelled: bool) -> Samples:
-    labels: Array = np.empty(0, str)
-    if labelled:
-        inputs, labels = pair.samples_first()
-        options = [inputs]
-    else:
-        options = [pair.inputs, np.moveaxis(pair.inputs, -1, 0)]
-        options = [*options[:: -1 if pair.matlab and pair.inputs.ndim > 2 else 1], pair.inputs[np.newaxis]]
+def samples_in_shape(pair: Pair, shape: tuple[int, ...], axis: int | None, *, labelled: bool) -> Samples:
+    inputs, labels = pair.samples_first(axis) if labelled else (pair.inputs, np.empty(0, str))
     for any_length in (False, True):
-        for option in options:
-            if (fitted := _fitted(option, shape, pair.matlab, any_length=any_length)) is not None:
-                return Samples(_values(fitted, pair.source), labels, pair.source)
+        if labelled:
+            fitted = _fitted(inputs, shape, pair.matlab, any_length=any_length)
+        else:
+            fitted = _unlabelled(pair, shape, axis, any_length=any_length)
+        if fitted is not None:
+            return Samples(_values(fitted, pair.source), labels, pair.source)
     raise InputError(
         f"{pair.source} has shape {pair.inputs.shape}, but the model takes samples of shape {shape}. "
         "Give samples of the size that it was trained on."
     )
+
+
+def _unlabelled(pair: Pair, shape: tuple[int, ...], axis: int | None, *, any_length: bool) -> Array | None:
+    """With no labels to count the samples, either end may hold them, or the array may be one sample."""
+    ends = {}
+    for end in (0, -1) if pair.inputs.ndim > 1 else (0,):
+        fitted = _fitted(np.moveaxis(pair.inputs, end, 0), shape, pair.matlab, any_length=any_length)
+        if fitted is not None and not (any_length and fitted.shape[-1] == 1):  # a vector is not many one-step signals
+            ends[end] = fitted
+    if not ends:
+        return _fitted(pair.inputs[np.newaxis], shape, pair.matlab, any_length=any_length)
+    subject = f"{pair.source} has shape {pair.inputs.shape}"
+    if len(ends) == 1 or len(ends[0]) == len(ends[-1]) == 1:
+        end, fitted = next(iter(ends.items()))
+        if axis not in (None, end) and len(fitted) > 1 and pair.inputs.ndim > 1:
+            logger.warning(f"{subject}, so samples are taken along its {_ENDS[end]} axis, unlike in training.")
+        return fitted
+    if axis is not None:
+        logger.info(f"{subject}. Samples are taken along its {_ENDS[axis]} axis, as in training.")
+        return ends[axis]
+    if pair.matlab:
+        raise InputError(
+            f"{subject}, so its samples could lie along the first or the last axis, and the run does not say which. "
+            "Save it as .npy or .npz with the samples along the first axis."
+        )
+    logger.warning(f"{subject}, so either end could count samples. The first is used, as is usual in NumPy.")
+    return ends[0]
 
 
 def _fitted(inputs: Array, shape: tuple[int, ...], matlab: bool, *, any_length: bool) -> Array | None:

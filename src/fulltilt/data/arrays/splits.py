@@ -13,6 +13,7 @@ from fulltilt.data.signals.encoding import SignalEncoding, is_smooth, unnamed_or
 from fulltilt.data.signals.series import Series
 from fulltilt.data.tabular.encoding import TableEncoding
 from fulltilt.data.tabular.labels import check_classes, spell_labels, spellings_of
+from fulltilt.data.tabular.numeric import loses_spread, report_lost_spread
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -27,22 +28,25 @@ def read_array_splits(path: Path, hints: Hints) -> Splits:
     first = pairs.pop("train", None) or pairs.pop(next(iter(pairs)))
     if first.labels is None or first.label_name is None:
         raise InputError(no_labels_message(path))
-    inputs, labels = first.samples_first()
+    axis = first.sample_axis()
+    inputs, labels = first.samples_first(axis)
     check_classes(labels, f"{path}: array {first.label_name!r}")
     kind = hints.kind or _kind_of(inputs)
     shape = _shape_as(kind, inputs.shape[1:], first.source)
-    train = samples_in_shape(first, shape, labelled=True)
+    train = samples_in_shape(first, shape, axis, labelled=True)
     known = spellings_of(labels)
-    val, test = (_held_out(pairs.get(split), shape, known) for split in ("val", "test"))
+    val, test = (_held_out(pairs.get(split), shape, axis, known) for split in ("val", "test"))
     if kind == "table":
-        splits = Splits(TableEncoding.of_numbers(shape[0], first.label_name, labels), train, val, test)
+        columns = inputs.reshape(len(inputs), -1).T
+        report_lost_spread(first.source, [str(place + 1) for place, cells in enumerate(columns) if loses_spread(cells)])
+        splits = Splits(TableEncoding.of_numbers(shape[0], first.label_name, labels, axis), train, val, test)
     elif kind == "signal":
-        origin = unnamed_origin(first.label_name, labels)
+        origin = replace(unnamed_origin(first.label_name, labels), sample_axis=axis)
         encoding = SignalEncoding.of_series(Series(train.inputs, train.source), shape[0], origin)
         val, test = (None if samples is None else _stretched(samples, encoding) for samples in (val, test))
         splits = Splits(encoding, _stretched(train, encoding), val, test)
     else:
-        splits = ImageEncoding.splits_of(train, val, test, hints, first.label_name)
+        splits = ImageEncoding.splits_of(train, val, test, hints, first.label_name, axis)
     logger.info(
         f"{first.source}: {len(labels):,} samples, read as {splits.encoding.describe()}, with the labels in "
         f"{first.label_name!r}. --kind and --label choose otherwise."
@@ -50,18 +54,18 @@ def read_array_splits(path: Path, hints: Hints) -> Splits:
     return splits
 
 
-def _held_out(pair: Pair | None, shape: tuple[int, ...], known: tuple[str, ...]) -> Samples | None:
+def _held_out(pair: Pair | None, shape: tuple[int, ...], axis: int, known: tuple[str, ...]) -> Samples | None:
     if pair is None:
         return None
     if pair.labels is None:
         logger.warning(f"{pair.source} has no labels, so it is not used.")
         return None
-    samples = samples_in_shape(pair, shape, labelled=True)
+    samples = samples_in_shape(pair, shape, axis, labelled=True)
     return replace(samples, labels=spell_labels(samples.labels.astype(str).tolist(), samples.source, known))
 
 
 def _stretched(samples: Samples, encoding: SignalEncoding) -> Samples:
-    return replace(samples, inputs=Series(samples.inputs, samples.source).stretched(*encoding.shape))
+    return replace(samples, inputs=encoding.fitted(Series(samples.inputs, samples.source)))
 
 
 def _kind_of(inputs: Array) -> Kind:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fulltilt.data.archives import shown
-from fulltilt.data.files import SPLIT_WORDS, Split, split_named, visible_names
+from fulltilt.data.files import SPLIT_WORDS, Split, is_run, split_named, subfolders, visible_names
 from fulltilt.data.media.kinds import NOUNS, MediaKind, media_kind
 from fulltilt.data.samples import MAX_CLASSES
 from fulltilt.errors import InputError
@@ -79,7 +79,20 @@ class ClassFolders:
                 "Check that each folder is a class, not a sample."
             )
         self._report_unused(name for classes in splits.values() for names in classes.values() for name in names)
+        bare = list(self._bare_folders(self._root, ""))
+        if runs := [name for name in bare if is_run(self.path / name)]:
+            logger.info("%s: skipped run folders: %s.", shown(self.path), ", ".join(runs))
+        self._report([name for name in bare if name not in runs], f"with no {self._noun}", "folders")
         return splits
+
+    def _bare_folders(self, folder: _Folder, prefix: str) -> Iterator[str]:
+        """Those without a file of this kind, beside others that have some: most likely classes left empty."""
+        if folder.folders:
+            for name in subfolders(self.path / prefix):
+                if name in folder.folders:
+                    yield from self._bare_folders(folder.folders[name], f"{prefix}{name}/")
+                else:
+                    yield f"{prefix}{name}/"
 
     def to_predict(self) -> list[str]:
         """The test split if there is one, and otherwise every file."""
@@ -122,11 +135,11 @@ class ClassFolders:
         self._report(self._others, f"that are not {self._noun}")
         self._report(sorted(set(self._root.all_files()).difference(used)), "outside the class folders")
 
-    def _report(self, names: list[str], reason: str) -> None:
+    def _report(self, names: list[str], reason: str, what: str = "files") -> None:
         if names:
             more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
             logger.warning(
-                "%s: left out files %s: %s%s.", shown(self.path), reason, ", ".join(names[:_MOST_NAMED]), more
+                "%s: left out %s %s: %s%s.", shown(self.path), what, reason, ", ".join(names[:_MOST_NAMED]), more
             )
 
 

@@ -17,7 +17,7 @@ from fulltilt.data.media.file_encoding import FileEncoding, split_to_score, surv
 from fulltilt.data.media.idx import is_idx, read_images
 from fulltilt.data.media.idx_folder import IdxFolder, has_idx_name
 from fulltilt.data.media.kinds import MediaKind, UnreadableError, media_kind
-from fulltilt.data.samples import Array, Hints, Samples, Splits
+from fulltilt.data.samples import Array, Hints, Samples, Splits, sample_axis_in
 from fulltilt.data.split_files import ARRAY_SUFFIXES, file_to_score
 from fulltilt.errors import InputError
 
@@ -38,6 +38,7 @@ class ImageEncoding(FileEncoding):
     resize_arrays: bool = False  # the training images were resized, so IDX images of any size are too
     array_shape: tuple[int, ...] | None = None  # of the training arrays, if they were resized
     label_array: str | None = None  # the name of the training file's labels, if it held arrays
+    sample_axis: int | None = None  # 0 or -1, if it held arrays
 
     def describe(self) -> str:
         return f"{_dimensions(self.shape)} images"
@@ -50,6 +51,7 @@ class ImageEncoding(FileEncoding):
             "resize_arrays": self.resize_arrays,
             "array_shape": self.array_shape and list(self.array_shape),
             "label_array": self.label_array,
+            "sample_axis": self.sample_axis,
         }
 
     @classmethod
@@ -59,7 +61,8 @@ class ImageEncoding(FileEncoding):
             raise ValueError("the white level must be positive")
         array_shape = _shape(stored["array_shape"]) if stored.get("array_shape") else None
         label_array = str(stored["label_array"]) if stored.get("label_array") else None
-        return cls(shape, white, bool(stored.get("deep")), bool(stored.get("resize_arrays")), array_shape, label_array)
+        deep, resize_arrays = bool(stored.get("deep")), bool(stored.get("resize_arrays"))
+        return cls(shape, white, deep, resize_arrays, array_shape, label_array, sample_axis_in(stored))
 
     @classmethod
     def choose(cls, files: list[Path], hints: Hints) -> Self:
@@ -76,7 +79,13 @@ class ImageEncoding(FileEncoding):
 
     @classmethod
     def splits_of(
-        cls, train: Samples, val: Samples | None, test: Samples | None, hints: Hints, label_array: str | None = None
+        cls,
+        train: Samples,
+        val: Samples | None,
+        test: Samples | None,
+        hints: Hints,
+        label_array: str | None = None,
+        sample_axis: int | None = None,
     ) -> Splits:
         """A data set of images that are arrays already. They keep their values and, unless hinted, their size."""
         if hints.image_size:
@@ -85,7 +94,7 @@ class ImageEncoding(FileEncoding):
             )
         else:
             encoding = cls(train.inputs.shape[1:], white=1 if _within_one(train.inputs) else 255)
-        encoding = replace(encoding, label_array=label_array)
+        encoding = replace(encoding, label_array=label_array, sample_axis=sample_axis)
         others = (None if samples is None else encoding._fitted(samples) for samples in (val, test))
         return Splits(encoding, encoding._fitted(train), *others)
 
@@ -145,7 +154,8 @@ class ImageEncoding(FileEncoding):
         from fulltilt.data.arrays.shapes import read_array_samples
 
         with file_to_score(path) as file:
-            return self._fitted(read_array_samples(file, self.array_shape or self.shape, labelled, self.label_array))
+            shape = self.array_shape or self.shape
+            return self._fitted(read_array_samples(file, shape, labelled, self.label_array, self.sample_axis))
 
     def _fitted(self, samples: Samples) -> Samples:
         images = samples.inputs

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 _LEAST_GUESSED_LENGTH = 16
 _SAMPLE_ROWS = 50
+_MOST_STRETCH = 2
 
 
 @dataclass
@@ -70,7 +71,7 @@ class SignalEncoding(Encoding):
     def _read(self, path: Path, *, labelled: bool) -> Samples:
         names = None
         if suffix_of(path) in ARRAY_SUFFIXES:
-            samples = read_array_samples(path, self.shape, labelled, self.origin.label)
+            samples = read_array_samples(path, self.shape, labelled, self.origin.label, self.origin.sample_axis)
             series, labels = Series(samples.inputs, shown(path)), samples.labels.astype(str).tolist()
         elif suffix_of(path) == ".ts":
             file = read_ts(path, usual=self.origin.dialect.encoding, channels=self.shape[0])
@@ -78,7 +79,19 @@ class SignalEncoding(Encoding):
         else:
             series, labels, names = self._read_rows(path, labelled=labelled)
         spelled = spell_labels(labels, shown(path), self.origin.labels)
-        return Samples(series.stretched(*self.shape), spelled, shown(path), names=names)
+        return Samples(self.fitted(series), spelled, shown(path), names=names)
+
+    def fitted(self, series: Series) -> Array:
+        """Later signals in the training shape. A model that saw one length only knows nothing of far other ones."""
+        lengths, length = series.lengths(), self.shape[1]
+        far = np.flatnonzero((lengths > length * _MOST_STRETCH) | (lengths * _MOST_STRETCH < length)).tolist()
+        if self.equal_length and far:
+            where = f"line {listed(series.lines[row] for row in far)}" if series.lines else f"index {listed(far)}"
+            raise InputError(
+                f"{series.source}, {where}: a signal has {lengths[far[0]]:,} steps, but every training signal had "
+                f"{length:,}. Cut or resample it to that length, and give one signal to a row."
+            )
+        return series.stretched(*self.shape)
 
     def _read_rows(self, path: Path, *, labelled: bool) -> tuple[Series, list[str], list[str] | None]:
         if self.shape[0] > 1:
@@ -86,7 +99,15 @@ class SignalEncoding(Encoding):
                 f"{path} has one channel to a row, but the model was trained on {self.shape[0]}. "
                 "Give a .ts, .npz or .mat file."
             )
-        table = self.origin.read(path)
+        special = {self.origin.label, *self.skipped}
+        needed = [name for name in self.origin.columns if name not in special]
+        table = self.origin.read(path, needed, needed, labelled=labelled)
+        if len(table.columns) == 1 and len(table) > 1 and self.shape[1] > 1 and not labelled:
+            logger.info(f"{table.path} has one column, which is read as one signal.")
+            values = NumberReader.of(table, table.columns, None, self.origin.dialect.decimal or ".").read(
+                table.columns[0]
+            )
+            return Series(values[np.newaxis, np.newaxis], str(table.path), table.body.lines[:1].tolist()), [], None
         others, steps = self._match(table, labelled=labelled)
         labels = []
         if labelled:

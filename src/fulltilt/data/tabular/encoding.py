@@ -16,7 +16,7 @@ from fulltilt.data.tabular.features import ID, Feature, is_named_as_id, judge, r
 from fulltilt.data.tabular.grid import Dialect
 from fulltilt.data.tabular.label_column import NoLabelsError, choose_label, labelled_rows
 from fulltilt.data.tabular.labels import check_classes, spell_labels, spellings_of
-from fulltilt.data.tabular.numeric import NumberReader
+from fulltilt.data.tabular.numeric import NumberReader, is_coarse, loses_spread, report_lost_spread
 from fulltilt.data.tabular.origin import Origin, texts
 from fulltilt.data.tabular.table import Column, Table, describe_dialect, given_dialect, numbered
 from fulltilt.errors import InputError
@@ -37,10 +37,10 @@ class TableEncoding(Encoding):
         self.shape = (sum(feature.width for feature in self.features),)
 
     @classmethod
-    def of_numbers(cls, count: int, label: str, labels: Array) -> Self:
+    def of_numbers(cls, count: int, label: str, labels: Array, sample_axis: int | None = None) -> Self:
         """For rows that came from an array."""
         names = tuple(numbered(place) for place in range(count))
-        origin = Origin(Dialect(header=False), (*names, label), label, spellings_of(labels))
+        origin = Origin(Dialect(header=False), (*names, label), label, spellings_of(labels), sample_axis=sample_axis)
         return cls(tuple(map(Feature, names)), origin)
 
     def describe(self) -> str:
@@ -83,7 +83,9 @@ class TableEncoding(Encoding):
     def _read(self, path: Path, *, labelled: bool) -> Samples:
         if suffix_of(path) in ARRAY_SUFFIXES:
             return self._read_array(path, labelled=labelled)
-        table = self.origin.read(path)
+        needed = [feature.name for feature in self.features]
+        measured = [feature.name for feature in self.features if feature.categories is None]
+        table = self.origin.read(path, needed, measured, labelled=labelled)
         table.check_widths()
         found = self._match(table)
         labels: Array = np.empty(0, str)
@@ -93,7 +95,7 @@ class TableEncoding(Encoding):
             table = labelled_rows(table, found[self.origin.label])
             found = self._match(table)
             labels = spell_labels(found[self.origin.label].cells(), shown(path), self.origin.labels)
-        numeric = [found[feature.name] for feature in self.features if feature.categories is None]
+        numeric = [found[name] for name in measured]
         numbers = NumberReader.of(table, numeric, None, self.origin.dialect.decimal or ".")
         inputs, unseen = _encode(self.features, found, numbers)
         for name, values in unseen.items():
@@ -103,7 +105,7 @@ class TableEncoding(Encoding):
     def _read_array(self, path: Path, *, labelled: bool) -> Samples:
         if any(feature.categories is not None for feature in self.features):
             raise InputError(f"{path} holds arrays, but the model was trained on categories. Give a CSV or xlsx file.")
-        samples = read_array_samples(path, self.shape, labelled, self.origin.label)
+        samples = read_array_samples(path, self.shape, labelled, self.origin.label, self.origin.sample_axis)
         labels = spell_labels(samples.labels.astype(str).tolist(), shown(path), self.origin.labels)
         return replace(samples, labels=labels)
 
@@ -163,7 +165,15 @@ def learn_table(table: Table, hints: Hints) -> tuple[TableEncoding, Samples]:
     id_column = max(ids, key=lambda name: (len(found[name].counts), is_named_as_id(name)), default=None)
     names = tuple(found)[: max(len(table.columns), list(found).index(label.name) + 1)]
     encoding = TableEncoding(features, Origin(dialect, names, label.name, spellings_of(labels), id_column))
-    return encoding, Samples(_encode(features, found, numbers)[0], labels, str(table.path))
+    inputs = _encode(features, found, numbers)[0]
+    starts = np.cumsum([0, *(feature.width for feature in features)])
+    # Parsing is slow, so only the columns that float32 may have harmed are parsed again.
+    coarse = [
+        item for item, at in zip(features, starts, strict=False) if not item.categories and is_coarse(inputs[:, at])
+    ]
+    lost = [repr(item.name) for item in coarse if loses_spread(numbers.parse(found[item.name], item.unit)[0])]
+    report_lost_spread(str(table.path), lost)
+    return encoding, Samples(inputs, labels, str(table.path))
 
 
 def _encode(

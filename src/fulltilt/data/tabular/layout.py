@@ -17,6 +17,7 @@ from fulltilt.data.tabular.cells import (
     name_key,
     parse_number,
     tidy,
+    value_key,
 )
 from fulltilt.data.tabular.grid import Grid
 from fulltilt.data.tabular.labels import LABEL_NAMES
@@ -36,24 +37,62 @@ class Layout:
     names: list[str] | None  # the header, with "" for a column that it does not name
 
 
-def find_layout(grid: Grid, header: bool | None, known: Collection[str] | None = None) -> Layout:
-    """`known` has the training columns' names, when this file is read for a trained model."""
+@dataclass(frozen=True)
+class Known:
+    """What a trained model expects of a file."""
+
+    columns: tuple[str, ...]  # of the training file, in order
+    named: bool  # whether that file had a header
+    label: str
+    needed: tuple[str, ...]  # the columns that the model reads. Empty for signals of any length
+    numeric: frozenset[str]  # those of them that hold numbers
+    labels: frozenset[str] | None = None  # the training labels' keys, if rows need a label
+
+    def orders(self, width: int) -> list[tuple[str, ...]]:
+        """The columns that a file with no header may have."""
+        unlabelled = tuple(name for name in self.columns if name != self.label)
+        return [names for names in (self.columns, unlabelled, self.needed) if self.needed and len(names) == width]
+
+    def fits(self, row: list[str], names: Collection[str]) -> bool:
+        numeric = {name_key(name) for name in self.numeric}
+        for name, cell in zip(map(name_key, names), row, strict=False):
+            if name in numeric and not _is_number_or_gap(cell):
+                return False
+            if self.labels is not None and name == name_key(self.label) and value_key(cell) not in self.labels:
+                return False
+        return True
+
+
+def find_layout(grid: Grid, header: bool | None, known: Known | None = None) -> Layout:
+    """`known` is given when the file is read for a trained model. Then every row that could be data is kept."""
     whole = grid
     grid = _without_notes(grid)
     if not len(grid):
         raise InputError(f"{grid.path} has no rows of data. Export or copy it again.")
     if grid.dialect.sheet is not None:  # a sheet's table may start in any column
-        grid = replace(grid, codes=grid.codes[:, int(grid.codes.any(axis=0).argmax()) :])
+        start = int(grid.codes.any(axis=0).argmax())
+        grid, whole = replace(grid, codes=grid.codes[:, start:]), replace(whole, codes=whole.codes[:, start:])
     top = _Top(grid)
-    header_row = top.row_naming(known) if known else None
+    header_row = top.row_naming(known) if known and known.named else None
     if header_row is None and header is not False:
         header_row = top.header_row(certain=bool(header), guess=known is None)
+        if known and header_row is not None and top.is_categories(header_row, known):
+            header_row = None
     body = grid.select(slice(top.first_data_row(header_row), None))
     names = None
     if header_row is not None:
         body = body.select((body.codes != grid.codes[header_row]).any(axis=1))  # joined files repeat the header
         names = [tidy(name).removeprefix("# ") for name in top.rows[header_row]]
     body = _without_footer(body)
+    if known:
+        lost = ~np.isin(whole.lines, body.lines)
+        if header_row is not None:
+            lost &= (whole.lines > grid.lines[header_row]) & (whole.codes != grid.codes[header_row]).any(axis=1)
+        kept = [index for index in np.flatnonzero(lost).tolist() if top.could_be_data(whole, index, names, known)]
+        if kept:
+            lines = whole.lines[kept]
+            logger.info(f"{grid.path}: line {listed(lines)} could be notes, units or totals, but is read as data.")
+            body = whole.select(np.isin(whole.lines, np.append(body.lines, lines)))
     if not len(body):
         raise InputError(f"{grid.path} has no rows of data below its header. Export it again, or use --no-header.")
     used = body.lines if header_row is None else np.append(body.lines, grid.lines[header_row])
@@ -77,10 +116,31 @@ class _Top:
         least = max(0.6 * usual, min(usual, 2))
         self._first_full = next((index for index, row in enumerate(self.rows) if _filled(row) >= least), 0)
 
-    def row_naming(self, known: Collection[str]) -> int | None:
-        keys = {name_key(name) for name in known}
-        found = [len(keys & {name_key(cell.removeprefix("# ")) for cell in row}) for row in self.rows]
-        return found.index(max(found)) if max(found) > len(keys) / 2 else None
+    def row_naming(self, known: Known) -> int | None:
+        keys, needed = set(map(name_key, known.columns)), set(map(name_key, known.needed))
+        named = [keys & {name_key(cell.removeprefix("# ")) for cell in row} for row in self.rows]
+        found = [len(names) if len(names) > len(keys) / 2 or (needed and needed <= names) else 0 for names in named]
+        return found.index(max(found)) if max(found) else None
+
+    def is_categories(self, index: int, known: Known) -> bool:
+        """Whether a row's words all lie in columns of categories, such as "more" above 1, 2 and 3."""
+        row = self.rows[index]
+        return bool(known.numeric) and any(known.fits(row, names) for names in known.orders(len(row)))
+
+    def could_be_data(self, grid: Grid, index: int, names: list[str] | None, known: Known) -> bool:
+        """Whether a row has all its cells, and no word where the model needs a number."""
+        row, width = grid.row(index), int(grid.widths[index])
+        usual = int(np.median(self._grid.widths))
+        if names:
+            usual = min(usual, max(place + 1 for place, name in enumerate(names) if name or not place))
+        if not any(row) or (grid.dialect.sheet is None and width < usual):
+            return False
+        if grid.dialect.separator in ("|", " ") and all(re.fullmatch(r"([-=:]{3,})?", cell) for cell in row):
+            return False  # the rule below a header, as in Markdown
+        orders = [tuple(names)] if names and known.named else known.orders(len(row))
+        if orders:
+            return any(known.fits(row, order) for order in orders)
+        return all(_is_number_or_gap(row[place]) for place in self._numeric)
 
     def header_row(self, *, certain: bool, guess: bool) -> int | None:
         first = end = self._first_full
@@ -146,6 +206,10 @@ class _Top:
         )
 
 
+def _is_number_or_gap(cell: str) -> bool:
+    return is_gap_among_numbers(cell) or is_quantity(cell)
+
+
 def _names_label(row: list[str]) -> bool:
     return any(name_key(cell) in LABEL_NAMES for cell in row)
 
@@ -182,11 +246,13 @@ def _without_footer(body: Grid) -> Grid:
     end = len(body)
     while end > 1:
         (place, *others) = np.flatnonzero(body.codes[end - 1]).tolist()
-        code = body.codes[end - 1, place]
-        text = body.texts[code]
+        text = body.texts[body.codes[end - 1, place]]
         remark = not others and " " in text and not is_number(text) and np.count_nonzero(body.codes[0]) > 2
-        if not (remark or _TOTALS.fullmatch(text)) or code in body.codes[: end - 1, place]:
+        if not (remark or _TOTALS.fullmatch(text)):
             break
+        key = value_key(text)
+        if any(value_key(body.texts[code]) == key for code in np.unique(body.codes[: end - 1, place]).tolist()):
+            break  # a category, in whatever spelling
         end -= 1
     return body.select(slice(end))
 

@@ -5,8 +5,10 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
+from fulltilt.data.samples import sample_axis_in
 from fulltilt.data.tabular.cells import is_gap, listed, value_key
 from fulltilt.data.tabular.grid import Dialect
+from fulltilt.data.tabular.layout import Known
 from fulltilt.data.tabular.table import Column, Table, read_table_like
 from fulltilt.errors import InputError
 
@@ -18,6 +20,7 @@ class Origin:
     label: str
     labels: tuple[str, ...]  # as the user spells them
     id_column: str | None = None
+    sample_axis: int | None = None  # 0 or -1, if the file held arrays
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -26,6 +29,7 @@ class Origin:
             "label_column": self.label,
             "label_spellings": list(self.labels),
             "id_column": self.id_column,
+            "sample_axis": self.sample_axis,
         }
 
     @classmethod
@@ -40,10 +44,13 @@ class Origin:
         columns, label, id_column = texts(stored["columns"]), stored["label_column"], stored["id_column"]
         if label not in columns or id_column not in (None, *columns):
             raise ValueError("the label or the id is not among the columns")
-        return cls(dialect, columns, label, texts(stored["label_spellings"]), id_column)
+        return cls(dialect, columns, label, texts(stored["label_spellings"]), id_column, sample_axis_in(stored))
 
-    def read(self, path: Path) -> Table:
-        return read_table_like(path, self.dialect, self.columns)
+    def read(self, path: Path, needed: Collection[str], numeric: Collection[str], *, labelled: bool) -> Table:
+        """`needed` are the columns that the model reads, and `numeric` those of them that hold numbers."""
+        labels = frozenset(map(value_key, self.labels)) if labelled else None
+        known = Known(self.columns, bool(self.dialect.header), self.label, tuple(needed), frozenset(numeric), labels)
+        return read_table_like(path, self.dialect, known)
 
     def by_name(self, table: Table, needed: Collection[str]) -> dict[str, Column]:
         """The training columns that a table with a header has."""

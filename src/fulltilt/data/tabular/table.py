@@ -13,7 +13,7 @@ from fulltilt.data.samples import Array, Hints
 from fulltilt.data.tabular.cells import is_gap, listed, name_key
 from fulltilt.data.tabular.delimited import SEPARATOR_NAMES, read_delimited
 from fulltilt.data.tabular.grid import Dialect, Grid
-from fulltilt.data.tabular.layout import find_layout
+from fulltilt.data.tabular.layout import Known, find_layout
 from fulltilt.data.tabular.workbook import WORKBOOK_SUFFIXES, read_workbook
 from fulltilt.errors import InputError
 
@@ -139,12 +139,12 @@ def read_training_table(path: Path, hints: Hints) -> Table:
     return _read(path, given_dialect(hints), Dialect(), None)
 
 
-def read_table_like(path: Path, usual: Dialect, names: tuple[str, ...]) -> Table:
+def read_table_like(path: Path, usual: Dialect, known: Known) -> Table:
     """A file for a trained model. It may be written differently, and how the training file was settles doubts."""
-    return _read(path, Dialect(), usual, names if usual.header else ())
+    return _read(path, Dialect(), usual, known)
 
 
-def _read(path: Path, given: Dialect, usual: Dialect, known: tuple[str, ...] | None) -> Table:
+def _read(path: Path, given: Dialect, usual: Dialect, known: Known | None) -> Table:
     read = read_workbook if path.suffix.lower() in WORKBOOK_SUFFIXES else read_delimited
     grid = replace(read(path, given, usual), path=Path(shown(path)))
     if grid.codes.shape[1] > MAX_COLUMNS:
