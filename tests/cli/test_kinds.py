@@ -124,3 +124,13 @@ def test_ids_give_no_false_accuracy(cli):
     Path("noise.csv").write_text("\n".join([",id,x,y,label", *rows]))
     assert cli("train", "noise.csv", "--steps", 100, "--out", "run").status == 0
     assert json.loads(Path("run/run.json").read_text())["scores"]["val"]["accuracy"] < 0.7
+
+
+def test_one_extreme_cell_neither_flattens_its_column_nor_gives_nan(cli):
+    rows = [f"{RANDOM.normal(3 * (n % 2), 0.3):.3f},category_{'ab'[n % 2]}_long" for n in range(200)]
+    Path("odd.csv").write_text("\n".join(["size,label", *rows, "-9999,category_a_long", "-9999,category_a_long"]))
+    assert "-9999" in cli("train", "odd.csv", "--steps", 40, "--out", "run").err
+    assert "(2) category_b_long" in (report := cli("evaluate", "run", "odd.csv").out)
+    assert "100.00% of 202" in report
+    Path("huge.csv").write_text("size\n3e38\n")
+    assert re.search(r"category_b_long,[01]\.\d+", cli("predict", "run", "huge.csv").out)

@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 
 import pytest
@@ -42,6 +43,40 @@ def test_ones_own_run_loads_after_the_file_has_changed(cli, run, stripes, tmp_pa
     result = cli("evaluate", run, stripes, "--json")
     assert json.loads(result.out).items() >= {"accuracy": 1.0, "samples": 31}.items()
     assert "model.py" in result.err
+
+
+def test_each_run_gets_its_own_neighbours_and_a_change_in_them_is_reported(cli, run, stripes, tmp_path, caplog):
+    other = shutil.copytree(tmp_path / "project", tmp_path / "other", ignore=shutil.ignore_patterns("__pycache__"))
+    (other / "my_layers.py").write_text("import torch\nclass Head(torch.nn.Linear): pass")
+    cli("train", stripes, "--model", "other/net.py:build", "--steps", 1, "--out", "second")
+    assert [type(ft.load(each).model[1]).__name__ for each in (run, "second", run)] == ["Linear", "Head", "Linear"]
+    assert "has changed" not in caplog.text
+    (other / "my_layers.py").write_text("from torch.nn import Linear as Head")
+    ft.load("second")
+    assert "my_layers, which has changed" in caplog.text
+
+
+CHATTY = """
+from torch import nn
+
+class Net(nn.Linear):
+    def forward(self, x):
+        print("hello")
+        return super().forward(x.flatten(1)).squeeze()
+
+def build():
+    return Net(64, 3).double()
+"""
+
+
+def test_a_model_that_prints_squeezes_and_is_in_float64(cli, stripes, tmp_path):
+    (tmp_path / "net.py").write_text(CHATTY)
+    assert (
+        cli("train", stripes, "--model", "net.py:build", "--steps", 2, "--batch-size", 30, "--out", "run").status == 0
+    )
+    assert json.loads(cli("evaluate", "run", stripes, "--json").out)["samples"] == 31
+    assert len(cli("predict", "run", stripes).out.splitlines()) == 32
+    assert cli("export", "run", "net.onnx").status == 0
 
 
 def test_code_from_elsewhere_runs_only_when_allowed(cli, run, stripes, tmp_path, monkeypatch):

@@ -2,7 +2,9 @@
 
 import json
 import logging
+import sys
 import warnings
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _MAX_CLASSES_IN_TEXT_MATRIX = 20
+_WIDEST_HEADING = 10
 
 
 def evaluate(
@@ -33,8 +36,8 @@ def evaluate(
         from fulltilt.training.run_folder import write_whole
         from fulltilt.training.runtime import thread_count
 
-    classifier = load_classifier(run, trust_code=trust_code)
-    with thread_count():
+    with thread_count(), redirect_stdout(sys.stderr):  # a model file may print
+        classifier = load_classifier(run, trust_code=trust_code)
         scores = classifier.score(classifier.task.encoding.read_labelled(data))
     counts = scores.confusion()
     if as_json:
@@ -63,8 +66,12 @@ def _report(scores: "Scores") -> str:
         rows.append([name, f"{each.samples:,}", *shares])
     parts = [f"Accuracy  {overall.accuracy:.2%} of {overall.samples:,} samples", _table(rows)]
     if len(names) <= _MAX_CLASSES_IN_TEXT_MATRIX and (counts := scores.confusion()) is not None:
+        headings = names
+        if max(map(len, names)) > _WIDEST_HEADING:
+            headings = [f"({number})" for number in range(1, len(names) + 1)]
+            names = [f"{heading} {name}" for heading, name in zip(headings, names, strict=True)]
         cells = ([name, *(str(count or ".") for count in row)] for name, row in zip(names, counts, strict=True))
-        parts.append(_table([["True \\ predicted", *(name[:8] for name in names)], *cells]))
+        parts.append(_table([["True \\ predicted", *headings], *cells]))
     return "\n\n".join(parts)
 
 

@@ -3,6 +3,7 @@
 import csv
 import re
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -27,7 +28,8 @@ def predict(
     with lasting_imports():
         from fulltilt.tasks.loading import load
 
-    predictions = load(run, trust_code=trust_code).predict(inputs)
+    with redirect_stdout(sys.stderr):  # a model file may print
+        predictions = load(run, trust_code=trust_code).predict(inputs)
     rows = csv.writer(sys.stdout, lineterminator="\n")
     rows.writerow(["input", "label", "probability"])
     rows.writerows([_as_text(row.input), _as_text(row.label), f"{row.probability:.6f}"] for row in predictions)

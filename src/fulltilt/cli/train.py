@@ -10,6 +10,7 @@ from fulltilt.cli.start_up import lasting_imports
 from fulltilt.errors import InputError
 
 _MAX_RATE = 1e36  # Adam's first step is ten times the rate, and must fit in float32
+_DEMO_EPOCHS = 10  # fewer than the recipe's, to be done in well under a minute
 _FINE_TUNING_IMAGE_SIZE = 160  # half the work of the 224 pixels that the weights were trained on
 
 
@@ -71,6 +72,8 @@ def train(
         raise InputError("Give --epochs or --steps, not both.")
     if lr is not None and not 0 < lr <= _MAX_RATE:
         raise InputError(f"--lr must be above 0 and at most {_MAX_RATE:g}, such as 1e-3, not {lr}.")
+    if demo and epochs is None and steps is None:
+        epochs = _DEMO_EPOCHS
     pretrained = pretrained or weights is not None
     if pretrained and model not in (None, "resnet18"):
         raise InputError(

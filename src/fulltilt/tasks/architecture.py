@@ -44,8 +44,9 @@ def store_architecture(architecture: Architecture, run: RunFolder) -> None:
     if isinstance(architecture, str):
         run.update(model={"network": architecture})
     else:
+        architecture = architecture.with_imports()
         run.write(_MODEL_FILE, architecture.source)
-        run.update(model={"function": architecture.function})
+        run.update(model={"function": architecture.function, "imports": architecture.imports})
         trust(architecture)
 
 
@@ -53,7 +54,8 @@ def stored_architecture(run: RunFolder) -> Architecture:
     """Runs no code. Raises TypeError or LookupError where the settings are not what store_architecture wrote."""
     stored = run.settings["model"]
     if "function" in stored:
-        return UserModel.read(run.path / _MODEL_FILE, str(stored["function"]))
+        imports = {str(name): str(digest) for name, digest in dict(stored.get("imports", {})).items()}
+        return replace(UserModel.read(run.path / _MODEL_FILE, str(stored["function"])), imports=imports)
     if stored["network"] not in NETWORKS:
         raise InputError(f"{run.path} uses {stored['network']!r}, a network unknown to this version. Upgrade fulltilt.")
     return str(stored["network"])
@@ -73,4 +75,10 @@ def rebuild_model(architecture: Architecture, task: Task, *, trust_code: bool) -
         logger.info("Building the network with %s, a copy of %s.", architecture.file, origin)
         # Run as if from where it was trained, so that it imports the modules there and none from the run folder.
         architecture = replace(architecture, file=origin)
-    return build_model(architecture, task)
+    model = build_model(architecture, task)
+    if changed := architecture.changed_imports():
+        logger.warning(
+            f"{architecture.file} imports {', '.join(changed)}, which has changed since training. If its layers have, "
+            "the predictions are wrong: restore it, or train again."
+        )
+    return model

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fulltilt.data.samples import Samples
+from fulltilt.errors import FulltiltError, InputError, describe
 from fulltilt.tasks.scores import Scores
 from fulltilt.tasks.task import UNKNOWN_CLASS, Task
 
@@ -35,7 +36,20 @@ class Classifier:
                 batch = self.task.prepare(samples.take(part))
                 worth_capturing = len(samples) >= _MIN_SAMPLES_TO_CAPTURE and len(batch) == self._batch_size
                 forward = self._captured if worth_capturing else self.model
-                probabilities[part], classes[part] = forward(batch.to(weight)).softmax(1).max(1)
+                try:
+                    # A lone sample goes twice, for models that squeeze() their batch dimension away.
+                    scores = forward((torch.cat([batch, batch]) if len(batch) == 1 else batch).to(weight))
+                    probabilities[part], classes[part] = scores[: len(batch)].softmax(1).max(1)
+                except Exception as error:
+                    raise FulltiltError(
+                        f"The model failed on {len(batch)} samples of {samples.source} ({describe(error)}). "
+                        "It must give a row of scores for each sample, in a batch of any size."
+                    ) from error
+        if len(unscored := probabilities.isnan().nonzero()):
+            raise InputError(
+                f"The model's scores for {samples.name_of(int(unscored[0]))} are not finite. "
+                "Look for huge values in that sample."
+            )
         return probabilities, classes
 
     def score(self, samples: Samples) -> Scores:

@@ -33,9 +33,9 @@ def export_onnx(classifier: Classifier, file: Path) -> None:
         import onnxscript  # noqa: F401 (PyTorch's exporter needs it)
     except ImportError:
         raise InputError("Exporting needs two more packages. Run: pip install onnx onnxscript") from None
-    task, module = classifier.task, _Probabilities(classifier).eval()
+    task, module = classifier.task, _Probabilities(classifier).eval().float()
     example = torch.zeros(2, *task.input_shape)
-    module(example)  # makes the cached statistics real tensors, not the exporter's stand-ins
+    task.standardise(example)  # makes the cached statistics real tensors, not the exporter's stand-ins
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):

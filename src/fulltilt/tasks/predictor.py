@@ -41,8 +41,10 @@ class Predictor:
         predictions = []
         with thread_count():
             for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+                if not isinstance(path, str | os.PathLike):
+                    raise TypeError("predict takes paths. Save an array as .npy, or a data frame as CSV, first.")
                 samples = self._classifier.task.encoding.read_inputs(Path(path))
-                names = samples.names or [f"{samples.source}[{index}]" for index in range(len(samples))]
+                names = map(samples.name_of, range(len(samples)))
                 probabilities, classes = self._classifier.classify(samples)
                 for name, index, probability in zip(names, classes.tolist(), probabilities.tolist(), strict=True):
                     predictions.append(Prediction(name, self.labels[index], probability))

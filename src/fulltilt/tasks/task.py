@@ -1,5 +1,6 @@
 """What a model is for: how inputs are prepared and what its outputs mean. Stored with the run."""
 
+import logging
 import math
 import warnings
 from dataclasses import dataclass
@@ -14,9 +15,12 @@ from fulltilt.data.reading import encoding_class
 from fulltilt.data.samples import MAX_CLASSES, Array, Encoding, Kind, Samples
 from fulltilt.errors import InputError
 
+logger = logging.getLogger(__name__)
+
 UNKNOWN_CLASS = -1
 
 _VALUES_FOR_STATISTICS = 4_000_000
+_MOST_DEVIATIONS = 20  # of a table's value from its mean
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Task:
         all_but_channels = (0, *range(2, some.ndim))
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # a column with nothing but gaps
             mean, std = (np.nan_to_num(measure(some, all_but_channels)) for measure in (np.nanmean, np.nanstd))
+        if encoding.kind == "table":
+            _discount_outliers(some, mean, std, train.source)
         std[std <= 1e-7 * np.abs(mean)] = 1  # constant, to float32's precision
         if encoding.kind == "table":  # a rare category would otherwise become a huge value
             std[np.isin(some, (0, 1)).all(0)] = 1
@@ -87,7 +93,11 @@ class Task:
     def standardise(self, inputs: Tensor) -> Tensor:
         mean, std = self._statistics
         standard = (inputs - mean) / std
-        return torch.where(standard.isnan(), 0.0, standard) if self.kind == "table" else standard  # a gap gets the mean
+        if self.kind != "table":
+            return standard
+        return torch.where(standard.isnan(), 0.0, standard).clamp(
+            -_MOST_DEVIATIONS, _MOST_DEVIATIONS
+        )  # a gap is the mean
 
     @cached_property
     def _statistics(self) -> tuple[Tensor, ...]:
@@ -101,6 +111,17 @@ class Task:
         distinct, which = np.unique(samples.labels, return_inverse=True)
         found = [exact.get(str(label), place.get(_loosely(str(label)), UNKNOWN_CLASS)) for label in distinct]
         return np.array(found, dtype=np.int64)[which]
+
+
+def _discount_outliers(rows: Array, mean: Array, std: Array, source: str) -> None:
+    """Where a few values, such as -9999 for "unknown", would flatten all the others, measure without them."""
+    for feature, column in enumerate(rows.T):
+        values = np.sort(column[~np.isnan(column)])
+        few = math.ceil(0.02 * len(values))
+        if len(values) >= 20 and 0 < 10 * (usual := values[few:-few]).std() < std[feature]:
+            extreme = max(values[0], values[-1], key=lambda value: abs(value - usual.mean()))
+            logger.warning(f"{source}: feature {feature + 1} has extreme values such as {extreme:g}. They are capped.")
+            mean[feature], std[feature] = usual.mean(), usual.std()
 
 
 def spread_sample(samples: Samples, values: int) -> Array:

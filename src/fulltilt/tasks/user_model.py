@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import sys
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Self
@@ -12,6 +12,9 @@ from typing import Self
 from torch import nn
 
 from fulltilt.errors import InputError, describe
+
+# The modules that the latest build imported from beside its file. Another model's may have the same names.
+_neighbours: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class UserModel:
     file: Path
     source: bytes
     function: str
+    imports: dict[str, str] = field(default_factory=dict)  # the digests of the modules beside it, when it was trained
 
     @classmethod
     def read(cls, file: Path, function: str) -> Self:
@@ -32,12 +36,17 @@ class UserModel:
     @property
     def digest(self) -> str:
         """Covers the function too, or an edited run could call any other that a trusted file defines."""
-        return hashlib.sha256(f"{self.function!a}\n".encode() + self.source).hexdigest()
+        return hashlib.sha256(
+            f"{self.function!a} {sorted(self.imports.items())!a}\n".encode() + self.source
+        ).hexdigest()
 
     def build(self, input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
         """Run the file and call the function, with those of the two sizes that it names as parameters."""
         sizes = {"input_shape": input_shape, "num_classes": num_classes}
         folder = str(self.file.resolve().parent)
+        while _neighbours:
+            sys.modules.pop(_neighbours.pop(), None)
+        imported_before = set(sys.modules)
         sys.path.insert(0, folder)
         try:
             function = getattr(self._execute(), self.function, None)
@@ -54,9 +63,18 @@ class UserModel:
             ) from error
         finally:
             sys.path.remove(folder)
+            _neighbours.update(name for name in set(sys.modules) - imported_before if _comes_from(name, folder))
         if not isinstance(model, nn.Module):
             raise InputError(f"{self.file}: {self.function} returned {type(model).__name__}. Return a torch.nn.Module.")
         return model
+
+    def with_imports(self) -> Self:
+        """To be called after `build`."""
+        return replace(self, imports={name: _digest_of(name) for name in sorted(_neighbours)})
+
+    def changed_imports(self) -> list[str]:
+        """To be called after `build`."""
+        return [name for name, digest in self.imports.items() if _digest_of(name) != digest]
 
     def place_of(self, error: BaseException) -> str:
         """The file and, if the error passed through it, the line."""
@@ -69,3 +87,19 @@ class UserModel:
         sys.modules[module.__name__] = module  # dataclasses and graph capture look modules up by name
         exec(compile(self.source, str(self.file), "exec"), module.__dict__)
         return module
+
+
+def _file_of(module_name: str) -> Path | None:
+    file = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")
+    return Path(file) if isinstance(file, str) and file.endswith(".py") else None
+
+
+def _comes_from(module_name: str, folder: str) -> bool:
+    """Not true of a library in a virtual environment inside the folder."""
+    file, top = _file_of(module_name), Path(folder, module_name.partition(".")[0])
+    return file is not None and (file == top.with_suffix(".py") or file.is_relative_to(top))
+
+
+def _digest_of(module_name: str) -> str:
+    file = _file_of(module_name)
+    return hashlib.sha256(file.read_bytes()).hexdigest() if file and file.is_file() else ""
