@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -103,3 +103,9 @@ def _is_folder(entry: os.DirEntry[str]) -> bool | None:
     except OSError:
         return False
     return None
+
+
+def most_held_out(splits: Container[str]) -> Split:
+    """The split to score a model on."""
+    order: tuple[Split, ...] = ("test", "val", "train")
+    return next(split for split in order if split in splits)

@@ -102,3 +102,7 @@ def sample_axis_in(stored: dict[str, Any]) -> int | None:
     if axis not in (None, 0, -1):
         raise ValueError(f"the sample axis is {axis!r}")
     return None if axis is None else int(axis)
+
+
+def format_shape(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))

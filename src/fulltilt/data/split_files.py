@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fulltilt.data.archives import opened, shown
-from fulltilt.data.files import split_named, visible_files
+from fulltilt.data.files import most_held_out, split_named, visible_files
 from fulltilt.data.tabular.cells import listed, words_of
 from fulltilt.data.tabular.workbook import WORKBOOK_SUFFIXES
 from fulltilt.errors import InputError
@@ -90,7 +90,7 @@ def file_to_score(path: Path) -> Iterator[Path]:
     check_exists(path)
     with opened(path) as place:
         files = find_split_files(place) if place.is_dir() else {"test": place}
-        split = next(split for split in ("test", "val", "train") if split in files)
+        split = most_held_out(files)
         if split != "test":
             logger.warning(f"{path} has no test split, so {files[split].name} is used.")
         yield files[split]

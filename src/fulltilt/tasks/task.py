@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fulltilt.data.reading import encoding_class
-from fulltilt.data.samples import MAX_CLASSES, Array, Encoding, Kind, Samples
+from fulltilt.data.samples import MAX_CLASSES, Array, Encoding, Kind, Samples, format_shape
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -128,10 +128,6 @@ def spread_sample(samples: Samples, values: int) -> Array:
     """The indices of a fixed random choice of samples that hold about this many values."""
     count = max(2, values // math.prod(samples.inputs.shape[1:]))
     return np.sort(np.random.default_rng(0).permutation(len(samples))[:count])
-
-
-def format_shape(shape: tuple[int, ...]) -> str:
-    return "x".join(map(str, shape))
 
 
 def _loosely(label: str) -> float | str:

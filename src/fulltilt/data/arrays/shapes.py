@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fulltilt.data.arrays.roles import Pair, find_pairs, no_labels_message
+from fulltilt.data.files import most_held_out
 from fulltilt.data.samples import Array, Samples
 from fulltilt.data.tabular.label_column import NoLabelsError
 from fulltilt.data.tabular.numeric import finite_or_nan
@@ -26,7 +27,7 @@ def read_array_samples(
     Images come back in `shape` and finite. Rows and signals may hold NaN, and signals may have another length.
     """
     pairs = find_pairs(path, label)
-    split = next(split for split in ("test", "val", "train") if split in pairs)
+    split = most_held_out(pairs)
     if split != "test" and len(pairs) > 1:
         logger.warning(f"{path} has no test split, so its {split} split is used.")
     if labelled and pairs[split].labels is None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from fulltilt.data.archives import shown
 from fulltilt.data.cache import file_state
-from fulltilt.data.files import Split
+from fulltilt.data.files import Split, most_held_out
 from fulltilt.data.media.class_folders import Classes, ClassFolders, files_by_kind
 from fulltilt.data.media.decoding import Decoded, Decoder, decode_all
 from fulltilt.data.media.kinds import NOUNS, MediaKind, UnreadableError
@@ -105,8 +105,7 @@ def survey(files: list[Path], read_header: Callable[[Path], Header]) -> list[Hea
 
 
 def split_to_score(path: Path, splits: Collection[Split]) -> Split:
-    order: tuple[Split, ...] = ("test", "val", "train")
-    split = next(split for split in order if split in splits)
+    split = most_held_out(splits)
     if split != "test":
         used = "all of it" if len(splits) == 1 else f"its {split} split"
         logger.warning("%s has no test split, so %s is used.", shown(path), used)

@@ -17,7 +17,7 @@ from fulltilt.data.media.file_encoding import FileEncoding, split_to_score, surv
 from fulltilt.data.media.idx import is_idx, read_images
 from fulltilt.data.media.idx_folder import IdxFolder, has_idx_name
 from fulltilt.data.media.kinds import MediaKind, UnreadableError, media_kind
-from fulltilt.data.samples import Array, Hints, Samples, Splits, sample_axis_in
+from fulltilt.data.samples import Array, Hints, Samples, Splits, format_shape, sample_axis_in
 from fulltilt.data.split_files import ARRAY_SUFFIXES, file_to_score
 from fulltilt.errors import InputError
 
@@ -41,7 +41,7 @@ class ImageEncoding(FileEncoding):
     sample_axis: int | None = None  # 0 or -1, if it held arrays
 
     def describe(self) -> str:
-        return f"{_dimensions(self.shape)} images"
+        return f"{format_shape(self.shape)} images"
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -167,7 +167,7 @@ class ImageEncoding(FileEncoding):
         if not self.resize_arrays or images.dtype != np.uint8 or images.shape[1] not in (1, 3):
             fix = "Give them 1 or 3 channels of 0-255" if self.resize_arrays else "Give images of the training size"
             raise InputError(
-                f"{samples.source} holds {_dimensions(images.shape[1:])} images, but the model takes "
+                f"{samples.source} holds {format_shape(images.shape[1:])} images, but the model takes "
                 f"{self.describe()}. {fix}."
             )
         from fulltilt.data.media.pictures import resize
@@ -195,7 +195,3 @@ def _shape(stored: list[int]) -> tuple[int, ...]:
     if len(stored) != 3 or not all(type(size) is int and size > 0 for size in stored):
         raise ValueError("an image needs three positive sizes")
     return tuple(stored)
-
-
-def _dimensions(shape: tuple[int, ...]) -> str:
-    return "x".join(map(str, shape))
