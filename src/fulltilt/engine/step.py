@@ -4,45 +4,70 @@ from collections.abc import Callable
 from operator import methodcaller
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from fulltilt.engine import extension
 from fulltilt.engine.accelerate import CapturedModel
+from fulltilt.engine.precision import Precision
+from fulltilt.errors import InputError
 
 Loss = Callable[[Any, Any], Tensor]
 
 
 class SplitStep:
-    """A step in two halves, for a loop that looks at the loss before it changes the weights."""
+    """A step in two halves, for a loop that looks at the loss before it changes the weights.
 
-    def __init__(self, model: nn.Module, loss_fn: Loss, optimizer: Optimizer) -> None:
-        self.forward = CapturedModel(model)
+    A loop may also make the gradients itself, at any step: `clear_gradients`, `forward`, its own loss under
+    `precision.autocast()`, `backward` on `precision.scaled(loss)`, then `update`.
+    """
+
+    def __init__(self, model: nn.Module, loss_fn: Loss, optimizer: Optimizer, precision: str = "float32") -> None:
         self.loss_fn, self.optimizer = loss_fn, optimizer
+        self._weight: Tensor = next((p for group in optimizer.param_groups for p in group["params"]), torch.empty(0))
+        self.precision = Precision(precision, self._weight)
+        if self.precision.may_overflow and isinstance(optimizer, LBFGS):
+            raise InputError("LBFGS cannot work with the scaled losses of float16. Use bfloat16 or float32.")
+        self._forward: Callable[[Any], Any] = CapturedModel(model)
         self._update: Callable[[Optimizer], object] = methodcaller("step")
         if extension.load() is None:
             from fulltilt.engine.update import update
 
             self._update = update
 
+    def forward(self, x: Any) -> Any:
+        """The model's output, never from a CUDA graph."""
+        with self.precision.autocast():
+            return self._forward(x)
+
     def compute_gradients(self, x: Any, y: Any) -> Tensor:
-        _clear_gradients(self.optimizer)
-        loss = self.loss_fn(self.forward(x), y)
-        loss.backward()
+        """Replace the gradients, which in float16 stay scaled until `update`, and return the loss."""
+        self.clear_gradients()
+        if self.precision.is_mixed:
+            with self.precision.autocast():
+                loss = self.loss_fn(self._forward(x), y)
+            self.precision.scaled(loss).backward()
+        else:  # the same, without calls that a tiny model would notice
+            loss = self.loss_fn(self._forward(x), y)
+            loss.backward()
         return loss.detach()
 
-    def update(self) -> None:
+    def clear_gradients(self) -> None:
+        if type(self.optimizer).zero_grad is not Optimizer.zero_grad:
+            self.optimizer.zero_grad()
+            return
+        # The same, without its profiler and compiler wrappers, which take longer than a small layer.
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
+    def update(self) -> bool:
+        """False if the gradients overflowed in float16, so that the weights and the optimizer were left alone."""
+        if self.precision.may_overflow:
+            return self.precision.update(self.optimizer, self._update)
         self._update(self.optimizer)
-
-
-def _clear_gradients(optimizer: Optimizer) -> None:
-    if type(optimizer).zero_grad is not Optimizer.zero_grad:
-        optimizer.zero_grad()
-        return
-    # The same, without its profiler and compiler wrappers, which take longer than a small layer.
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
+        return True
 
 
 class TrainStep:
@@ -50,13 +75,17 @@ class TrainStep:
 
     `step(x, y)` clears the gradients, computes `loss_fn(model(x), y)`, runs the backward pass, updates the weights and
     returns the loss. The optimizer keeps its parameter groups, its state and its schedulers.
+
+    `precision` is "float32", which leaves PyTorch's TF32 settings as they are, or mixed: "bfloat16" or "float16". A
+    float16 step whose gradients overflow changes neither weights nor buffers.
     """
 
-    def __init__(self, model: nn.Module, loss_fn: Loss, optimizer: Optimizer) -> None:
+    def __init__(self, model: nn.Module, loss_fn: Loss, optimizer: Optimizer, *, precision: str = "float32") -> None:
         if not isinstance(model, nn.Module) or not callable(loss_fn) or not hasattr(optimizer, "param_groups"):
             given = ", ".join(type(value).__name__ for value in (model, loss_fn, optimizer))
             raise TypeError(f"TrainStep needs a model, a loss function and an optimizer, in that order, not {given}.")
-        self._step = SplitStep(model, loss_fn, optimizer)
+        self._model = model
+        self._step = SplitStep(model, loss_fn, optimizer, precision)
 
     def __call__(self, x: Any, y: Any) -> Tensor:
         step = self._step
