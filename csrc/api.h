@@ -58,6 +58,11 @@ struct Tail {
   bool activate_before_max;  // otherwise only the maximum is activated
 };
 
+// The other workers that hold a part of this batch. `total` replaces each value by its sum over all of them.
+struct Peers {
+  void (*total)(const Peers&, std::span<double> values);
+};
+
 // Null where a stage is absent or a result is not wanted.
 struct TailTensors {
   const float *input, *residual, *weight, *bias;
@@ -66,11 +71,20 @@ struct TailTensors {
   float* output;      // given to the backward pass, it supplies the activation's slope
   float* picked;      // the input at each maximum
   std::int32_t* picked_at;
+  const Peers* peers;  // with them, batch norm measures the whole batch
 };
 
 struct TailGradients {
   const float* output;
   float *input, *residual, *weight, *bias;
+};
+
+// Which values are dropped follows from the seed and from each value's place in (sample, channel, pixel) order.
+struct Mask {
+  Index samples, pixels, channels;  // in memory order. With one pixel, this is any contiguous tensor.
+  Index first, sample_stride;       // the place of the first value, and the step from one sample to the next
+  double probability;
+  std::uint64_t seed;
 };
 
 struct Adam {
@@ -104,7 +118,7 @@ struct Kernels {
   void (*tail_forward)(const Tail&, const TailTensors&);
   void (*tail_backward)(const Tail&, const TailTensors&, const TailGradients&);
   void (*transpose)(Index batch, Index rows, Index columns, const float* source, float* target);
-  void (*dropout)(Index size, double probability, std::uint64_t seed, const float* input, float* output);
+  void (*dropout)(const Mask&, const float* input, float* output);
   void (*adam)(const Adam&, std::span<const Parameter>);
   void (*sgd)(const Sgd&, std::span<const Parameter>);
 };

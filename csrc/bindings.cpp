@@ -1,9 +1,12 @@
 // The module fulltilt._native. Tensors arrive as addresses, which fulltilt.engine has checked; 0 stands for none.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
 #include <bit>
+#include <cstring>
+#include <optional>
 
 #include "runtime/dlpack.h"
 #include "runtime/instruction_sets.h"
@@ -51,6 +54,33 @@ auto update_method(void (*Kernels::*entry)(const Settings&, std::span<const Para
   };
 }
 
+using TailAddresses = std::array<Address, offsetof(TailTensors, peers) / sizeof(Address)>;
+using Total = std::optional<nb::callable>;
+
+// Totals through a Python function from bytes to as many bytes. What it raises passes through the kernel.
+class PythonPeers : Peers {
+ public:
+  explicit PythonPeers(const Total& function) : Peers{call}, function_(function) {}
+
+  TailTensors joined_to(const TailAddresses& addresses) const {
+    TailTensors tensors;
+    std::memcpy(&tensors, addresses.data(), sizeof addresses);
+    tensors.peers = function_ ? this : nullptr;
+    return tensors;
+  }
+
+ private:
+  static void call(const Peers& self, std::span<double> values) {
+    const nb::gil_scoped_acquire gil;
+    const nb::callable& function = *static_cast<const PythonPeers&>(self).function_;
+    const auto totals = nb::cast<nb::bytes>(function(nb::bytes(values.data(), values.size_bytes())));
+    if (totals.size() != values.size_bytes()) throw nb::value_error("the totals must be as many as the values");
+    std::memcpy(values.data(), totals.data(), totals.size());
+  }
+
+  const Total& function_;
+};
+
 // Written out because nanobind's arrays take several Python calls to reach PyTorch, and the GIL to free.
 nb::object allocate(const std::vector<Index>& shape, const std::vector<Index>& strides) {
   static constexpr const char* kUnclaimed = "dltensor";  // whoever takes the tensor renames the capsule
@@ -93,6 +123,7 @@ void bind_descriptions(nb::module_& m) {
   nb::class_<Activation>(m, "Activation").def(nb::init<Curve, float, float>());
   nb::class_<Tail>(m, "Tail").def(
       nb::init<Index, Index, Norm, Index, double, double, Activation, Pool, Axis, Axis, bool>());
+  nb::class_<Mask>(m, "Mask").def(nb::init<Index, Index, Index, Index, Index, double, std::uint64_t>());
   nb::class_<Adam>(m, "Adam").def(nb::init<double, double, double, double, double, bool, bool>());
   nb::class_<Sgd>(m, "Sgd").def(nb::init<double, double, double, double, bool, bool>());
 }
@@ -111,16 +142,17 @@ void bind_kernels(nb::module_& m) {
       .def("sgd", update_method(&Kernels::sgd), WithoutGil())
       .def(
           "tail_forward",
-          [](const Kernels& kernels, const Tail& tail, Fields<TailTensors> tensors) {
-            kernels.tail_forward(tail, std::bit_cast<TailTensors>(tensors));
+          [](const Kernels& kernels, const Tail& tail, TailAddresses tensors, const Total& total) {
+            kernels.tail_forward(tail, PythonPeers(total).joined_to(tensors));
           },
-          WithoutGil())
+          nb::arg(), nb::arg(), nb::arg().none(), WithoutGil())
       .def(
           "tail_backward",
-          [](const Kernels& kernels, const Tail& tail, Fields<TailTensors> tensors, Fields<TailGradients> gradients) {
-            kernels.tail_backward(tail, std::bit_cast<TailTensors>(tensors), std::bit_cast<TailGradients>(gradients));
+          [](const Kernels& kernels, const Tail& tail, TailAddresses tensors, Fields<TailGradients> gradients,
+             const Total& total) {
+            kernels.tail_backward(tail, PythonPeers(total).joined_to(tensors), std::bit_cast<TailGradients>(gradients));
           },
-          WithoutGil());
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), WithoutGil());
   m.def("usable_kernels", usable_kernels, nb::rv_policy::reference);
 }
 

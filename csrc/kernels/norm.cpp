@@ -7,6 +7,17 @@ Index count_sets(const Tail& tail) { return tail.norm == Norm::group ? tail.batc
 Index pixels_per_set(const Tail& tail) { return tail.batch * tail.y.input * tail.x.input / count_sets(tail); }
 Index group_size(const Tail& tail) { return tail.channels / tail.groups; }
 
+// Adds the peers' sums to ours, and returns the number of values that each group's sums then cover.
+double include_peers(const Tail& tail, const TailTensors& tensors, std::vector<SumPair>& sums) {
+  const double count = pixels_per_set(tail) * group_size(tail);
+  if (!tensors.peers) return count;
+  std::vector<double> values{count};
+  for (const SumPair& sum : sums) values.push_back(sum.first), values.push_back(sum.second);
+  tensors.peers->total(*tensors.peers, values);
+  for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = {values[2 * i + 1], values[2 * i + 2]};
+  return values[0];
+}
+
 }  // namespace
 
 void measure_statistics(const Tail& tail, const TailTensors& tensors) {
@@ -17,9 +28,9 @@ void measure_statistics(const Tail& tail, const TailTensors& tensors) {
     std::copy_n(tensors.running_variance, entries, variances);
     return;
   }
-  const auto sums = sum_powers(count_sets(tail), pixels_per_set(tail), tail.channels, tensors.input);
+  auto sums = sum_powers(count_sets(tail), pixels_per_set(tail), tail.channels, tensors.input);
   const Index members = group_size(tail);
-  const double count = pixels_per_set(tail) * members;
+  const double count = include_peers(tail, tensors, sums);
   for (Index entry = 0; entry < entries; ++entry) {
     double sum = 0, squares = 0;
     for (Index c = entry * members; c < (entry + 1) * members; ++c) sum += sums[c].first, squares += sums[c].second;
@@ -70,7 +81,9 @@ Coefficients Normaliser::of_set(Index set) const {
 
 void Normaliser::absorb_gradient_sums(std::span<const SumPair> sums, const TailGradients& gradients) {
   const Index members = group_size(tail_);
-  const double count = pixels_per_set(tail_) * members;
+  // The parameters' gradients stay this worker's own, since they are added up later with all the others.
+  std::vector<SumPair> totals(sums.begin(), sums.end());
+  const double count = include_peers(tail_, tensors_, totals);
   std::vector<SumPair> of_parameters(tail_.channels);
   for (Index set = 0; set < sets_; ++set) {
     for (Index group = 0; group < tail_.groups; ++group) {
@@ -78,9 +91,9 @@ void Normaliser::absorb_gradient_sums(std::span<const SumPair> sums, const TailG
       const Range channels{group * members, (group + 1) * members};
       SumPair weighted;
       for (Index c = channels.begin; c < channels.end; ++c) {
-        const SumPair& sum = sums[set * tail_.channels + c];
-        weighted.first += weight(c) * sum.first;
-        weighted.second += weight(c) * sum.second;
+        const SumPair &sum = sums[set * tail_.channels + c], &total = totals[set * tail_.channels + c];
+        weighted.first += weight(c) * total.first;
+        weighted.second += weight(c) * total.second;
         of_parameters[c].first += sum.first;
         of_parameters[c].second += sum.second * inverse;
       }

@@ -14,7 +14,7 @@ void sum_rows(Index rows, Index columns, const float* matrix, float* sums);
 void tail_forward(const Tail&, const TailTensors&);
 void tail_backward(const Tail&, const TailTensors&, const TailGradients&);
 void transpose_batch(Index batch, Index rows, Index columns, const float* source, float* target);
-void dropout(Index size, double probability, std::uint64_t seed, const float* input, float* output);
+void dropout(const Mask& mask, const float* input, float* output);
 void adam(const Adam&, std::span<const Parameter>);
 void sgd(const Sgd&, std::span<const Parameter>);
 

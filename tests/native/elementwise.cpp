@@ -22,7 +22,7 @@ void test_transpose_and_sum(const Kernels& kernels) {
 void test_dropout(const Kernels& kernels) {
   const Floats input(between(20'000, 21'000), 3.f);
   Floats output = unwritten(input.size());
-  kernels.dropout(input.size(), 0.25, generator(), input.data(), output.data());
+  kernels.dropout({1, 1, std::ssize(input), 0, 0, 0.25, generator()}, input.data(), output.data());
   double dropped = 0;
   for (const float value : output) {
     if (value != 0 && value != 4) require(false, "dropout keeps or drops");

@@ -108,8 +108,9 @@ void test_tail(const Kernels& kernels) {
   Floats statistics(2 * t.groups * (t.norm == Norm::group ? t.batch : 1)), output = unwritten(pooled), picked(pooled);
   std::vector<std::int32_t> picked_at(pooled);
   const auto pointer = [](auto& values) { return values.empty() ? nullptr : values.data(); };
-  TailTensors tensors{input.data(),      pointer(residual), pointer(weight), pointer(bias), pointer(mean),
-                      pointer(variance), statistics.data(), output.data(),   picked.data(), picked_at.data()};
+  TailTensors tensors{
+      input.data(),      pointer(residual), pointer(weight), pointer(bias),    pointer(mean), pointer(variance),
+      statistics.data(), output.data(),     picked.data(),   picked_at.data(), nullptr};
   const Inputs exact{widened(input), widened(weight), widened(bias), widened(residual)};
   const auto reference = [&](const Inputs& in) {
     return add_activate_pool(t, normalise(t, in, mean, variance), in.residual);

@@ -12,6 +12,7 @@ from torch.utils._device import DeviceContext
 from torch.utils.hooks import RemovableHandle
 
 from fulltilt.engine import extension
+from fulltilt.engine.sharing.draws import WholeBatchDraws
 
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
 
@@ -27,9 +28,14 @@ def obstacle_in_context() -> str | None:
         return "autocast is on"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "a function transform is active"
-    if torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() or _has_function_mode():
+    if torch._C._is_tracing() or _has_dispatch_mode() or _has_function_mode():
         return "PyTorch's calls are being traced"
     return None
+
+
+def _has_dispatch_mode() -> bool:
+    modes = torch._C._len_torch_dispatch_stack()
+    return modes > 0 and not (modes == 1 and isinstance(torch._C._get_dispatch_stack_at(0), WholeBatchDraws))
 
 
 def _has_function_mode() -> bool:

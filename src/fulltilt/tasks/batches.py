@@ -1,5 +1,6 @@
 """Turns stored samples into the batches that the trainer takes."""
 
+import copy
 import math
 
 import numpy as np
@@ -10,8 +11,9 @@ from fulltilt.data.samples import Samples
 from fulltilt.errors import InputError
 from fulltilt.tasks.augmentation import Augmentation
 from fulltilt.tasks.task import UNKNOWN_CLASS, Task
+from fulltilt.training.fingerprints import Fingerprint, checksum, checksum_of_rows, rough_sums
 from fulltilt.training.plan import Indices
-from fulltilt.training.sources import Batch
+from fulltilt.training.sources import Batch, Source
 
 _AUGMENTATION_STREAM = 1  # keeps these draws apart from those that order the samples
 _MOST_VALUES_AT_ONCE = 1_000_000  # a smaller set is prepared an epoch at a time, since its steps are so short
@@ -37,17 +39,31 @@ class SampleSource:
     def batch(self, indices: Indices, epoch: int = 0) -> Batch:
         if epoch != self._epoch:
             self._start(epoch)
-        chosen = torch.from_numpy(indices)
+        chosen = torch.from_numpy(indices).to(self.targets.device)
         inputs = self._all_inputs.index_select(0, chosen) if self._is_small else self._inputs(indices)
         return inputs, self.targets.index_select(0, chosen)
+
+    def resident(self, device: torch.device, most_bytes: int) -> Source | None:
+        """The CPU prepares an epoch at a time, and the device keeps it."""
+        if len(self) * math.prod(self._task.input_shape) * torch.float32.itemsize > most_bytes:
+            return None
+        twin = copy.copy(self)
+        twin.targets, twin._is_small, twin._epoch = self.targets.to(device), True, -1
+        return twin
+
+    def fingerprint(self, some: Indices) -> Fingerprint:
+        found: Fingerprint = {"labels": checksum(self.targets)}
+        if self._task.kind == "audio":  # spectrograms round differently on other processors
+            return found | {"inputs": rough_sums(torch.from_numpy(self._samples.take(some)))}
+        return found | {"inputs": checksum_of_rows(lambda rows: torch.from_numpy(self._samples.take(rows)), len(self))}
 
     def _start(self, epoch: int) -> None:
         self._epoch = epoch
         if self._augmentation:
             random = np.random.default_rng([self._seed, epoch, _AUGMENTATION_STREAM])
             self._draws = torch.from_numpy(random.random((len(self), self._augmentation.draws), np.float32))
-        if self._is_small:
-            self._all_inputs = self._inputs(np.arange(len(self)))
+        if self._is_small and (self._augmentation or not len(self._all_inputs)):
+            self._all_inputs = self._inputs(np.arange(len(self))).to(self.targets.device)
 
     def _inputs(self, indices: Indices) -> Tensor:
         inputs = self._task.prepare(self._samples.take(indices))

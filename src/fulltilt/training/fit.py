@@ -55,8 +55,8 @@ def fit(
     """
     if not callable(optimizer):
         raise InputError("`optimizer` must make the optimizer, such as `lambda params: torch.optim.SGD(params, 0.1)`.")
-    train_source = as_source(train, "train")
-    val_source = None if val is None else as_source(val, "val")
+    train_source = as_source(train, "train", seed)
+    val_source = None if val is None else as_source(val, "val", seed)
     plan = Plan.create(len(train_source), epochs=epochs, steps=steps, batch_size=batch_size, seed=seed)
     with thread_count():
         trainer = Trainer(

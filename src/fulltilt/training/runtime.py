@@ -1,5 +1,6 @@
 """The process-wide state that training depends on: device, threads and random generators."""
 
+import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,18 +40,29 @@ def thread_count(threads: int | None = None) -> Iterator[int]:
         torch.set_num_threads(before)
 
 
+def derived_seed(*parts: object) -> int:
+    """A seed that is unrelated to that of any other parts."""
+    return int.from_bytes(hashlib.sha256(" ".join(map(str, parts)).encode()).digest()[:4])
+
+
+def reseed(seed: int, device: torch.device | None = None) -> None:
+    """Seed every global generator that a model or a Dataset may draw from."""
+    seed %= 2**32
+    # The three are one algorithm, so NumPy's would repeat torch's numbers if it had the same seed.
+    random.seed(seed)
+    np.random.seed(seed ^ 2**31)
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed every global generator that a model or a Dataset may draw from, and put the caller's back afterwards."""
+    """Reseed, and put the caller's generators back afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     on_cpu = device.type == "cpu"
     with torch.random.fork_rng([] if on_cpu else [device], device_type="cuda" if on_cpu else device.type):
-        random.seed(seed)
-        np.random.seed(seed)
-        if on_cpu:
-            torch.default_generator.manual_seed(seed)
-        else:
-            torch.manual_seed(seed)
+        reseed(seed, device)
         try:
             yield
         finally:

@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
 
 from fulltilt.errors import InputError, describe
+from fulltilt.training.fingerprints import Fingerprint, checksum, checksum_of_rows, rough_sums
 from fulltilt.training.plan import Indices
+from fulltilt.training.runtime import derived_seed, reseed
 
 Values = Tensor | NDArray[Any]
 Data = Dataset[Any] | tuple[Values, Values]
@@ -26,6 +28,12 @@ class Source(Protocol):
     def targets(self) -> Tensor | None:
         """Every target, where they can be had without loading every sample."""
 
+    def resident(self, device: torch.device, most_bytes: int) -> "Source | None":
+        """The same samples kept on `device`, if they can be and take at most this much of its memory."""
+
+    def fingerprint(self, some: Indices) -> Fingerprint:
+        """Differs for other data. Only `some` samples are read where reading all would take long."""
+
 
 class ArraySource:
     """Gathers whole batches at once."""
@@ -40,21 +48,38 @@ class ArraySource:
     def batch(self, indices: Indices, epoch: int = 0) -> Batch:
         return _gather(self._inputs, indices), _gather(self.targets, indices)
 
+    def resident(self, device: torch.device, most_bytes: int) -> Source | None:
+        if self._inputs.nbytes + self.targets.nbytes > most_bytes:
+            return None
+        inputs = self._inputs if isinstance(self._inputs, Tensor) else _gather(self._inputs, np.arange(len(self)))
+        return ArraySource(inputs.to(device), self.targets.to(device))
+
+    def fingerprint(self, some: Indices) -> Fingerprint:
+        inputs = checksum_of_rows(lambda rows: _gather(self._inputs, rows), len(self))
+        return {"inputs": inputs, "targets": checksum(self.targets)}
+
 
 class DatasetSource:
-    """Loads the samples of a map-style Dataset one by one, and stacks them."""
+    """Loads the samples of a map-style Dataset one by one, and stacks them.
+
+    What a sample draws from the global generators follows from the seed, the epoch and the sample alone.
+    """
 
     targets = None
 
-    def __init__(self, dataset: Any, name: str) -> None:
+    def __init__(self, dataset: Any, name: str, seed: int) -> None:
         self._dataset = dataset
         self._name = name
+        self._first_seed = derived_seed(seed, name)
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def batch(self, indices: Indices, epoch: int = 0) -> Batch:
-        samples = [self._dataset[index] for index in indices.tolist()]
+        samples, first_seed = [], self._first_seed + epoch * len(self)
+        for index in indices.tolist():
+            reseed(first_seed + index)
+            samples.append(self._dataset[index])
         rule = f"Each sample of `{self._name}` must be an (input, target) pair of tensors, arrays or numbers"
         try:
             batch = default_collate(samples)
@@ -65,8 +90,20 @@ class DatasetSource:
                 return inputs, targets
         raise InputError(f"{rule}.")
 
+    def resident(self, device: torch.device, most_bytes: int) -> None:
+        """A Dataset may give other values in every epoch."""
 
-def as_source(data: Data, name: str) -> Source:
+    def fingerprint(self, some: Indices) -> Fingerprint:
+        (inputs, targets), again = self.batch(some, 1), self.batch(some[:2], 1)
+        found: Fingerprint = {"input shape": str(tuple(inputs.shape[1:]))}
+        # One that draws from a generator of its own cannot be recognised by its values.
+        for name, values, repeated in [("inputs", inputs, again[0]), ("targets", targets, again[1])]:
+            if checksum(values[:2]) == checksum(repeated):
+                found[name] = rough_sums(values)
+        return found
+
+
+def as_source(data: Data, name: str, seed: int) -> Source:
     """Check what the user passed as the argument `name`."""
     source: Source
     match data.tensors if type(data) is TensorDataset else data:
@@ -77,7 +114,7 @@ def as_source(data: Data, name: str) -> Source:
                 raise InputError(f"`{name}` holds text or objects. Turn them into numbers, such as class indices.")
             source = ArraySource(inputs, targets)
         case _ if _is_map_style(data):
-            source = DatasetSource(data, name)
+            source = DatasetSource(data, name, seed)
         case _:
             raise InputError(
                 f"`{name}` must be a Dataset with a length, or an (inputs, targets) pair of tensors or NumPy arrays; "

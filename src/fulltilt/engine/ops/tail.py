@@ -29,6 +29,7 @@ from fulltilt.engine.ops.geometry import Axis, as_plane
 from fulltilt.engine.ops.layout import Order, Shape
 from fulltilt.engine.ops.norms import Normalisation
 from fulltilt.engine.ops.pools import Pooling
+from fulltilt.engine.sharing import share as sharing
 
 FEWEST_VALUES = 4096
 FEWEST_VALUES_ELEMENTWISE = 262_144  # PyTorch is quick at these until its allocations are large enough to fault
@@ -166,8 +167,9 @@ class _Tail(torch.autograd.Function):
         if plan.picks and recording and any(ctx.needs_input_grad):
             picked, picked_at = layout.empty(*plan.output), layout.empty(*plan.output)
         tensors = (x, residual, weight, bias, *running, statistics, output, picked, picked_at)
-        extension.kernels.tail_forward(plan.native, list(map(address, tensors)))
-        ctx.plan = plan
+        share = sharing.with_peers() if tail.norm and tail.norm.kind == Norm.batch else None
+        ctx.plan, ctx.total = plan, share and share.total_of_bytes
+        extension.kernels.tail_forward(plan.native, list(map(address, tensors)), ctx.total)
         needs_input = tail.norm or plan.picks or (tail.activation and not tail.keeps_output)
         kept_input, kept_output = x if needs_input else None, output if tail.keeps_output else None
         ctx.save_for_backward(kept_input, weight, bias, statistics, kept_output, picked, picked_at)
@@ -195,6 +197,7 @@ class _Tail(torch.autograd.Function):
             plan.native,
             list(map(address, (x, None, weight, bias, None, None, statistics, *like_output))),
             list(map(address, (upstream, of_x, gated, of_weight, of_bias))),
+            ctx.total if wants_x else None,
         )
         of_residual = of_x if not tail.norm else gated if tail.activation else upstream
         return of_x, of_weight, of_bias, of_residual if wants_residual else None, None, None, None
