@@ -10,6 +10,10 @@ from torch.optim import LBFGS, Optimizer
 
 from fulltilt.engine import extension
 from fulltilt.engine.accelerate import CapturedModel
+from fulltilt.engine.gpu.copies import Copies
+from fulltilt.engine.gpu.gradients import GradientGraph
+from fulltilt.engine.gpu.layout import ChannelsLast
+from fulltilt.engine.gpu.recorder import recorder_for
 from fulltilt.engine.precision import Precision
 from fulltilt.errors import InputError
 
@@ -29,20 +33,39 @@ class SplitStep:
         self.precision = Precision(precision, self._weight)
         if self.precision.may_overflow and isinstance(optimizer, LBFGS):
             raise InputError("LBFGS cannot work with the scaled losses of float16. Use bfloat16 or float32.")
-        self._forward: Callable[[Any], Any] = CapturedModel(model)
+        self._model = model
+        self._suit_device()
+
+    def _suit_device(self) -> None:
+        self._device = self._weight.device
+        self._forward: Callable[[Any], Any] = CapturedModel(self._model)
+        self._graph: GradientGraph | None = None
         self._update: Callable[[Optimizer], object] = methodcaller("step")
+        if (recorder := recorder_for(self._device)) is not None:
+            self._forward = ChannelsLast(self._model, recorder.generator)
+            self._graph = GradientGraph([self._model, self.loss_fn], self.optimizer, recorder, self.precision.is_mixed)
         if extension.load() is None:
+            from fulltilt.engine.gpu.updates import FusedUpdate
             from fulltilt.engine.update import update
 
-            self._update = update
+            self._update = (
+                FusedUpdate(recorder, self._graph.holds_the_gradients) if recorder and self._graph else update
+            )
 
     def forward(self, x: Any) -> Any:
         """The model's output, never from a CUDA graph."""
+        if self._weight.device != self._device:
+            self._suit_device()
         with self.precision.autocast():
             return self._forward(x)
 
     def compute_gradients(self, x: Any, y: Any) -> Tensor:
         """Replace the gradients, which in float16 stay scaled until `update`, and return the loss."""
+        if self._weight.device != self._device:
+            self._suit_device()
+        return self._eager_gradients(x, y) if self._graph is None else self._graph(self._eager_gradients, x, y)
+
+    def _eager_gradients(self, x: Any, y: Any) -> Tensor:
         self.clear_gradients()
         if self.precision.is_mixed:
             with self.precision.autocast():
@@ -84,7 +107,7 @@ class TrainStep:
         if not isinstance(model, nn.Module) or not callable(loss_fn) or not hasattr(optimizer, "param_groups"):
             given = ", ".join(type(value).__name__ for value in (model, loss_fn, optimizer))
             raise TypeError(f"TrainStep needs a model, a loss function and an optimizer, in that order, not {given}.")
-        self._model = model
+        self._model, self._buffers = model, Copies()
         self._step = SplitStep(model, loss_fn, optimizer, precision)
 
     def __call__(self, x: Any, y: Any) -> Tensor:
@@ -92,6 +115,9 @@ class TrainStep:
         if isinstance(step.optimizer, LBFGS):  # it evaluates the loss as often as it needs
             first_loss: Tensor = step.optimizer.step(lambda: step.compute_gradients(x, y))
             return first_loss
+        if step.precision.may_overflow:
+            self._buffers.save(self._model.named_buffers())
         loss = step.compute_gradients(x, y)
-        step.update()
+        if not step.update():
+            self._buffers.restore(self._model.named_buffers())
         return loss

@@ -5,6 +5,8 @@ import cmath
 import torch
 from torch import Tensor, nn
 
+from fulltilt.engine.gpu.copies import Copies
+
 # Copying a large model takes about a tenth as long as a step, so it is not done at every step.
 _ALWAYS_COPY_BYTES = 1 << 20
 _MAX_GAP = 25
@@ -13,39 +15,43 @@ _MAX_GAP = 25
 class LastGoodWeights:
     """Holds parameters and buffers that were finite and gave a finite loss.
 
-    For a large model the copy lags by at most 25 steps, and by at most a tenth of the steps taken.
+    For a large model, or one on a GPU, the copy lags by at most 25 steps, and by at most a tenth of the steps taken.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._copies = {name: tensor.clone() for name, tensor in self._tensors().items()}
+        self._copies = Copies()
         # A buffer such as an attention mask is infinite on purpose.
         self._exempt = {name for name, buffer in model.named_buffers() if not _is_finite(buffer)}
-        self._is_small = sum(copy.nbytes for copy in self._copies.values()) <= _ALWAYS_COPY_BYTES
-        self.updates = 0  # how many optimizer updates the copy has had
+        tensors = self._tensors().values()
+        self._is_on_cpu = all(tensor.is_cpu for tensor in tensors)
+        self._is_cheap = self._is_on_cpu and sum(tensor.nbytes for tensor in tensors) <= _ALWAYS_COPY_BYTES
+        self.remember(0)
 
     def is_due(self, updates: int) -> bool:
-        return self._is_small or updates - self.updates >= min(_MAX_GAP, updates // 10)
+        return self._is_cheap or updates - self.updates >= min(_MAX_GAP, updates // 10)
 
     def model_is_finite(self) -> bool:
-        return all(_is_finite(tensor) for name, tensor in self._tensors().items() if name not in self._exempt)
+        tensors = [tensor for name, tensor in self._tensors().items() if name not in self._exempt]
+        return (not self._is_on_cpu and _have_finite_norms(tensors)) or all(map(_is_finite, tensors))
 
     def remember(self, updates: int) -> None:
-        for name, tensor in self._tensors().items():
-            if name in self._copies and self._copies[name].shape == tensor.shape:
-                self._copies[name].copy_(tensor)
-            else:  # a buffer that the model makes or grows as it runs
-                self._copies[name] = tensor.clone()
-        self.updates = updates
+        self._copies.save(self._tensors().items())
+        self.updates = updates  # how many optimizer updates the copy has had
 
     def restore(self) -> None:
-        for name, tensor in self._tensors().items():
-            if name in self._copies and self._copies[name].shape == tensor.shape:
-                tensor.copy_(self._copies[name])
+        self._copies.restore(self._tensors().items())
 
     def _tensors(self) -> dict[str, Tensor]:
         named = [*self._model.named_parameters(), *self._model.named_buffers()]
         return {name: tensor.detach() for name, tensor in named}
+
+
+def _have_finite_norms(tensors: list[Tensor]) -> bool:
+    """A quick test of them all, which waits for the device once. Like the sum, it can overflow."""
+    inexact = [tensor for tensor in tensors if tensor.numel() and (tensor.is_floating_point() or tensor.is_complex())]
+    norms = torch._foreach_norm(inexact) if inexact else []
+    return not norms or bool(torch.stack([norm.to(norms[0].device) for norm in norms]).isfinite().all())
 
 
 def _is_finite(tensor: Tensor) -> bool:

@@ -1,0 +1,126 @@
+"""Times a training step on an NVIDIA GPU in PyTorch and through TrainStep, and prints a Markdown table."""
+
+import argparse
+import copy
+import random
+import statistics
+import time
+
+import torch
+import torch.nn.functional as F
+from machine import print_row
+from networks import NETWORKS, Network
+from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
+
+import fulltilt as ft
+from fulltilt.engine.precision import PRECISIONS
+
+WAYS = ("eager", "tuned", "TrainStep")
+GOAL_NETWORK, GOAL = "deep-mnist", 2.0
+WARM_UP_STEPS, ROUNDS, STEPS_PER_ROUND = 30, 9, 50
+
+
+class Contestant:
+    """All start alike and use cross-entropy and Adam. `tuned` adds channels-last, cuDNN tuning and fused Adam."""
+
+    def __init__(self, network: Network, way: str, precision: str, device: torch.device) -> None:
+        torch.manual_seed(0)
+        self.model, self.precision, self.is_tuned = network.build().to(device), precision, way == "tuned"
+        self.x = torch.randn(network.batch_shape, device=device)
+        self.y = torch.randint(10, network.batch_shape[:1], device=device)
+        if self.is_tuned and self.x.ndim == 4:
+            self.model.to(memory_format=torch.channels_last)
+            self.x = self.x.to(memory_format=torch.channels_last)
+        self.optimizer = torch.optim.Adam(self.model.parameters(), 1e-4, fused=self.is_tuned or None)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "float16")
+        self.step = self._own_loop
+        if way == "TrainStep":
+            self.step = ft.TrainStep(self.model, F.cross_entropy, self.optimizer, precision=precision)
+
+    def _own_loop(self, x: Tensor, y: Tensor) -> Tensor:
+        self.optimizer.zero_grad()
+        with torch.autocast(x.device.type, PRECISIONS[self.precision], enabled=self.precision != "float32"):
+            loss = F.cross_entropy(self.model(x), y)
+        self.scaler.scale(loss).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return loss.detach()
+
+    def run(self, steps: int) -> None:
+        torch.backends.cudnn.benchmark = self.is_tuned
+        for _ in range(steps):
+            self.step(self.x, self.y)
+
+    def seconds_a_step(self) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        self.run(STEPS_PER_ROUND)
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / STEPS_PER_ROUND
+
+
+def check(network: Network, precision: str, device: torch.device) -> None:
+    """A warmed-up step on a new batch must change the weights as a float32 step does, about as nearly as eager's."""
+    ways = [("TrainStep", precision), ("eager", precision), ("eager", "float32")]
+    field = [Contestant(network, way, each_precision, device) for way, each_precision in ways]
+    for contestant in field:
+        for layer in contestant.model.modules():  # since masks depend on the layout
+            if isinstance(layer, nn.Dropout):
+                layer.p = 0.0
+            elif isinstance(layer, nn.MultiheadAttention):
+                layer.dropout = 0.0
+        contestant.run(WARM_UP_STEPS)
+    weights, state = copy.deepcopy((field[0].model.state_dict(), field[0].optimizer.state_dict()))
+    x, changes = torch.randn_like(field[0].x), []
+    for contestant in field:
+        if contestant is not field[0]:
+            contestant.model.load_state_dict(weights)
+            contestant.optimizer.load_state_dict(copy.deepcopy(state))
+        before = parameters_to_vector(contestant.model.parameters()).detach()
+        # In float16 a new batch may overflow, and then steps are skipped until the scale has come down.
+        for _ in range(WARM_UP_STEPS):
+            contestant.step(x, contestant.y)
+            if (change := parameters_to_vector(contestant.model.parameters()).detach() - before).any():
+                break
+        changes.append(change)
+    ours, eager = (float((change - changes[2]).norm() / changes[2].norm()) for change in changes[:2])
+    if not ours <= max(0.05, 3 * eager):
+        raise RuntimeError(f"TrainStep's update is off by {ours:.1%}, and eager PyTorch's by {eager:.1%}")
+
+
+def race(network: Network, precision: str, device: torch.device) -> list[float]:
+    """Median milliseconds a step. The ways take turns, so that a change in clock speed slows them alike."""
+    # cuDNN keeps its first choice for a shape, so the tuned ways go first. Eager PyTorch may gain by that.
+    field = {way: Contestant(network, way, precision, device) for way in reversed(WAYS)}
+    for contestant in field.values():
+        contestant.run(WARM_UP_STEPS)
+    check(network, precision, device)
+    seconds: dict[str, list[float]] = {way: [] for way in WAYS}
+    for number in range(ROUNDS):
+        for way in random.Random(number).sample(WAYS, len(WAYS)):
+            seconds[way].append(field[way].seconds_a_step())
+    return [1e3 * statistics.median(seconds[way]) for way in WAYS]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--precision", choices=PRECISIONS, default="float32")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        print(f"Skipped the GPU benchmark: torch {torch.__version__} sees no CUDA device.")
+        return
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {options.precision}\n")
+    print_row("Network", *(f"{way}, ms" for way in WAYS), "Over eager", "Over tuned", heading=True)
+    speedups = {}
+    for name in options.networks:
+        eager, tuned, ours = times = race(NETWORKS[name], options.precision, torch.device("cuda", 0))
+        speedups[name] = eager / ours
+        print_row(name, *(f"{each:.3f}" for each in times), f"{eager / ours:.2f}x", f"{tuned / ours:.2f}x")
+    if speedups.get(GOAL_NETWORK, GOAL) < GOAL:
+        raise SystemExit(f"{GOAL_NETWORK} fell short of its goal, {GOAL:g}x eager PyTorch.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The step on an NVIDIA GPU: channels-last, cuDNN tuning, fused updates and checked CUDA graphs."""

@@ -1,0 +1,93 @@
+import copy
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fulltilt as ft
+from fulltilt.engine.step import SplitStep
+from fulltilt.errors import InputError
+
+
+def network():
+    return nn.Sequential(nn.Linear(8, 16, bias=False), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 3))
+
+
+def momentum(model):
+    return torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+
+def batch():
+    return torch.randn(12, 8), torch.randint(3, (12,))
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_mixed_precision_trains_as_pytorchs_own_recipe_does(precision):
+    plain = copy.deepcopy(model := network())
+    step = ft.TrainStep(model, F.cross_entropy, momentum(model), precision=precision)
+    optimizer, scaler = momentum(plain), torch.amp.GradScaler("cpu", enabled=precision == "float16")
+    for x, y in [batch() for _ in range(6)]:
+        optimizer.zero_grad()
+        with torch.autocast("cpu", getattr(torch, precision)):
+            loss = F.cross_entropy(plain(x), y)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        torch.testing.assert_close(step(x, y), loss.detach())
+    torch.testing.assert_close(list(model.parameters()), list(plain.parameters()))
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+def test_the_forward_pass_computes_in_the_precision(precision):
+    model = network()
+    step = SplitStep(model, F.cross_entropy, momentum(model), precision)
+    assert step.forward(batch()[0]).dtype == getattr(torch, precision)
+    assert (step.precision.name, step.precision.may_overflow) == (precision, precision == "float16")
+
+
+def test_an_overflow_changes_nothing_and_training_goes_on():
+    model, (x, y) = network(), batch()
+    optimizer = momentum(model)
+    step = ft.TrainStep(model, F.cross_entropy, optimizer, precision="float16")
+    first = step(x, y)
+    before = copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"]))
+    assert step(x * 1e6, y).isnan()
+    torch.testing.assert_close((model.state_dict(), optimizer.state_dict()["state"]), before, rtol=0, atol=0)
+    assert [step(x, y) for _ in range(10)][-1] < first
+
+
+def test_the_loss_scale_is_saved_as_json_and_applies_to_gradients_made_elsewhere():
+    model, (x, y) = network(), batch()
+    first, second = (SplitStep(model, F.cross_entropy, momentum(model), "float16") for _ in range(2))
+    first.compute_gradients(x * 1e6, y)
+    assert not first.update()
+    second.precision.load_state_dict(json.loads(json.dumps(first.precision.state_dict())))
+    second.clear_gradients()
+    bias = model[3].bias
+    before, bias.grad = bias.detach().clone(), torch.full_like(bias, 2.0**15)
+    assert second.update()
+    torch.testing.assert_close(bias.detach(), before - 0.1)
+
+
+@pytest.mark.parametrize(
+    ("model", "optimizer", "precision", "words"),
+    [
+        (network(), torch.optim.SGD, "fp16", "float32, bfloat16, float16"),
+        (network(), torch.optim.SGD, torch.float16, "no precision"),
+        (network().half(), torch.optim.SGD, "float16", "float32 weights"),
+        (network().to("meta"), torch.optim.SGD, "bfloat16", "no mixed precision on meta"),
+        (network(), torch.optim.LBFGS, "float16", "LBFGS"),
+    ],
+)
+def test_a_precision_that_cannot_work_is_refused(model, optimizer, precision, words):
+    with pytest.raises(InputError, match=words):
+        ft.TrainStep(model, F.cross_entropy, optimizer(model.parameters()), precision=precision)
+
+
+def test_the_manuals_example_trains():
+    page = (Path(__file__).resolve().parents[2] / "docs" / "gpu.md").read_text(encoding="utf-8")
+    exec(page.partition("```python\n")[2].partition("```")[0], names := {})
+    assert names["losses"][-1] < names["losses"][0]

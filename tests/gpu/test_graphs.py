@@ -1,0 +1,355 @@
+import copy
+import itertools
+import random
+import types
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim import SGD, Adam, AdamW, RMSprop, lr_scheduler
+
+import fulltilt as ft
+from fulltilt.engine.step import SplitStep
+
+MOMENTUM = partial(SGD, lr=0.05, momentum=0.9)
+ADAM = partial(Adam, lr=0.01, eps=1e-4)
+STRENGTH = 1.0
+
+
+def network(*extra):
+    features = [nn.Conv2d(1, 8, 3, bias=False), nn.BatchNorm2d(8), nn.Tanh(), nn.Flatten()]
+    return nn.Sequential(*features, nn.Dropout(0.2), nn.Linear(288, 5), *extra)
+
+
+class Pair:
+    """The same training through TrainStep and in plain PyTorch."""
+
+    def __init__(self, device, model=None, optimizer=MOMENTUM, loss=F.cross_entropy, precision="float32"):
+        self.device, self.loss, self.steps = device, loss, 0
+        self.models = [(model or network()).to(device)]
+        self.models.append(copy.deepcopy(self.models[0]))
+        self.optimizers = [optimizer(each.parameters()) for each in self.models]
+        self.step = ft.TrainStep(self.models[0], loss, self.optimizers[0], precision=precision)
+
+    def plain_step(self, x, y):
+        self.optimizers[1].zero_grad()
+        loss = self.loss(self.models[1](x), y)
+        loss.backward()
+        self.optimizers[1].step()
+        return loss.detach()
+
+    def batch(self, size=6):
+        self.steps += 1
+        torch.manual_seed(self.steps)
+        random.seed(self.steps)
+        np.random.seed(self.steps)
+        return torch.randn(size, 1, 8, 8, device=self.device), torch.randint(5, (size,), device=self.device)
+
+    def train(self, steps, size=6, after_step=lambda: None):
+        losses = [], []
+        for _ in range(steps):
+            losses[0].append(self.step(*self.batch(size)))
+            self.steps -= 1
+            losses[1].append(self.plain_step(*self.batch(size)))
+            after_step()
+        close = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-4)
+        close(*losses)  # only now, so that a loss which a later replay overwrote would show
+        close(*(model.state_dict() for model in self.models))
+        close(*(optimizer.state_dict()["state"] for optimizer in self.optimizers), check_device=False)
+
+    def change(self, action):
+        for model, optimizer in zip(self.models, self.optimizers, strict=True):
+            action(model, optimizer)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        ADAM,
+        MOMENTUM,
+        partial(SGD, lr=0.05),
+        partial(SGD, lr=0.05, momentum=0.9, nesterov=True, weight_decay=0.1),
+        partial(AdamW, lr=0.01, eps=1e-4, amsgrad=True, weight_decay=0.1),
+    ],
+)
+def test_replays_train_as_pytorch_does_with_live_rates_and_odd_batches(device, replays, notices, optimizer):
+    pair = Pair(device, optimizer=optimizer)
+    schedulers = [lr_scheduler.ExponentialLR(each, 0.9) for each in pair.optimizers]
+    for steps, size in [(8, 6), (1, 4), (4, 6)]:
+        pair.train(steps, size, lambda: [scheduler.step() for scheduler in schedulers])
+    assert (replays, notices()) == ([9, 6], [])
+    ours, theirs = (each.state_dict()["param_groups"] for each in pair.optimizers)
+    assert ours == theirs
+    assert type(ours[0]["lr"]) is float
+    assert all(parameter.is_contiguous() for parameter in pair.models[0].parameters())
+
+
+def test_recording_leaves_no_trace_on_the_generator(device, replays):
+    pair = Pair(device)
+    x, y = pair.batch()
+    draws = []
+    for step in (pair.step, pair.plain_step):
+        torch.manual_seed(1)
+        losses = [step(x, y) for _ in range(8)]
+        draws.append((losses, torch.rand(3, device=device)))
+    torch.testing.assert_close(*draws, rtol=1e-3, atol=1e-4)
+    assert replays == [5, 2]
+
+
+def move_weight(model, optimizer):
+    model[5].weight.data = model[5].weight.data * 0.5
+
+
+def reload(model, optimizer):
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    model.load_state_dict({name: tensor * 0.9 for name, tensor in model.state_dict().items()})
+
+
+CHANGES = {
+    "frozen norm": lambda model, _: model[1].eval(),
+    "dropout rate": lambda model, _: setattr(model[4], "p", 0.6),
+    "frozen layer": lambda model, _: model[0].requires_grad_(False),
+    "new layer": lambda model, _: model.append(nn.Tanh()),
+    "moved weight": move_weight,
+    "betas": lambda _, optimizer: optimizer.param_groups[0].update(betas=(0.5, 0.9)),
+    "decay": lambda _, optimizer: optimizer.param_groups[0].update(weight_decay=0.3),
+    "reloaded": reload,
+    "state dropped": lambda _, optimizer: optimizer.state.clear(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_steps_is_recorded_again(device, replays, notices, change):
+    pair = Pair(device, optimizer=ADAM)
+    pair.train(7)
+    pair.change(CHANGES[change])
+    pair.train(8)
+    assert len(replays) > 2
+    assert replays[-1] > 0
+    assert notices() == []
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda model, _: model[5].register_forward_hook(lambda layer, args, output: output * 2),
+        lambda model, _: model[5].weight.register_hook(lambda gradient: gradient * 2),
+    ],
+)
+def test_a_hook_added_later_runs(device, notices, hook):
+    pair = Pair(device)
+    pair.train(7)
+    pair.change(hook)
+    pair.train(5)
+    assert ["has a hook" in notice for notice in notices()] == [True]
+
+
+def test_hooks_of_the_optimizer_run(device, replays):
+    pair, calls = Pair(device), []
+    pair.train(7)
+    pair.optimizers[0].register_step_post_hook(lambda *_: calls.append(1))
+    pair.train(3)
+    assert (len(calls), replays) == (3, [7, 1])
+
+
+def global_loss(output, y):
+    return STRENGTH * F.cross_entropy(output, y)
+
+
+@pytest.mark.parametrize("place", ["global", "closure", "attribute", "module", "array"])
+def test_a_value_that_the_loss_reads_stays_live(device, replays, monkeypatch, place):
+    strength, settings, array = 1.0, types.SimpleNamespace(strength=1.0), np.ones(1)
+    monkeypatch.setitem(globals(), "config", module := types.ModuleType("config"))
+    module.strength = 1.0
+    losses = {
+        "global": global_loss,
+        "closure": lambda output, y: strength * F.cross_entropy(output, y),
+        "attribute": lambda output, y: settings.strength * F.cross_entropy(output, y),
+        "module": lambda output, y: config.strength * F.cross_entropy(output, y),  # noqa: F821
+        "array": lambda output, y: float(array[0]) * F.cross_entropy(output, y),
+    }
+    pair = Pair(device, loss=losses[place])
+    pair.train(5)
+    assert replays == [2]
+    strength = settings.strength = module.strength = array[0] = 0.25
+    monkeypatch.setitem(globals(), "STRENGTH", 0.25)
+    pair.train(5)
+
+
+class Counts(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * (2 if self.calls > 6 else 1)
+
+
+class Iterates(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = itertools.count()
+
+    def forward(self, x):
+        return x * (2 if next(self.calls) > 6 else 1)
+
+
+class DrawsInPython(nn.Module):
+    def forward(self, x):
+        return x * 2 if random.random() < 0.2 else x
+
+
+class DrawsInNumpy(nn.Module):
+    def forward(self, x):
+        return x * 2 if np.random.rand() < 0.2 else x
+
+
+class Branches(nn.Module):
+    def forward(self, x):
+        return x * 0.5 if x[0, 0] > 0 else x
+
+
+class Prints(nn.Module):
+    def forward(self, x):
+        print(end=".")
+        return x
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"),
+    [
+        (Counts, "changes a Python attribute"),
+        (Iterates, "holds a count"),
+        (DrawsInPython, "random numbers on the CPU"),
+        (DrawsInNumpy, "random numbers on the CPU"),
+        (Branches, "waits for the GPU"),
+        (Prints, "uses `print`"),
+    ],
+)
+def test_python_that_a_replay_would_skip_runs_with_one_notice(device, replays, notices, layer, reason):
+    Pair(device, network(layer())).train(12)
+    assert replays == []
+    assert [reason in notice for notice in notices()] == [True]
+
+
+def test_gradients_outside_the_optimizer_add_up_as_in_pytorch(device, notices):
+    pair = Pair(device, optimizer=lambda parameters: MOMENTUM(list(parameters)[1:]))
+    pair.train(6)
+    torch.testing.assert_close(*(model[0].weight.grad for model in pair.models), rtol=1e-3, atol=1e-4)
+    assert "not in the optimizer" in notices()[0]
+
+
+def test_a_model_that_changes_after_every_step_stops_being_recorded(device, replays, notices):
+    pair = Pair(device)
+    pair.train(24, after_step=lambda: pair.change(lambda model, _: setattr(model[4], "p", pair.steps / 100)))
+    assert replays == [0] * 4
+    assert ["keeps changing" in notice for notice in notices()] == [True]
+
+
+@pytest.mark.parametrize("optimizer", [partial(RMSprop, lr=1e-3, eps=1e-3), partial(ADAM, fused=False), ADAM])
+def test_an_update_that_cannot_be_replayed_follows_replayed_gradients(device, replays, optimizer):
+    pair = Pair(device, optimizer=optimizer)
+    schedulers = [lr_scheduler.OneCycleLR(each, 0.002, total_steps=20) for each in pair.optimizers]  # moves momentum
+    pair.train(9, after_step=lambda: [scheduler.step() for scheduler in schedulers])
+    assert replays == [6]
+
+
+@pytest.mark.parametrize("faulty_graph", [0, 1])
+@pytest.mark.parametrize("fault", ["idle", "out of memory"])
+def test_a_faulty_graph_is_never_used(device, recorder_class, monkeypatch, notices, fault, faulty_graph):
+    record, numbers = recorder_class.record, itertools.count()
+
+    def faulty_record(self, work):
+        replay, result = record(self, work)
+        if next(numbers) != faulty_graph:
+            return replay, result
+        if fault == "out of memory":
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return lambda: None, result
+
+    monkeypatch.setattr(recorder_class, "record", faulty_record)
+    Pair(device).train(10)
+    assert [("other results" if fault == "idle" else fault) in notice for notice in notices()] == [True]
+
+
+def test_a_loop_may_make_its_own_gradients_between_replays(device, replays):
+    pair = Pair(device, optimizer=ADAM)
+    split = SplitStep(pair.models[0], F.cross_entropy, pair.optimizers[0])
+
+    def step(x, y):
+        if pair.steps in (1, 8, 9):
+            split.clear_gradients()
+            loss = F.cross_entropy(split.forward(x), y)
+            parameters = list(pair.models[0].parameters())
+            for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+                parameter.grad = gradient
+        else:
+            loss = split.compute_gradients(x, y)
+        assert split.update()
+        return loss.detach()
+
+    pair.step = step
+    pair.train(12)
+    assert replays == [6, 3]
+
+
+class Views(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1)
+
+
+def test_a_model_that_needs_plain_strides_gets_them(device, replays):
+    model = network()
+    model[3] = Views()
+    Pair(device, model).train(5)
+    assert replays == [2]
+
+
+def test_convolutions_run_channels_last_and_tuned_but_leave_no_sign_of_it(device):
+    seen = []
+
+    class Looks(nn.Module):
+        def forward(self, x):
+            seen.append((x.stride(1), torch.backends.cudnn.benchmark))
+            return x
+
+    model = nn.Sequential(nn.Conv2d(1, 8, 3), Looks()).to(device)
+    step = ft.TrainStep(model, lambda output, _: output.view(-1).mean(), MOMENTUM(model.parameters()))
+    step(torch.randn(4, 1, 8, 8, device=device), None)
+    assert (seen, torch.backends.cudnn.benchmark) == ([(1, True)], False)
+
+
+def test_batches_that_are_not_tensors(device, replays):
+    pair = Pair(device, loss=lambda output, y: F.cross_entropy(output, y["labels"]))
+    tensors = pair.batch
+
+    def batch(size):
+        x, y = tensors(size)
+        return x, {"labels": y}
+
+    pair.batch = batch
+    pair.train(5)
+    assert replays == []
+
+
+@pytest.mark.parametrize("prepare", [ft.accelerate, lambda model: model.append(nn.TransformerEncoderLayer(5, 1, 8))])
+def test_other_models_are_replayed(device, replays, notices, prepare):
+    Pair(device, prepare(network()), partial(SGD, lr=0.01)).train(5)
+    assert (replays, notices()) == ([2], [])
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_mixed_precision_is_replayed_and_learns(device, replays, notices, precision):
+    if device.type == "cuda" and precision == "bfloat16" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU has no bfloat16")
+    pair = Pair(device, optimizer=ADAM, precision=precision)
+    x, y = pair.batch()
+    losses = [pair.step(x, y) for _ in range(20)]
+    assert losses[-1] < 0.2 * losses[0]
+    assert (len(replays), min(replays) > 0, notices()) == (2, True, [])
+    before = copy.deepcopy(pair.models[0].state_dict())
+    if precision == "float16":
+        pair.step(x * 1e6, y)
+        torch.testing.assert_close(pair.models[0].state_dict(), before, rtol=0, atol=0)
