@@ -307,6 +307,21 @@ def test_a_model_that_needs_plain_strides_gets_them(device, replays):
     assert replays == [2]
 
 
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory"), RuntimeError("Connection closed")])
+def test_other_errors_reach_the_caller_without_a_second_pass(device, error):
+    passes = []
+
+    class Fails(nn.Module):
+        def forward(self, x):
+            passes.append(x.shape)
+            raise error
+
+    pair = Pair(device, network(Fails()))
+    with pytest.raises(type(error), match=str(error)):
+        pair.step(*pair.batch())
+    assert len(passes) == 1
+
+
 def test_convolutions_run_channels_last_and_tuned_but_leave_no_sign_of_it(device):
     seen = []
 

@@ -1,5 +1,6 @@
 """Runs convolutions channels-last, the layout of cuDNN's fastest kernels."""
 
+import re
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch.utils._pytree import tree_map_only
 
 from fulltilt.engine.accelerate import is_compiled
 from fulltilt.engine.obstacles import has_hooks
+
+_ABOUT_LAYOUT = re.compile(r"\bview|contiguous|stride|channels.?last", re.IGNORECASE)
 
 
 class ChannelsLast:
@@ -34,9 +37,10 @@ class ChannelsLast:
         try:
             # `contiguous` would leave a one-channel image as it is. The copy keeps `x` whole for a second pass.
             output = model(x.to(memory_format=torch.channels_last, copy=True))
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, AssertionError):  # as from `.view` on an activation
+        except (RuntimeError, AssertionError) as error:
+            # After any other error, such as a lost worker or too little memory, a second pass would do harm.
+            if isinstance(error, RuntimeError) and not _ABOUT_LAYOUT.search(str(error)):
+                raise
             for buffer, values in buffers:
                 if not torch.equal(buffer, values):
                     buffer.data.copy_(values)
