@@ -24,6 +24,10 @@ class DivergedError(FulltiltError):
         return str(self.args[0])
 
 
+class WorkerError(FulltiltError):
+    """Another worker died or got stuck. The run can be resumed from its last checkpoint."""
+
+
 def describe(error: BaseException) -> str:
     """Another library's exception on one line, to quote as the cause in a message of ours."""
     first_line = str(error).strip().partition("\n")[0]

@@ -119,5 +119,5 @@ def test_a_model_that_fails_in_training_gets_a_message(cli, stripes, tmp_path):
     (tmp_path / "net.py").write_text(f"from torch.nn import *\ndef build(): return Sequential({layers})")
     result = cli("train", stripes, "--model", "net.py:build", "--out", "run")
     assert result.status == 1
-    assert "net.py: the model failed after 0 steps" in result.err
+    assert "net.py: the model failed in training" in result.err
     assert json.loads((tmp_path / "run" / "run.json").read_text())["status"] == "failed"

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import sys
 from typing import Annotated, NoReturn
 
@@ -46,7 +47,8 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a file name need not fit the terminal's encoding
     logger, notices = logging.getLogger("fulltilt"), logging.StreamHandler()
-    logger.setLevel(logging.INFO)
+    is_echo = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK") != "0"
+    logger.setLevel(logging.ERROR if is_echo else logging.INFO)  # of torchrun's workers, one speaks for each host
     logger.addHandler(notices)
     try:
         app(arguments, prog_name="fulltilt")

@@ -4,14 +4,11 @@ from fulltilt.hardware.cores import available_cores
 from fulltilt.tasks.job import Outcome
 
 
-def summary(outcome: Outcome, *, elapsed: float, reading_seconds: float) -> str:
-    seconds, cpu_seconds = outcome.stopwatch.seconds, outcome.stopwatch.cpu_seconds
-    training = seconds["data"] + seconds["compute"]
-    cores = available_cores()
-    cpu_share = (cpu_seconds["data"] + cpu_seconds["compute"]) / (training * cores)
+def summary(outcome: Outcome, workers: int, *, elapsed: float, reading_seconds: float) -> str:
+    seconds = outcome.stopwatch.seconds
     spent = {
         "data": reading_seconds + seconds["data"],
-        "compute": seconds["compute"],
+        "compute": seconds["training"] - seconds["data"],
         "evaluation": seconds["evaluation"],
     }
     spent["start-up and saving"] = elapsed - sum(spent.values())
@@ -24,9 +21,21 @@ def summary(outcome: Outcome, *, elapsed: float, reading_seconds: float) -> str:
     rows |= {
         "Elapsed": f"{elapsed:.1f} s",
         **{f"  {activity}": f"{time:.1f} s ({time / elapsed:.0%})" for activity, time in spent.items()},
-        "Speed": f"{outcome.history.samples / training:,.0f} samples/s over {len(outcome.history.losses):,} steps",
-        "CPU use": f"{cpu_share:.0%} of {cores} {'core' if cores == 1 else 'cores'} while training",
+        **_speed(outcome, workers),
         "Run": str(outcome.run),
     }
     width = max(map(len, rows))
     return "\n".join(f"{name:<{width}}  {value}" for name, value in rows.items())
+
+
+def _speed(outcome: Outcome, workers: int) -> dict[str, str]:
+    if not (seconds := outcome.stopwatch.seconds["training"]):  # the run that was resumed had finished
+        return {}
+    speed = (outcome.history.samples - outcome.samples_before) / seconds
+    steps = "since resuming" if outcome.samples_before else f"over {len(outcome.history.losses):,} steps"
+    busy, cores = outcome.stopwatch.cpu_seconds["training"] / seconds, available_cores()
+    use = f"{busy / cores:.0%} of {cores} {'core' if cores == 1 else 'cores'} while training"
+    return {
+        "Speed": f"{speed:,.0f} samples/s {steps}",
+        "CPU use": use if workers == 1 else f"{busy:.0%} of a core in the first of {workers} workers",
+    }

@@ -46,9 +46,24 @@ def train(
     seed: Annotated[
         int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Fixes the weights, sample order and dropout.")
     ] = 0,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the run's newest checkpoint, if any.")] = False,
+    checkpoint_every: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Steps between checkpoints. Default: by the clock.")
+    ] = None,
     device: Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda:0 and so on.")] = "auto",
+    precision: Annotated[
+        Literal["float32", "bfloat16", "float16"], typer.Option(help="The last two are mixed precision, for GPUs.")
+    ] = "float32",
+    workers: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Processes that train together. Default: one for each GPU.")
+    ] = None,
+    strategy: Annotated[
+        Literal["sync", "local-sgd", "hogwild", "parameter-server"],
+        typer.Option(help="How workers combine what they learn."),
+    ] = "sync",
     threads: Annotated[
-        int | None, typer.Option(min=1, max=1024, metavar="N", help="CPU threads. Default: the cores available.")
+        int | None,
+        typer.Option(min=1, max=1024, metavar="N", help="CPU threads of each worker. Default: its share of the cores."),
     ] = None,
     kind: Annotated[
         Literal["image", "audio", "signal", "table"] | None, typer.Option(help="What DATA is, where that is unclear.")
@@ -98,10 +113,15 @@ def train(
 
         from fulltilt.cli.summary import summary
         from fulltilt.tasks.job import Options, train_classifier
-        from fulltilt.training.runtime import choose_device, thread_count
+        from fulltilt.training.runtime import thread_count
+        from fulltilt.training.workers.placement import place
 
-    options = Options(model, epochs, steps, batch_size, lr, seed, out, pretrained, weights)
+    how = strategy, precision, resume, checkpoint_every
+    options = Options(model, epochs, steps, batch_size, lr, seed, out, pretrained, weights, *how)
     name = "demo" if data is None else data.resolve().name.lstrip(".").partition(".")[0]
+    placement = place(device, workers, threads, cpu_only=strategy == "hogwild")
     with thread_count(threads):
-        outcome = train_classifier(splits, name, options, choose_device(device))
-    print(summary(outcome, elapsed=time.perf_counter() - started, reading_seconds=reading_seconds))
+        outcome = train_classifier(splits, name or "run", options, placement)
+    if outcome is not None:
+        elapsed = time.perf_counter() - started
+        print(summary(outcome, placement.seat.size, elapsed=elapsed, reading_seconds=reading_seconds))

@@ -23,7 +23,7 @@ Row = list[int]  # a `Parameter` of csrc/api.h
 
 
 def update(optimizer: Optimizer) -> None:
-    work = [(group, _rows(optimizer, group)) for group in optimizer.param_groups] if _is_plain(optimizer) else []
+    work = [(group, _rows(optimizer, group)) for group in optimizer.param_groups] if is_plain(optimizer) else []
     ready = [(group, rows) for group, rows in work if rows is not None]
     if len(ready) < len(optimizer.param_groups):
         optimizer.step()
@@ -40,7 +40,7 @@ def update(optimizer: Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]  # schedulers look for it
 
 
-def _is_plain(optimizer: Optimizer) -> bool:
+def is_plain(optimizer: Optimizer) -> bool:
     if type(optimizer) not in (Adam, AdamW, SGD):
         return False
     # Schedulers wrap `step`, only to note that it was called.

@@ -19,7 +19,9 @@ _AUGMENTATION_STREAM = 1  # keeps these draws apart from those that order the sa
 _MOST_VALUES_AT_ONCE = 1_000_000  # a smaller set is prepared an epoch at a time, since its steps are so short
 
 
-class SampleSource:
+class SampleSource(Source):
+    targets: Tensor
+
     def __init__(self, task: Task, samples: Samples, augmentation: Augmentation | None = None, seed: int = 0) -> None:
         task.check_inputs(samples)
         classes = task.classes_of(samples)
@@ -39,7 +41,7 @@ class SampleSource:
     def batch(self, indices: Indices, epoch: int = 0) -> Batch:
         if epoch != self._epoch:
             self._start(epoch)
-        chosen = torch.from_numpy(indices).to(self.targets.device)
+        chosen = torch.from_numpy(indices).to(self.targets.device, non_blocking=True)
         inputs = self._all_inputs.index_select(0, chosen) if self._is_small else self._inputs(indices)
         return inputs, self.targets.index_select(0, chosen)
 
@@ -51,10 +53,10 @@ class SampleSource:
         twin.targets, twin._is_small, twin._epoch = self.targets.to(device), True, -1
         return twin
 
-    def fingerprint(self, some: Indices) -> Fingerprint:
+    def fingerprint(self, preview: Batch) -> Fingerprint:
         found: Fingerprint = {"labels": checksum(self.targets)}
         if self._task.kind == "audio":  # spectrograms round differently on other processors
-            return found | {"inputs": rough_sums(torch.from_numpy(self._samples.take(some)))}
+            return found | {"inputs": rough_sums(preview[0])}
         return found | {"inputs": checksum_of_rows(lambda rows: torch.from_numpy(self._samples.take(rows)), len(self))}
 
     def _start(self, epoch: int) -> None:

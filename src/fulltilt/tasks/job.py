@@ -20,13 +20,15 @@ from fulltilt.tasks.recipe import FINE_TUNING, RECIPES, Recipe, batch_size_for, 
 from fulltilt.tasks.resnet import load_pretrained
 from fulltilt.tasks.scores import Score
 from fulltilt.tasks.task import Task
+from fulltilt.training import session
 from fulltilt.training.checks import trial_output
+from fulltilt.training.claims import Destination
 from fulltilt.training.history import History, Stopwatch
+from fulltilt.training.job import Job
 from fulltilt.training.plan import Plan
-from fulltilt.training.recording import run_and_record
 from fulltilt.training.run_folder import RunFolder
 from fulltilt.training.runtime import seeded
-from fulltilt.training.trainer import Trainer
+from fulltilt.training.workers.placement import Placement
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +46,10 @@ class Options:
     out: Path | None = None
     pretrained: bool = False
     weights: Path | None = None
+    strategy: str = "sync"
+    precision: str = "float32"
+    resume: bool = False
+    checkpoint_every: int | None = None
 
     @property
     def plain_adam(self) -> bool:
@@ -58,10 +64,14 @@ class Outcome:
     stopwatch: Stopwatch
     val: Score | None
     test: Score | None
+    samples_before: int  # those that a resumed run had already trained on
 
 
-def train_classifier(splits: Splits, name: str, options: Options, device: torch.device) -> Outcome:
-    """Train on `splits` and store the run, by default as runs/NAME-N. The test split is only scored, at the end."""
+def train_classifier(splits: Splits, name: str, options: Options, placement: Placement) -> Outcome | None:
+    """Train on `splits` and store the run, by default as runs/NAME-N. The test split is only scored, at the end.
+
+    A worker of torchrun's that keeps no run folder returns None.
+    """
     if options.pretrained and splits.encoding.kind != "image":
         raise InputError(
             f"--pretrained is for images, but {splits.train.source} is {splits.encoding.kind} data. Drop it."
@@ -79,29 +89,33 @@ def train_classifier(splits: Splits, name: str, options: Options, device: torch.
     if options.pretrained:
         load_pretrained(model, options.weights)
     _announce(model_name, model, task, {"training": train, "validation": val, "test": splits.test})
-    trainer = _make_trainer(model, task, train, val, recipe, options, device)
+    job = _make_job(model, task, train, val, recipe, options)
 
-    run = RunFolder.create(options.out) if options.out else RunFolder.create_numbered(Path("runs"), name)
-    run.update(task=task.to_json())
-    store_architecture(architecture, run)
+    def annotate(run: RunFolder) -> None:
+        run.update(task=task.to_json())
+        store_architecture(architecture, run)
+
+    destination = Destination(options.out or Path("runs", name), options.resume, options.out is None, annotate)
     try:
-        history = run_and_record(trainer, run)
+        result = session.train(job, placement, destination)
     except Exception as error:
         if isinstance(architecture, str) or isinstance(error, FulltiltError | OSError):
             raise
         raise FulltiltError(
-            f"{architecture.place_of(error)}: the model failed after {len(trainer.history.losses):,} steps "
-            f"({describe(error)}). To get a traceback, train it with fulltilt.fit()."
+            f"{architecture.place_of(error)}: the model failed in training ({describe(error)}). "
+            "To get a traceback, train it with fulltilt.fit()."
         ) from error
+    if (run := result.run) is None:
+        return None
 
-    accuracy = history.epochs[-1].val_accuracy
+    prepared, accuracy = result.prepared, result.history.epochs[-1].val_accuracy
     val_score = Score(accuracy, len(val)) if val and accuracy is not None else None
-    with trainer.stopwatch.measure("evaluation"):
+    with prepared.stopwatch.measure("evaluation"):
         # The trainer's own forward and batch size, so that the graph captured for validation serves again.
-        classifier = Classifier(model, task, trainer.step.forward, trainer.plan.batch_size)
+        classifier = Classifier(model, task, prepared.step.forward, len(prepared.trial.batch[0]))
         test_score = classifier.score(splits.test).overall() if splits.test else None
     run.update(scores={split: asdict(score) for split, score in [("val", val_score), ("test", test_score)] if score})
-    return Outcome(run.path, history, trainer.stopwatch, val_score, test_score)
+    return Outcome(run.path, result.history, prepared.stopwatch, val_score, test_score, result.samples_before)
 
 
 def _train_and_val(splits: Splits, options: Options) -> tuple[Samples, Samples | None]:
@@ -127,21 +141,15 @@ def _check_scores(model: nn.Module, name: str, task: Task, train: Samples) -> No
         )
 
 
-def _make_trainer(
-    model: nn.Module,
-    task: Task,
-    train: Samples,
-    val: Samples | None,
-    recipe: Recipe,
-    options: Options,
-    device: torch.device,
-) -> Trainer:
+def _make_job(
+    model: nn.Module, task: Task, train: Samples, val: Samples | None, recipe: Recipe, options: Options
+) -> Job:
     epochs = options.epochs or (None if options.steps else recipe.epochs(task, len(train)))
     batch_size = options.batch_size or batch_size_for(len(train))
     plan = Plan.create(len(train), epochs=epochs, steps=options.steps, batch_size=batch_size, seed=options.seed)
     rate, plain = options.learning_rate or recipe.peak_rate, options.plain_adam
     augmentation = None if plain else choose_augmentation(task, train)
-    trainer = Trainer(
+    job = Job(
         model,
         SampleSource(task, train, augmentation, options.seed),
         SampleSource(task, val) if val else None,
@@ -149,13 +157,14 @@ def _make_trainer(
         loss=F.cross_entropy,
         optimizer=partial(torch.optim.Adam, lr=rate) if plain else partial(recipe.optimizer, rate=rate),
         schedule=None if plain else warm_up_then_cosine,
-        device=device,
+        strategy=options.strategy,
+        precision=options.precision,
+        checkpoint_every=options.checkpoint_every,
     )
     pace = f"Adam at {rate:g}" if plain else f"AdamW rising to {rate:g}, then falling"
     changes = f"; augmentation: {augmentation.describe()}" if augmentation else ""
     logger.info(f"Recipe: {plan.steps:,} steps of {plan.batch_size:,}, {pace}{changes}")
-    logger.info(f"Device: {device}, CPU threads: {torch.get_num_threads()}")
-    return trainer
+    return job
 
 
 def _announce(model_name: str, model: nn.Module, task: Task, parts: dict[str, Samples | None]) -> None:

@@ -1,22 +1,70 @@
 """Refusing a model that does not fit its data, before any weight changes."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import torch.nn.functional as F
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from fulltilt.errors import InputError, describe
+from fulltilt.training.losses import CLASS_LOSSES, ELEMENTWISE_LOSSES, Loss, is_one_of
+from fulltilt.training.memory import is_out_of_memory
 from fulltilt.training.modes import dry_run
+from fulltilt.training.plan import divide
+from fulltilt.training.sources import Batch
 
-Loss = Callable[[Any, Tensor], Tensor]
 
-_CLASS_LOSSES = (F.cross_entropy, F.nll_loss, nn.CrossEntropyLoss, nn.NLLLoss)
-# These broadcast unequal shapes, and would train towards the mean target with no more than a warning.
-_ELEMENTWISE_LOSSES = (
-    *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss),
-    *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss),
-)
+@dataclass(frozen=True)
+class Trial:
+    """What a forward pass before training has shown."""
+
+    model: nn.Module
+    batch: Batch  # one that fits in memory
+    output_dimensions: int | None
+    draws: bool  # whether the model may use torch's random generators
+
+    def divide(self, rows: range, parts: int) -> list[range]:
+        """Into fewer parts, if one would be a lone sample that the model cannot take."""
+        return divide(rows, parts, 2 if 1 < parts > len(rows) / 2 and self._fails_on_one else 1)
+
+    @cached_property
+    def _fails_on_one(self) -> bool:
+        """As batch norm may, or a model that calls squeeze()."""
+        try:
+            return _dimensions_of(trial_output(self.model, self.batch[0][:1])) != self.output_dimensions
+        except InputError:
+            return True
+
+
+def try_out(model: nn.Module, loss: Loss, batch: Batch, known_targets: list[Tensor]) -> Trial:
+    """Raises InputError if the model, the loss and the data do not fit together."""
+    inputs, targets = batch
+    before = _generator_states(inputs.device)
+    while True:
+        try:
+            output = trial_output(model, inputs)
+            break
+        except InputError as error:
+            if len(inputs) < 4 or not (error.__cause__ and is_out_of_memory(error.__cause__)):
+                raise
+        inputs, targets = inputs[: len(inputs) // 2], targets[: len(inputs) // 2]
+    check_output(output, loss, targets, known_targets)
+    has_drawn = not all(map(np.array_equal, before, _generator_states(inputs.device)))
+    has_dropout = any(isinstance(module, nn.modules.dropout._DropoutNd) for module in model.modules())
+    return Trial(model, (inputs, targets), _dimensions_of(output), has_drawn or has_dropout)
+
+
+def _generator_states(device: torch.device) -> list[Tensor]:
+    return [
+        torch.get_rng_state(),
+        *([] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]),
+    ]
+
+
+def _dimensions_of(output: object) -> int | None:
+    return output.dim() if isinstance(output, Tensor) else None
 
 
 def trial_output(model: nn.Module, inputs: Tensor, name: str = "The model") -> Any:
@@ -36,9 +84,10 @@ def check_output(output: object, loss: Loss, targets: Tensor, known_targets: lis
     if not isinstance(output, Tensor):
         return
     shapes = f"The model's output has shape {tuple(output.shape)} and the targets {tuple(targets.shape)}"
-    if _is_one_of(loss, _ELEMENTWISE_LOSSES) and output.shape != targets.shape:
+    # These losses broadcast unequal shapes, and would train towards the mean target with no more than a warning.
+    if is_one_of(loss, ELEMENTWISE_LOSSES) and output.shape != targets.shape:
         raise InputError(f"{shapes}, but this loss compares them value by value. Reshape one to match the other.")
-    if not _is_one_of(loss, _CLASS_LOSSES):
+    if not is_one_of(loss, CLASS_LOSSES):
         return
     needed = output.shape if targets.is_floating_point() else output.shape[:1] + output.shape[2:]
     if output.ndim < 2 or targets.shape != needed:
@@ -58,7 +107,3 @@ def _check_classes(labels: Tensor, classes: int, ignored: int) -> None:
             f"The model scores {classes} classes (0 to {classes - 1}), but the targets include {int(outside.max())}. "
             "Number the classes from 0, and give the last layer one output for each."
         )
-
-
-def _is_one_of(loss: Loss, known: tuple[object, ...]) -> bool:
-    return loss in known or type(loss) in known

@@ -12,6 +12,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 class EventFile:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
+        for earlier in folder.glob("events.out.tfevents.*.fulltilt"):
+            earlier.unlink()
         self._records = RecordWriter((folder / f"events.out.tfevents.{time.time():.0f}.fulltilt").open("xb"))
         self._write(file_version="brain.Event:2")
 

@@ -34,17 +34,17 @@ class Feeder:
     def batch(self, indices: Indices, epoch: int = 0) -> Batch:
         ahead, self._ahead = self._ahead, None
         if self._copier is None:
-            return self._place(self._source.batch(indices, epoch))
+            return self.place(self._source.batch(indices, epoch))
         if ahead is not None and ahead.epoch == epoch and np.array_equal(ahead.indices, indices):
-            return self._place(self._copier.finish(ahead.batch))
-        return self._place(self._copier.finish(self._copier.start(self._source.batch(indices, epoch))))
+            return self.place(self._copier.finish(ahead.batch))
+        return self.place(self._copier.finish(self._copier.start(self._source.batch(indices, epoch))))
 
     def prefetch(self, indices: Indices, epoch: int = 0) -> None:
         """A hint that `batch` is next called with these arguments. It may load them now, on this thread."""
         if self._copier is not None:
             self._ahead = _Prefetched(indices.copy(), epoch, self._copier.start(self._source.batch(indices, epoch)))
 
-    def _place(self, batch: Batch) -> Batch:
+    def place(self, batch: Batch) -> Batch:
         """NumPy's float64 and int32 are not types that models and losses take."""
         inputs, targets = (part.to(self._device, self._dtype if part.is_floating_point() else None) for part in batch)
         is_integer = not (targets.is_floating_point() or targets.is_complex() or targets.dtype == torch.bool)

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -13,13 +13,13 @@ from fulltilt.training.plan import Indices
 # Checkpoints store these, so whatever computes one must keep giving the same value. A list is compared roughly.
 Fingerprint = dict[str, str | list[float]]
 
-CHECKSUM = "checksum "
+_CHECKSUM = "checksum "
 _MOST_BYTES_READ = 1 << 28
 _BYTES_AT_ONCE = 1 << 24
 
 
 def checksum(values: Tensor) -> str:
-    return f"{CHECKSUM}{_crc(values, 0):08x}"
+    return f"{_CHECKSUM}{_crc(values, 0):08x}"
 
 
 def checksum_of_rows(take: Callable[[Indices], Tensor], count: int) -> str:
@@ -29,7 +29,7 @@ def checksum_of_rows(take: Callable[[Indices], Tensor], count: int) -> str:
     crc = 0
     for part in np.array_split(rows, min(len(rows), math.ceil(len(rows) * row_bytes / _BYTES_AT_ONCE))):
         crc = _crc(take(part), crc)
-    return f"{CHECKSUM}{crc:08x}"
+    return f"{_CHECKSUM}{crc:08x}"
 
 
 def rough_sums(values: Tensor) -> list[float]:
@@ -40,15 +40,17 @@ def rough_sums(values: Tensor) -> list[float]:
     return [float(flat.relu() @ ramp), float(flat.neg().relu() @ ramp)]
 
 
-def differences(before: Fingerprint, now: Fingerprint) -> Iterator[str]:
+def differences(before: Fingerprint, now: Fingerprint) -> dict[str, str]:
     """A phrase for each entry that both have and that differs."""
+    found = {}
     for name, old in before.items():
         new = now.get(name, old)
-        if isinstance(old, list) and isinstance(new, list):
-            if not np.allclose(old, new, rtol=1e-5, atol=0):
-                yield f"the {name} differ"
+        if isinstance(old, list) or isinstance(new, list) or new.startswith(_CHECKSUM):
+            if not (np.allclose(old, new, rtol=1e-5, atol=0) if type(old) is type(new) is list else old == new):
+                found[name] = f"other {name}"
         elif old != new:
-            yield f"the {name} differ" if str(old).startswith(CHECKSUM) else f"{name} {old} against {new}"
+            found[name] = f"{name} {old}, not {new}"
+    return found
 
 
 def _crc(values: Tensor, crc: int) -> int:

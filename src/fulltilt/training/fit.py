@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from fulltilt.errors import InputError
-from fulltilt.training.checks import Loss
+from fulltilt.training import session
+from fulltilt.training.claims import Destination
 from fulltilt.training.history import History
+from fulltilt.training.job import Job, OptimizerFactory
+from fulltilt.training.losses import Loss
 from fulltilt.training.plan import Plan
-from fulltilt.training.recording import run_and_record
-from fulltilt.training.run_folder import RunFolder
-from fulltilt.training.runtime import choose_device, thread_count
 from fulltilt.training.sources import Data, as_source
-from fulltilt.training.trainer import OptimizerFactory, Trainer
+from fulltilt.training.workers.placement import place
 
 
 def fit(
@@ -30,11 +30,16 @@ def fit(
     batch_size: int = 64,
     seed: int = 0,
     device: str | torch.device = "auto",
+    precision: str = "float32",
+    workers: int | None = None,
+    strategy: str = "sync",
     out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    checkpoint_every: int | None = None,
 ) -> History:
     """Train `model` in place and return its history.
 
-    On the CPU, the same starting weights, seed and thread count give the same bits.
+    On the CPU, the same starting weights, seed, worker count and thread count give the same bits.
 
     Args:
         model: Any module that takes one tensor. It is moved to `device`.
@@ -44,22 +49,30 @@ def fit(
         optimizer: Takes the parameters and returns an optimizer, as `lambda p: torch.optim.SGD(p, 0.1)` does.
         epochs: Passes over `train`. One, if neither this nor `steps` is given.
         steps: Optimizer updates, in place of `epochs`.
-        batch_size: Samples per step. A batch larger than the data takes all of it.
+        batch_size: Samples per step, over all workers. A batch larger than the data takes all of it.
         seed: Fixes the sample order, dropout and the Dataset's own random draws.
-        device: "cpu", "cuda:0" and so on. "auto" takes an accelerator if PyTorch has one.
-        out: A new or empty folder for the weights, metrics, learning curves and TensorBoard log.
+        device: "cpu", "cuda:0" and so on. "auto" takes the GPUs that PyTorch can use, or else the CPU.
+        precision: "float32", or mixed: "bfloat16" or "float16".
+        workers: Processes that train together, this one included. By default one, or one for each GPU that "auto"
+            finds, or as many as torchrun started.
+        strategy: "sync", with which the worker count changes only the speed; "local-sgd", "hogwild" or
+            "parameter-server".
+        out: A new or empty folder for the weights, checkpoints, metrics, learning curves and TensorBoard log.
+        resume: Go on from the newest checkpoint in `out`, if there is one.
+        checkpoint_every: Steps between checkpoints. By default they go by the clock.
 
     Raises:
         fulltilt.errors.InputError: Before training, if the data, the model and the settings do not fit together.
         fulltilt.errors.DivergedError: If the loss stops being finite. The model and `out` keep the last good weights.
+        fulltilt.errors.WorkerError: If another worker dies or gets stuck. An exception in one is raised as it is.
     """
     if not callable(optimizer):
         raise InputError("`optimizer` must make the optimizer, such as `lambda params: torch.optim.SGD(params, 0.1)`.")
     train_source = as_source(train, "train", seed)
     val_source = None if val is None else as_source(val, "val", seed)
     plan = Plan.create(len(train_source), epochs=epochs, steps=steps, batch_size=batch_size, seed=seed)
-    with thread_count():
-        trainer = Trainer(
-            model, train_source, val_source, plan=plan, loss=loss, optimizer=optimizer, device=choose_device(device)
-        )
-        return run_and_record(trainer, None if out is None else RunFolder.create(Path(out)))
+    if resume and out is None:
+        raise InputError("resume=True needs the run's folder. Give it as `out`.")
+    job = Job(model, train_source, val_source, plan, loss, optimizer, None, strategy, precision, checkpoint_every)
+    placement = place(device, workers, None, cpu_only=strategy == "hogwild")
+    return session.train(job, placement, None if out is None else Destination(Path(out), resume)).history

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
 from numbers import Integral
 from typing import Self
 
@@ -51,12 +53,29 @@ class Plan:
     def ends_epoch(self, step: int) -> bool:
         return step % self.steps_per_epoch == 0 or step == self.steps
 
+    def size_of(self, step: int) -> int:
+        is_last = step % self.steps_per_epoch == 0
+        return self.samples - (self.steps_per_epoch - 1) * self.batch_size if is_last else self.batch_size
+
+    def batch(self, step: int) -> Indices:
+        start = (step - 1) % self.steps_per_epoch * self.batch_size
+        return _order(self.samples, self.seed, self.epoch_of(step))[start : start + self.size_of(step)]
+
     def batches(self) -> Iterator[Indices]:
         """The sample indices of each step in turn."""
-        for done in range(0, self.steps, self.steps_per_epoch):
-            order = np.random.default_rng([self.seed, self.epoch_of(done + 1)]).permutation(self.samples)
-            cuts = self.batch_size * np.arange(1, self.steps_per_epoch)
-            yield from np.split(order, cuts)[: self.steps - done]
+        return map(self.batch, range(1, self.steps + 1))
+
+
+@lru_cache(2)  # this epoch and the next
+def _order(samples: int, seed: int, epoch: int) -> Indices:
+    return np.random.default_rng([seed, epoch]).permutation(samples)
+
+
+def divide(rows: range, parts: int, fewest: int) -> list[range]:
+    """Parts that differ by one row at most, the larger first. There are fewer if each could not get `fewest` rows."""
+    parts = max(1, min(parts, len(rows) // fewest))
+    size, larger = divmod(len(rows), parts)
+    return [rows[start:stop] for start, stop in pairwise(part * size + min(part, larger) for part in range(parts + 1))]
 
 
 def steps_per_epoch(samples: int, batch_size: int) -> int:

@@ -20,8 +20,9 @@ _STEPS_IN_LOSS = 50
 class ProgressReport:
     """Draws from the training thread: a refresh thread would take a core from the kernels."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, history: History, hardware: str) -> None:
+        self._plan, self._hardware = plan, hardware
+        self._resumed_step, self._seen_epochs = len(history.losses), len(history.epochs)
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar = Progress(
             BarColumn(bar_width=None),
@@ -32,12 +33,15 @@ class ProgressReport:
             transient=True,
             expand=True,
         )
-        self._task = self._bar.add_task("preparing the model", total=plan.steps)
+        self._task = self._bar.add_task("preparing the model", total=plan.steps, completed=self._resumed_step)
         self._has_bar = self._console.is_interactive
         self._shown_at = time.perf_counter()
-        self._first_step_at, self._first_samples = 0.0, 0
+        self._first_step, self._first_step_at, self._first_samples = 0, 0.0, 0
 
     def __enter__(self) -> Self:
+        self._console.print(self._hardware)
+        if self._resumed_step:
+            self._console.print(f"Resuming after step {self._resumed_step:,} of {self._plan.steps:,}.")
         if self._plan.merges_last_sample:
             self._console.print("One sample is left over in each epoch, and joins the last batch.")
         if self._has_bar:
@@ -48,10 +52,10 @@ class ProgressReport:
         if self._has_bar:
             self._bar.stop()
 
-    def after_step(self, history: History, epoch: Epoch | None) -> None:
+    def after_round(self, history: History) -> None:
         step, now = len(history.losses), time.perf_counter()
-        if step == 1:  # it includes graph capture, so speed is measured from its end
-            self._first_step_at, self._first_samples = now, history.samples
+        if not self._first_step:  # it includes graph capture, so speed is measured from its end
+            self._first_step, self._first_step_at, self._first_samples = step, now, history.samples
         elif step == self._plan.steps or now - self._shown_at >= (_BAR_SECONDS if self._has_bar else _LINE_SECONDS):
             status = self._status(history, now - self._first_step_at)
             self._shown_at = now
@@ -59,14 +63,15 @@ class ProgressReport:
                 self._bar.update(self._task, completed=step, description=status, refresh=True)
             else:
                 self._console.print(status)
-        if epoch is not None:
-            self._print_epoch(epoch)
+        if len(history.epochs) > self._seen_epochs:
+            self._seen_epochs += 1
+            self._print_epoch(history.epochs[-1])
 
     def _status(self, history: History, seconds: float) -> str:
         step, steps = len(history.losses), self._plan.steps
         recent = history.losses[-_STEPS_IN_LOSS:]
         speed = (history.samples - self._first_samples) / seconds
-        left = timedelta(seconds=round(seconds / (step - 1) * (steps - step)))
+        left = timedelta(seconds=round(seconds / (step - self._first_step) * (steps - step)))
         return f"step {step:,}/{steps:,}  loss {sum(recent) / len(recent):.4g}  {speed:,.0f} samples/s  {left} left"
 
     def _print_epoch(self, epoch: Epoch) -> None:

@@ -2,7 +2,9 @@
 
 import json
 import os
+import sys
 from contextlib import suppress
+from glob import escape
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -25,6 +27,7 @@ class RunFolder:
     def __init__(self, path: Path, settings: dict[str, Any]) -> None:
         self.path = path
         self.settings = settings
+        self._lock: int | None = None
 
     @classmethod
     def create(cls, path: Path) -> Self:
@@ -40,18 +43,18 @@ class RunFolder:
         return run
 
     @classmethod
-    def create_numbered(cls, parent: Path, stem: str) -> Self:
-        """Claim the first of parent/stem-1, parent/stem-2 and so on that does not exist."""
-        numbers = count(1)
-        while True:
-            path = parent / f"{stem}-{next(numbers)}"
-            try:
-                path.mkdir(parents=True)
-            except OSError as error:
-                if not os.path.lexists(path):
-                    raise _cannot_create(path, error) from None
-            else:
-                return cls.create(path)
+    def reopen(cls, path: Path) -> Self:
+        """The run that is there, or a new one if there is none or it was killed before its first write."""
+        file = path / _SETTINGS
+        if file.is_file() and file.stat().st_size:
+            return cls.open(path)
+        if path.is_dir():
+            leftovers = {file, _partial_of(file)}
+            if not leftovers.issuperset(path.iterdir()):
+                raise InputError(f"{path} is not a run, so it cannot be resumed. Choose another folder.")
+            for leftover in leftovers:
+                leftover.unlink(missing_ok=True)
+        return cls.create(path)
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -74,6 +77,29 @@ class RunFolder:
     def settings_file(self) -> Path:
         return self.path / _SETTINGS
 
+    @property
+    def has_weights(self) -> bool:
+        return (self.path / _WEIGHTS).exists()
+
+    def lock(self) -> None:
+        """Keep other processes from training this run, until `unlock` or this one's end."""
+        if sys.platform == "win32":
+            return
+        import fcntl
+
+        self._lock = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another process is training {self.path}. Wait for it to end, or stop it.") from None
+        except OSError:  # some network file systems have no locks
+            return
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+        self._lock = None
+
     def update(self, **sections: object) -> None:
         self.settings.update(sections)
         self.write(_SETTINGS, (json.dumps(self.settings, indent=2) + "\n").encode())
@@ -90,7 +116,7 @@ class RunFolder:
     def load_weights(self, model: nn.Module) -> None:
         file = self.path / _WEIGHTS
         if not file.is_file():
-            raise InputError(f"{file} is missing. Wait for the run to end or, if it was killed, train again.")
+            raise InputError(f"{file} is missing. Wait for the run to end or, if it was killed, resume it.")
         try:
             model.load_state_dict(safetensors.torch.load(file.read_bytes()))
         except (OSError, RuntimeError, safetensors.SafetensorError) as error:
@@ -102,7 +128,7 @@ class RunFolder:
 
 def write_whole(path: Path, content: bytes) -> None:
     """Replace the file in one move, so that a crash or a full disk never leaves half of it."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = _partial_of(path)
     try:
         with partial.open("wb") as file:
             file.write(content)
@@ -116,13 +142,38 @@ def write_whole(path: Path, content: bytes) -> None:
             partial.unlink()
 
 
+def _partial_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def numbered_run(stem: Path, *, latest: bool) -> Path:
+    """Make the first of stem-1, stem-2 and so on that does not exist. With `latest`, return the last that does."""
+    if latest and stem.parent.is_dir():
+        suffixes = (path.name.removeprefix(f"{stem.name}-") for path in stem.parent.glob(f"{escape(stem.name)}-*"))
+        if numbers := [int(suffix) for suffix in suffixes if suffix.isdecimal()]:
+            return stem.with_name(f"{stem.name}-{max(numbers)}")
+    numbers_left = count(1)
+    while True:
+        path = stem.with_name(f"{stem.name}-{next(numbers_left)}")
+        try:
+            path.mkdir(parents=True)
+        except OSError as error:
+            if not os.path.lexists(path):
+                raise _cannot_create(path, error) from None
+        else:
+            return path
+
+
 def require_unused(path: Path) -> None:
     try:
         is_used = path.exists() and (not path.is_dir() or any(path.iterdir()))
     except OSError as error:
         raise _cannot_create(path, error) from None
     if is_used:
-        raise InputError(f"{path} already exists, and a run never overwrites. Choose another folder, or delete it.")
+        raise InputError(
+            f"{path} already exists, and a run never overwrites. Choose another folder, or go on with the run in it "
+            "with --resume (in Python, resume=True)."
+        )
 
 
 def damaged(file: Path, cause: Exception) -> InputError:

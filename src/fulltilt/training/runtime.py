@@ -4,6 +4,8 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -38,6 +40,42 @@ def thread_count(threads: int | None = None) -> Iterator[int]:
         yield threads
     finally:
         torch.set_num_threads(before)
+
+
+@dataclass(frozen=True)
+class NumericSettings:
+    """PyTorch's switches that change results, to pass on to a fresh process."""
+
+    default_dtype: torch.dtype
+    deterministic: bool
+    only_warns: bool
+    cudnn: dict[str, bool]
+    float32_precisions: list[str]
+
+    @classmethod
+    def current(cls) -> Self:
+        return cls(
+            torch.get_default_dtype(),
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+            {name: getattr(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")},
+            [backend.fp32_precision for backend in _tf32_backends()],
+        )
+
+    def apply(self) -> None:
+        torch.set_default_dtype(self.default_dtype)
+        if self.deterministic:
+            torch.use_deterministic_algorithms(True, warn_only=self.only_warns)
+        for name, value in self.cudnn.items():
+            setattr(torch.backends.cudnn, name, value)
+        for backend, precision in zip(_tf32_backends(), self.float32_precisions, strict=True):
+            if backend.fp32_precision != precision:
+                backend.fp32_precision = precision
+
+
+def _tf32_backends() -> list[Any]:
+    cudnn: Any = torch.backends.cudnn
+    return [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]
 
 
 def derived_seed(*parts: object) -> int:

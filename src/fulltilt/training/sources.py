@@ -1,6 +1,7 @@
 """Where batches come from: a pair of arrays or a Dataset, behind one interface."""
 
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,25 +19,33 @@ Data = Dataset[Any] | tuple[Values, Values]
 Batch = tuple[Tensor, Tensor]
 
 
-class Source(Protocol):
+class Source(ABC):
+    targets: Tensor | None = None  # all of them, where they can be had without loading every sample
+
+    @abstractmethod
     def __len__(self) -> int: ...
 
+    @abstractmethod
     def batch(self, indices: Indices, epoch: int = 0) -> Batch:
         """The epoch may seed an augmentation."""
 
-    @property
-    def targets(self) -> Tensor | None:
-        """Every target, where they can be had without loading every sample."""
-
     def resident(self, device: torch.device, most_bytes: int) -> "Source | None":
         """The same samples kept on `device`, if they can be and take at most this much of its memory."""
+        return None
 
-    def fingerprint(self, some: Indices) -> Fingerprint:
-        """Differs for other data. Only `some` samples are read where reading all would take long."""
+    def preview(self, indices: Indices) -> Batch:
+        """A batch of the first epoch, ahead of its time."""
+        return self.batch(indices, 1)
+
+    @abstractmethod
+    def fingerprint(self, preview: Batch) -> Fingerprint:
+        """Differs for other data. It goes by the preview where reading all samples would take long."""
 
 
-class ArraySource:
+class ArraySource(Source):
     """Gathers whole batches at once."""
+
+    targets: Tensor
 
     def __init__(self, inputs: Values, targets: Values) -> None:
         self._inputs = inputs
@@ -54,32 +63,39 @@ class ArraySource:
         inputs = self._inputs if isinstance(self._inputs, Tensor) else _gather(self._inputs, np.arange(len(self)))
         return ArraySource(inputs.to(device), self.targets.to(device))
 
-    def fingerprint(self, some: Indices) -> Fingerprint:
+    def fingerprint(self, preview: Batch) -> Fingerprint:
         inputs = checksum_of_rows(lambda rows: _gather(self._inputs, rows), len(self))
         return {"inputs": inputs, "targets": checksum(self.targets)}
 
 
-class DatasetSource:
+class DatasetSource(Source):
     """Loads the samples of a map-style Dataset one by one, and stacks them.
 
     What a sample draws from the global generators follows from the seed, the epoch and the sample alone.
     """
 
-    targets = None
-
     def __init__(self, dataset: Any, name: str, seed: int) -> None:
         self._dataset = dataset
         self._name = name
         self._first_seed = derived_seed(seed, name)
+        self._previewed: dict[tuple[int, int], Any] = {}  # by epoch and index, so that none is loaded twice
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def batch(self, indices: Indices, epoch: int = 0) -> Batch:
-        samples, first_seed = [], self._first_seed + epoch * len(self)
-        for index in indices.tolist():
-            reseed(first_seed + index)
-            samples.append(self._dataset[index])
+        keys = [(epoch, index) for index in indices.tolist()]
+        return self._stack([self._previewed.pop(key) if key in self._previewed else self._load(*key) for key in keys])
+
+    def preview(self, indices: Indices) -> Batch:
+        self._previewed = {(1, index): self._load(1, index) for index in indices.tolist()}
+        return self._stack(list(self._previewed.values()))
+
+    def _load(self, epoch: int, index: int) -> Any:
+        reseed(self._first_seed + epoch * len(self) + index)
+        return self._dataset[index]
+
+    def _stack(self, samples: list[Any]) -> Batch:
         rule = f"Each sample of `{self._name}` must be an (input, target) pair of tensors, arrays or numbers"
         try:
             batch = default_collate(samples)
@@ -90,17 +106,10 @@ class DatasetSource:
                 return inputs, targets
         raise InputError(f"{rule}.")
 
-    def resident(self, device: torch.device, most_bytes: int) -> None:
-        """A Dataset may give other values in every epoch."""
-
-    def fingerprint(self, some: Indices) -> Fingerprint:
-        (inputs, targets), again = self.batch(some, 1), self.batch(some[:2], 1)
-        found: Fingerprint = {"input shape": str(tuple(inputs.shape[1:]))}
-        # One that draws from a generator of its own cannot be recognised by its values.
-        for name, values, repeated in [("inputs", inputs, again[0]), ("targets", targets, again[1])]:
-            if checksum(values[:2]) == checksum(repeated):
-                found[name] = rough_sums(values)
-        return found
+    def fingerprint(self, preview: Batch) -> Fingerprint:
+        inputs, targets = preview
+        shape = str(tuple(inputs.shape[1:]))
+        return {"input shape": shape, "inputs": rough_sums(inputs), "targets": rough_sums(targets)}
 
 
 def as_source(data: Data, name: str, seed: int) -> Source:
@@ -132,5 +141,5 @@ def _is_map_style(data: object) -> bool:
 
 def _gather(values: Values, indices: Indices) -> Tensor:
     if isinstance(values, Tensor):
-        return values.detach().index_select(0, torch.from_numpy(indices).to(values.device))
+        return values.detach().index_select(0, torch.from_numpy(indices).to(values.device, non_blocking=True))
     return torch.from_numpy(np.ascontiguousarray(values[indices], values.dtype.newbyteorder("=")))

@@ -1,166 +1,160 @@
-"""The training loop."""
+"""The training loop, as every worker runs it."""
 
+import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
-from typing import Any, NoReturn, Protocol
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import closing, nullcontext
+from typing import Protocol
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
-from fulltilt.engine.step import SplitStep
-from fulltilt.errors import DivergedError, InputError
-from fulltilt.training.checks import Loss, check_output, trial_output
-from fulltilt.training.history import Epoch, History, Stopwatch
-from fulltilt.training.last_good import LastGoodWeights
+from fulltilt.errors import describe
+from fulltilt.training import snapshot, state_file
+from fulltilt.training.checkpoints import CheckpointClock
+from fulltilt.training.claims import Claim
+from fulltilt.training.flat import Flat, grouped
+from fulltilt.training.guard import DivergenceGuard
+from fulltilt.training.history import Epoch, History
+from fulltilt.training.losses import LossParts
 from fulltilt.training.modes import dry_run, model_mode
-from fulltilt.training.plan import Plan
+from fulltilt.training.preparation import Prepared
 from fulltilt.training.runtime import seeded
-from fulltilt.training.sources import Batch, Source
+from fulltilt.training.signals import Signals, StoppedError
+from fulltilt.training.strategies.base import Strategy
+from fulltilt.training.strategies.hogwild import Hogwild
+from fulltilt.training.strategies.local_sgd import LocalSgd
+from fulltilt.training.strategies.parameter_server import ParameterServer
+from fulltilt.training.strategies.sync import Sync
+from fulltilt.training.validation import validate
+from fulltilt.training.workers.team import Team
 
-OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
-Schedule = Callable[[int, int], float]  # (step, steps) to a factor on the learning rate
+logger = logging.getLogger(__name__)
+
+_STRATEGIES: dict[str, type[Strategy]] = {
+    "sync": Sync,
+    "local-sgd": LocalSgd,
+    "hogwild": Hogwild,
+    "parameter-server": ParameterServer,
+}
+_STOPPING = (signal.SIGINT, signal.SIGTERM)
 
 
 class Observer(Protocol):
-    def after_step(self, history: History, epoch: Epoch | None) -> None:
-        """Called after each update; `epoch` is given when the step ended one."""
+    def after_round(self, history: History) -> None:
+        """Called whenever the history has grown, by one step or several."""
 
 
 class Trainer:
-    """Trains `model` in place, once. Making one checks that the parts fit, and trains nothing."""
+    """Trains the model in place, once, from the start or from the claim's checkpoint."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        train: Source,
-        val: Source | None,
-        *,
-        plan: Plan,
-        loss: Loss,
-        optimizer: OptimizerFactory,
-        device: torch.device,
-        schedule: Schedule | None = None,
-    ) -> None:
-        self.model = model.to(device)
-        self.plan = plan
-        self.device = device
-        self.history = History()
-        self.stopwatch = Stopwatch()
-        self.schedule = schedule
-        self._val = val
-        self._loss = loss
+    def __init__(self, prepared: Prepared, team: Team, claim: Claim, signals: Signals) -> None:
+        self.prepared, self.plan = prepared, prepared.job.plan
+        self._stopwatch = prepared.stopwatch
+        self._team, self._claim, self._signals = team, claim, signals
+        self._clock = CheckpointClock()
+        self._can_save = claim.is_stored
+        self._state, claim.state = claim.state, None
+        if self._state is None:
+            self.history = History()
+            self._take_first_workers_weights()
+        else:
+            self.history = snapshot.restore_model(self._state, prepared)
 
-        parameters = list(model.parameters())
-        if not any(parameter.requires_grad for parameter in parameters):
-            raise InputError("The model has no parameters to train. Give it a layer with weights that are not frozen.")
-        self._dtype = next((p.dtype for p in parameters if p.is_floating_point()), torch.get_default_dtype())
-
-        numbered = enumerate(plan.batches(), start=1)
-        batches = (self._place(train.batch(indices, plan.epoch_of(step))) for step, indices in numbered)
-        with seeded(plan.seed, device):
-            first = next(batches)
-            self._check(first, train, val)
-        self.example_inputs = first[0]
-        self._batches: Iterator[Batch] = chain([first], batches)
-
-        # Only now, since the trial pass is what gives lazy layers their parameters.
-        self.optimizer = optimizer(list(model.parameters()))
-        self._base_rates = [group["lr"] for group in self.optimizer.param_groups] if schedule else []
-        self.step = SplitStep(model, loss, self.optimizer)
-        self._last_good = LastGoodWeights(model)
-
-    def run(self, observers: Sequence[Observer] = ()) -> History:
+    def run(self, observers: Sequence[Observer] = ()) -> None:
         """Train to the end of the plan. Raises DivergedError, with the last good weights back in the model."""
-        # Another stream than the first batch was loaded with, or the second would repeat its random draws.
-        with seeded(self.plan.seed ^ 1, self.device), model_mode(self.model, training=True), torch.enable_grad():
-            epoch_loss, epoch_samples = 0.0, 0
-            for step in range(1, self.plan.steps + 1):
-                with self.stopwatch.measure("data"):
-                    inputs, targets = next(self._batches)
-                with self.stopwatch.measure("compute"):
-                    loss = self._train_on(step, inputs, targets)
-                self.history.losses.append(loss)
-                self.history.samples += len(inputs)
-                epoch_loss += loss * len(inputs)
-                epoch_samples += len(inputs)
-
-                epoch = None
-                if self.plan.ends_epoch(step):
-                    with self.stopwatch.measure("evaluation"):
-                        epoch = Epoch(self.plan.epoch_of(step), step, epoch_loss / epoch_samples, *self._validate())
-                    self.history.epochs.append(epoch)
-                    epoch_loss, epoch_samples = 0.0, 0
+        prepared, team = self.prepared, self._team
+        guard = DivergenceGuard(prepared.job.model, len(self.history.losses))
+        with (
+            seeded(self.plan.seed, prepared.device),
+            model_mode(prepared.job.model, training=True),
+            torch.enable_grad(),
+            closing(_STRATEGIES[prepared.job.strategy if team.size > 1 else "sync"](prepared, team, guard)) as strategy,
+        ):
+            if self._state is not None:
+                snapshot.restore_strategy(self._state, strategy)
+                self._state = None
+            is_first = True
+            while len(self.history.losses) < self.plan.steps:
+                with team.watchdog.patient() if is_first else nullcontext():
+                    stop, is_save_due = self._train_round(strategy)
+                is_first = False
                 for observer in observers:
-                    observer.after_step(self.history, epoch)
-        return self.history
+                    observer.after_round(self.history)
+                if self._can_save and (stop or is_save_due):
+                    self._save(strategy)
+                if stop and len(self.history.losses) < self.plan.steps:
+                    raise StoppedError(stop)
 
-    def _check(self, first: Batch, train: Source, val: Source | None) -> None:
-        known_targets = [source.targets for source in (train, val) if source and source.targets is not None]
-        check_output(trial_output(self.model, first[0]), self._loss, first[1], known_targets)
-        if val is not None:
-            inputs, targets = self._place(val.batch(np.arange(min(len(val), self.plan.batch_size))))
-            if inputs.shape[1:] != first[0].shape[1:]:
-                check_output(trial_output(self.model, inputs), self._loss, targets, [])
+    def _train_round(self, strategy: Strategy) -> tuple[signal.Signals | None, bool]:
+        """Returns the signal that any worker got, and whether a checkpoint is due."""
+        plan, history, steps = self.plan, self.history, self._next_steps(strategy.steps_per_round)
+        started = time.perf_counter()
+        with self._stopwatch.measure("training"):
+            losses, (is_time_up, *signalled) = strategy.run_round(steps, self._votes)
+        self._team.watchdog.note_step((time.perf_counter() - started) / len(steps))
+        if steps[-1] == plan.steps:
+            self._check_last_update(strategy)
+        history.losses += losses
+        history.samples += sum(map(plan.size_of, steps))
+        if plan.ends_epoch(steps[-1]):
+            with self._stopwatch.measure("evaluation"):
+                history.epochs.append(self._epoch_ending_at(steps[-1]))
 
-    def _train_on(self, step: int, inputs: Tensor, targets: Tensor) -> float:
-        if self.schedule is not None:
-            for group, rate in zip(self.optimizer.param_groups, self._base_rates, strict=True):
-                group["lr"] = rate * self.schedule(step, self.plan.steps)
-        loss = self.step.compute_gradients(inputs, targets).item()
-        if not math.isfinite(loss) or self._last_good.is_due(step - 1):
-            self._require_finite(step, loss)
-            self._last_good.remember(step - 1)
-        self.step.update()
-        if step == self.plan.steps:  # no later step will show what this update did
-            with dry_run(self.model):
-                final_loss = self._loss(self.model(inputs), targets).item()
-            self._require_finite(step, final_loss)
-        return float(loss)
+        every = self.prepared.job.checkpoint_every
+        is_due = bool(is_time_up) if every is None else steps[-1] // every > (steps[0] - 1) // every
+        stop = next((number for number, votes in zip(_STOPPING, signalled, strict=True) if votes), None)
+        return stop, is_due or steps[-1] == plan.steps
 
-    def _require_finite(self, step: int, loss: float) -> None:
-        if not math.isfinite(loss):
-            self._stop(step, f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} at step {step}")
-        if not self._last_good.model_is_finite():
-            self._stop(step, f"A weight or buffer was NaN or infinite at step {step}")
+    def _next_steps(self, most: int) -> range:
+        done = len(self.history.losses)
+        end_of_epoch = self.plan.epoch_of(done + 1) * self.plan.steps_per_epoch
+        return range(done + 1, min(done + most, end_of_epoch, self.plan.steps) + 1)
 
-    def _stop(self, step: int, cause: str) -> NoReturn:
-        self._last_good.restore()
-        self.optimizer.zero_grad()
-        updates = self._last_good.updates
-        kept = f"after step {updates}" if updates else "before the first update"
-        raise DivergedError(
-            f"{cause}, so training stopped. The last good weights, from {kept}, are kept. "
-            "Lower the learning rate, or look for NaN or huge values in the data.",
-            step,
-        )
+    def _votes(self) -> list[float]:
+        return [self._clock.is_due(), *(number in self._signals.received for number in _STOPPING)]
 
-    def _validate(self) -> tuple[float | None, float | None]:
-        """The mean loss and, for a classifier, the accuracy."""
-        if self._val is None:
-            return None, None
-        size, count = self.plan.batch_size, len(self._val)
-        loss, correct, labelled = 0.0, 0, 0
-        # On a random stream of its own, or a Dataset's draws here would change the dropout masks that follow.
-        with seeded(self.plan.seed ^ 2, self.device), model_mode(self.model, training=False), torch.no_grad():
-            for start in range(0, count, size):
-                inputs, targets = self._place(self._val.batch(np.arange(start, min(start + size, count))))
-                # Capturing the model again for one short batch would cost more than it saves.
-                output = self.step.forward(inputs) if len(inputs) == size else self.model(inputs)
-                loss += self._loss(output, targets).item() * len(inputs)
-                if _are_class_scores(output, targets):
-                    correct += int((output.argmax(1) == targets).sum())
-                    labelled += int((targets != getattr(self._loss, "ignore_index", -100)).sum())
-        return loss / count, correct / labelled if labelled else None
+    def _check_last_update(self, strategy: Strategy) -> None:
+        """No later step will show what it did."""
+        job, (inputs, targets) = self.prepared.job, strategy.learner.latest
+        with dry_run(job.model), self.prepared.step.precision.autocast():
+            loss = float(LossParts(job.loss).of_rows(job.model(inputs), targets)[0])
+        # One share alone may have no loss, if all its labels are ignored.
+        sound, spoilt = self._team.add_up(math.isfinite(loss), not strategy.guard.last_good.model_is_finite())
+        strategy.guard.require_finite_loss(self.plan.steps, 0.0 if sound else loss)
+        strategy.guard.require_finite_weights(self.plan.steps, not spoilt)
 
-    def _place(self, batch: Batch) -> Batch:
-        """On the device, in the types that the model and PyTorch's losses take: NumPy's float64 and int32 are not."""
-        inputs, targets = (part.to(self.device, self._dtype if part.is_floating_point() else None) for part in batch)
-        is_integer = not (targets.is_floating_point() or targets.is_complex() or targets.dtype == torch.bool)
-        return inputs, targets.long() if is_integer else targets
+    def _epoch_ending_at(self, step: int) -> Epoch:
+        prepared, epoch = self.prepared, self.plan.epoch_of(step)
+        steps = range((epoch - 1) * self.plan.steps_per_epoch + 1, step + 1)
+        loss = float(np.average(self.history.losses[steps[0] - 1 :], weights=list(map(self.plan.size_of, steps))))
+        if prepared.val_feeder is None:
+            return Epoch(epoch, step, loss)
+        return Epoch(epoch, step, loss, *validate(prepared.job, prepared.step, prepared.val_feeder, self._team))
 
+    def _save(self, strategy: Strategy) -> None:
+        started, team, content = time.perf_counter(), self._team, b""
+        with team.watchdog.patient():
+            try:
+                state = snapshot.take(strategy, self.history)
+                if team.rank == 0 and strategy.guard.last_good.model_is_finite():
+                    content = state_file.encode(state)
+            except TypeError as error:
+                logger.warning(f"This run gets no checkpoints, because of its model or optimizer ({describe(error)}).")
+                self._can_save = False
+            if self._claim.is_on_several_hosts:
+                content = team.broadcast_bytes(content)
+            if content and self._claim.checkpoints:
+                self._claim.checkpoints.save(len(self.history.losses), content)
+            self._can_save = not team.add_up(not self._can_save)[0]
+        self._clock.note_save(time.perf_counter() - started)
 
-def _are_class_scores(output: Any, targets: Tensor) -> bool:
-    is_matrix = isinstance(output, Tensor) and output.ndim == 2 and output.shape[1] > 1
-    return is_matrix and targets.ndim == 1 and targets.dtype == torch.int64
+    def _take_first_workers_weights(self) -> None:
+        """Under torchrun, each worker has initialised a model of its own."""
+        if self._team.size > 1:
+            for flat in map(Flat, grouped([*self.prepared.parameters, *self.prepared.job.model.buffers()], 1 << 26)):
+                flat.pull()
+                self._team.broadcast(flat.buffer)
+                flat.push()

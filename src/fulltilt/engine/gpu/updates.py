@@ -11,7 +11,7 @@ from torch.optim import SGD, Optimizer
 
 from fulltilt.engine.gpu.checking import Attempts, Snapshot
 from fulltilt.engine.gpu.recorder import Recorder, Replay
-from fulltilt.engine.update import _is_plain
+from fulltilt.engine.update import is_plain
 
 Group = dict[str, Any]
 
@@ -33,7 +33,7 @@ class FusedUpdate:
         self._rates: list[Tensor] = []  # on the device, where a replay reads them
 
     def __call__(self, optimizer: Optimizer) -> None:
-        if not _is_plain(optimizer):
+        if not is_plain(optimizer):
             optimizer.step()
             return
         key = _key(optimizer) if self._gradients_stay() else None

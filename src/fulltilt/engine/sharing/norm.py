@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.autograd.function import once_differentiable
 
+from fulltilt.engine.ops.base import applier
 from fulltilt.engine.sharing import share as sharing
 from fulltilt.engine.sharing.share import Total
 
@@ -34,7 +35,7 @@ def _batch_norm(x: Tensor, *arguments: Any) -> Any:
     share = sharing.with_peers()
     if share is None or not training or isinstance(x, FakeTensor):
         return _in_pytorch(aten.batch_norm.default, x, *arguments)
-    return _SharedNorm.apply(x, weight, bias, (running_mean, running_variance), momentum, epsilon, share.total)
+    return _normalise(x, weight, bias, (running_mean, running_variance), momentum, epsilon, share.total)
 
 
 def _instance_norm(*arguments: Any) -> Any:
@@ -93,6 +94,9 @@ class _SharedNorm(torch.autograd.Function):
             of_x = of_x.addcmul_(upstream, scale.view(per_channel))
         of_weight, of_bias = own_products * inverse if wants_weight else None, own_sums if wants_bias else None
         return of_x, of_weight, of_bias, None, None, None, None
+
+
+_normalise = applier(_SharedNorm)
 
 
 @cache

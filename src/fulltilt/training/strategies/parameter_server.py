@@ -1,0 +1,193 @@
+"""The first worker also keeps the master weights. Workers fetch them, compute on a whole batch and send the gradient.
+
+The server is one thread for each other worker, which talks to it through Gloo's send and receive.
+"""
+
+import math
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+import torch
+from torch import Tensor, nn
+
+from fulltilt.engine.step import SplitStep
+from fulltilt.errors import InputError
+from fulltilt.training.exchange import as_used, usage_of
+from fulltilt.training.flat import Flat, grouped
+from fulltilt.training.guard import DivergenceGuard
+from fulltilt.training.preparation import Prepared
+from fulltilt.training.strategies.base import LooseStrategy, OptimizerState, load_state
+from fulltilt.training.strategies.hogwild import STEPS_FOR_EACH
+from fulltilt.training.workers.team import Team
+
+STALENESS_FOR_EACH = 2  # a gradient is applied at most this many updates late, times the number of workers
+
+_NO_STEP = 0
+
+
+class ParameterServer(LooseStrategy):
+    def __init__(self, prepared: Prepared, team: Team, guard: DivergenceGuard) -> None:
+        super().__init__(prepared, team, guard)
+        self._parameters = prepared.trainable()
+        self._parcel = Parcel(self._parameters)
+        self._server = Server(prepared, STALENESS_FOR_EACH * team.size) if team.rank == 0 else None
+        self._parcels = {rank: Parcel(self._parameters) for rank in range(1, team.size) if self._server}
+
+    @property
+    def steps_per_round(self) -> int:
+        return STEPS_FOR_EACH * self.team.size
+
+    def train(self, steps: range) -> dict[int, float]:
+        losses = {}
+        for step in self._remote_steps() if self._server is None else self._own_steps(self._server, steps):
+            self._parcel.unpack_weights()
+            (losses[step],) = self.learner.compute_gradients(self.work_of(step), None)
+            self._parcel.pack_gradients(are_usable=math.isfinite(losses[step]))
+        return losses
+
+    def reconcile(self, own_steps: int) -> None:
+        if self._server is not None:
+            self._server.copy_weights(self._parcel)
+        for flat in self._parcel.flats:
+            self.team.broadcast(flat.buffer)
+        self._parcel.unpack_weights()
+        super().reconcile(own_steps)
+
+    def optimizer_states(self) -> list[OptimizerState]:
+        return [self._server.optimizer.state_dict()] if self._server else []
+
+    def load_optimizer_states(self, states: list[OptimizerState]) -> None:
+        if self._server is not None:
+            load_state(self._server.optimizer, states[0])
+
+    def _remote_steps(self) -> Iterator[int]:
+        parcel, ticket = self._parcel, torch.zeros(1, dtype=torch.int64, device="cpu")
+        while True:
+            self.team.receive(ticket, 0)
+            if ticket == _NO_STEP:
+                return
+            for flat in parcel.flats:
+                self.team.receive(flat.buffer, 0)
+            yield int(ticket)
+            for part in parcel.gradient_parts():
+                self.team.send(part, 0)
+
+    def _own_steps(self, server: "Server", steps: range) -> Iterator[int]:
+        server.open(steps)
+        served: list[Future[None]] = [Future() for _ in self._parcels]
+        for rank, done in zip(self._parcels, served, strict=True):
+            threading.Thread(target=self._serve, args=[server, rank, done], daemon=True).start()
+        try:
+            while step := server.check_out(self._parcel):
+                yield step
+                server.apply(step, self._parcel)
+        finally:
+            server.close()
+        for done in served:
+            done.result()
+
+    def _serve(self, server: "Server", rank: int, done: Future[None]) -> None:
+        parcel = self._parcels[rank]
+        try:
+            while True:
+                step = server.check_out(parcel)
+                self.team.send(torch.tensor([step], device="cpu"), rank)
+                if step == _NO_STEP:
+                    break
+                for flat in parcel.flats:
+                    self.team.send(flat.buffer, rank)
+                for part in parcel.gradient_parts():
+                    self.team.receive(part, rank)
+                server.apply(step, parcel)
+        except BaseException as error:
+            server.close()
+            done.set_exception(error)
+        else:
+            done.set_result(None)
+
+
+class Parcel:
+    """Memory on the CPU that carries the weights one way, and the gradients the other."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self.flats = [
+            Flat(group, torch.zeros(sum(map(Tensor.numel, group)), dtype=group[0].dtype, device="cpu"))
+            for group in grouped(parameters)
+        ]
+        view_of = {
+            id(tensor): view for flat in self.flats for tensor, view in zip(flat.tensors, flat.views, strict=True)
+        }
+        self.views = [view_of[id(parameter)] for parameter in parameters]
+        self.usage = torch.zeros(len(parameters), dtype=torch.int8, device="cpu")
+        self._parameters = parameters
+
+    def gradient_parts(self) -> list[Tensor]:
+        return [self.usage, *(flat.buffer for flat in self.flats)]
+
+    def unpack_weights(self) -> None:
+        for flat in self.flats:
+            flat.push()
+
+    def pack_gradients(self, *, are_usable: bool) -> None:
+        gradients = [parameter.grad if are_usable else None for parameter in self._parameters]
+        self.usage.copy_(torch.tensor(list(map(usage_of, gradients)), device="cpu"))
+        for gradient, view in zip(gradients, self.views, strict=True):
+            if gradient is not None:
+                view.copy_(gradient.to_dense())
+
+
+class Server:
+    """Hands out steps with the weights to compute them on, and applies the gradients as they come back."""
+
+    def __init__(self, prepared: Prepared, most_staleness: int) -> None:
+        self._prepared, self._most_staleness = prepared, most_staleness
+        masters = {id(p): nn.Parameter(p.detach().to("cpu", copy=True), p.requires_grad) for p in prepared.parameters}
+        self.optimizer = prepared.job.optimizer([masters[id(p)] for p in prepared.job.model.parameters()])
+        if any(id(p) in masters for group in self.optimizer.param_groups for p in group["params"]):
+            raise InputError(
+                "parameter-server keeps a copy of the weights, so `optimizer` must use only the parameters that it is "
+                "given, as `lambda params: torch.optim.SGD(params, 0.1)` does."
+            )
+        self._weights: list[Tensor] = [masters[id(parameter)] for parameter in prepared.trainable()]
+        self._step = SplitStep(nn.Identity(), prepared.job.loss, self.optimizer)
+        self._changed = threading.Condition()
+        self._waiting: list[int] = []
+        self._out: dict[int, int] = {}  # for each step in work, how many updates its weights had
+        self._updates = 0
+
+    def open(self, steps: range) -> None:
+        self._waiting = list(reversed(steps))
+
+    def close(self) -> None:
+        with self._changed:
+            self._waiting.clear()
+            self._changed.notify_all()
+
+    def check_out(self, parcel: Parcel) -> int:
+        """Waits while one more step could make a gradient that is still in work too stale."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._waiting or self._worst_staleness() <= self._most_staleness)
+            if not self._waiting:
+                return _NO_STEP
+            self._out[step := self._waiting.pop()] = self._updates
+            self.copy_weights(parcel)
+            return step
+
+    def apply(self, step: int, parcel: Parcel) -> None:
+        with self._changed:
+            for weight, total, usage in zip(self._weights, parcel.views, parcel.usage.tolist(), strict=True):
+                weight.grad = as_used(total, usage)
+            self._prepared.set_rate(step, self.optimizer)
+            self._step.update()
+            self._updates += 1
+            del self._out[step]
+            self._changed.notify_all()
+
+    @torch.no_grad()
+    def copy_weights(self, parcel: Parcel) -> None:
+        torch._foreach_copy_(parcel.views, self._weights)
+
+    def _worst_staleness(self) -> int:
+        """Of the oldest step in work, if one more were handed out and all the others came back before it."""
+        return self._updates + len(self._out) - min(self._out.values(), default=self._updates)

@@ -1,0 +1,50 @@
+"""Scores the model on the validation data."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fulltilt.engine.step import SplitStep
+from fulltilt.training.feeding import Feeder
+from fulltilt.training.job import Job
+from fulltilt.training.losses import LossParts
+from fulltilt.training.memory import in_halves_if_need_be
+from fulltilt.training.modes import model_mode
+from fulltilt.training.runtime import derived_seed, reseed
+from fulltilt.training.workers.team import Team
+
+
+def validate(job: Job, step: SplitStep, feeder: Feeder, team: Team) -> tuple[float, float | None]:
+    """The mean loss and, for a classifier, the accuracy.
+
+    The workers take whole batches in turn, so each sample counts once and any worker count gives the same figures.
+    """
+    assert job.val is not None
+    size, count, parts = job.plan.batch_size, len(job.val), LossParts(job.loss)
+
+    def score(inputs: Tensor, targets: Tensor) -> list[float]:
+        with step.precision.autocast():
+            # Capturing the model again for one short batch would cost more than it saves.
+            output = step.forward(inputs) if len(inputs) == size else job.model(inputs)
+            loss_sum, weight = map(float, parts.of_rows(output, targets))
+        if not _are_class_scores(output, targets):
+            return [loss_sum, weight, 0, 0]
+        labelled = targets != getattr(job.loss, "ignore_index", -100)
+        return [loss_sum, weight, int(((output.argmax(1) == targets) & labelled).sum()), int(labelled.sum())]
+
+    sums = np.zeros(4)
+    with model_mode(job.model, training=False), torch.no_grad():
+        for start in range(team.rank * size, count, team.size * size):
+            batch = feeder.batch(np.arange(start, min(start + size, count)), 1)
+            reseed(derived_seed(job.plan.seed, "validation", start), team.device)
+            sums += np.sum(in_halves_if_need_be(score, *batch), 0)
+    with team.watchdog.patient():
+        loss_sum, weight, correct, labelled = team.add_up(*sums.tolist())
+    return loss_sum / weight if weight else float("nan"), correct / labelled if labelled else None
+
+
+def _are_class_scores(output: Any, targets: Tensor) -> bool:
+    is_matrix = isinstance(output, Tensor) and output.ndim == 2 and output.shape[1] > 1
+    return is_matrix and targets.ndim == 1 and targets.dtype == torch.int64

@@ -1,0 +1,1 @@
+"""Placing, starting and connecting the processes that train together."""

@@ -1,0 +1,188 @@
+"""Training jobs whose result must not depend on the worker count. Under torchrun, this file runs them all."""
+
+import os
+import random
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fulltilt as ft
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, 0.05, momentum=0.9, weight_decay=0.01)
+
+
+def data(count, *shape, classes=3, dtype=torch.float64):
+    return torch.randn(count, *shape, dtype=dtype), torch.randint(classes, (count,))
+
+
+def mlp(*middle):
+    return nn.Sequential(nn.Linear(5, 16), *middle, nn.Tanh(), nn.Linear(16, 3)).double()
+
+
+def job(model, train, **options):
+    return {"model": model, "train": train, "optimizer": sgd, "batch_size": 13, "steps": 6} | options
+
+
+def partly_ignored(count):
+    inputs, targets = data(count, 5)
+    return inputs, targets.masked_fill(torch.rand(count) < 0.45, -100)
+
+
+class Calls(nn.Module):
+    """A model of some layers, and a function that calls them."""
+
+    def __init__(self, function, **layers):
+        super().__init__()
+        self.function = function
+        for name, layer in layers.items():
+            self.add_module(name, layer.double())
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def rare_branch(model, x):
+    output, rare = model.usual(x), x[:, 0] > 1.5
+    return output.index_add(0, rare.nonzero()[:, 0], model.rare(x[rare])) if rare.any() else output
+
+
+def noisy(model, x):
+    kept = torch.empty(len(x), 1, dtype=x.dtype).bernoulli_(0.7)  # stochastic depth
+    return model.head(x + kept * model.block(x + torch.randn_like(x)) * torch.rand(len(x), 5, dtype=x.dtype))
+
+
+@torch.compiler.disable
+def uncaptured(model, x):
+    return model.head(F.dropout(F.batch_norm(model.first(x), None, None, training=True), 0.3))
+
+
+def checkpointed(model, x, reentrant):
+    x = model.first(x)
+    for _ in range(2):
+        x = checkpoint(model.block, x, use_reentrant=reentrant)
+    return model.head(x)
+
+
+def checkpointed_job(reentrant):
+    # So wide that the block's gradient leaves in a bucket of its own before its second use.
+    block = nn.Sequential(nn.Linear(400, 400), nn.BatchNorm1d(400), nn.Dropout(0.2), nn.Tanh())
+    layers = {"first": nn.Linear(5, 400), "block": block, "head": nn.Linear(400, 3)}
+    return job(Calls(partial(checkpointed, reentrant=reentrant), **layers), data(39, 5), steps=2)
+
+
+def short_of_memory(model, x):
+    x = model.first(x)
+    if len(x) > 8 and os.environ.get("RANK", "1") == "1":
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    return model.rest(x)
+
+
+def contrastive(output, targets):
+    """Every sample's loss depends on all the others."""
+    alike = (targets[:, None] == targets).to(output)
+    return -((output @ output.T).log_softmax(1) * alike).sum() / alike.sum()
+
+
+def regularised():
+    model = mlp()
+
+    def loss(output, targets):
+        return F.cross_entropy(output, targets) + model[0].weight.square().sum()
+
+    return job(model, data(28, 5), loss=loss)
+
+
+def convolutional():
+    def block(sources, targets):
+        return [nn.Conv2d(sources, targets, 3, padding=1), nn.BatchNorm2d(targets), nn.SiLU()]
+
+    layers = [*block(3, 32), nn.Dropout(0.2), *block(32, 32), nn.AvgPool2d(2), nn.Dropout2d(0.2), nn.Flatten()]
+    head = [nn.Linear(32 * 36, 200), nn.BatchNorm1d(200), nn.Dropout(0.3), nn.Linear(200, 3)]
+    return job(nn.Sequential(*layers, *head), data(60, 3, 12, 12, dtype=torch.float32), batch_size=25)
+
+
+class Draws(torch.utils.data.Dataset):
+    def __len__(self):
+        return 26
+
+    def __getitem__(self, index):
+        return torch.tensor([random.random(), np.random.rand(), torch.rand(()), index / 26, 1]), index % 3
+
+
+def sequence(layer, pick=lambda output: output):
+    return Calls(lambda model, x: model.head(pick(model.layer(x)).mean(1)), layer=layer, head=nn.Linear(8, 3))
+
+
+SCENARIOS = {
+    "uneven shares": lambda: job(nn.Linear(5, 3).double(), data(13, 5), steps=1),
+    "ignored labels": lambda: job(mlp(), partly_ignored(32), val=partly_ignored(21), batch_size=8),
+    "class weights": lambda: job(
+        mlp(), partly_ignored(32), loss=nn.CrossEntropyLoss(torch.tensor([1.0, 10, 1]).double(), label_smoothing=0.1)
+    ),
+    "class weights in a function": lambda: job(
+        mlp(), partly_ignored(32), loss=partial(F.cross_entropy, weight=torch.tensor([1.0, 10, 1]).double())
+    ),
+    "summed loss": lambda: job(mlp(), data(30, 5), loss=nn.CrossEntropyLoss(reduction="sum")),
+    "soft targets": lambda: job(mlp(), (data(30, 5)[0], torch.rand(30, 3).softmax(1))),
+    "regression": lambda: job(mlp(), (data(30, 5)[0], torch.rand(30, 3)), loss=F.mse_loss),
+    "contrastive loss": lambda: job(mlp(), data(28, 5), loss=contrastive),
+    "regulariser in the loss": regularised,
+    "21 validation samples": lambda: job(mlp(), data(26, 5), val=data(21, 5), batch_size=4, steps=7),
+    "1 validation sample": lambda: job(mlp(), data(26, 5), val=data(1, 5)),
+    "50 steps": lambda: job(mlp(), data(100, 5), steps=50),
+    "50 steps with dropout": lambda: job(mlp(nn.Dropout(0.3)), data(100, 5), steps=50),
+    "50 steps with batch norm": lambda: job(mlp(nn.BatchNorm1d(16)), data(100, 5), steps=50),
+    "a last batch of one": lambda: job(mlp(nn.BatchNorm1d(16)), data(65, 5), batch_size=32),
+    "a last batch of two": lambda: job(mlp(nn.BatchNorm1d(16)), data(66, 5), batch_size=32),
+    "batch of 64": lambda: job(mlp(), data(128, 5), batch_size=64),
+    "batch of 2": lambda: job(mlp(nn.Dropout(0.5)), data(8, 5), batch_size=2),
+    "a dataset that draws": lambda: job(mlp(), Draws(), val=Draws()),
+    "unused layers": lambda: job(
+        Calls(rare_branch, usual=nn.Linear(5, 3), rare=nn.Linear(5, 3), never=nn.Linear(5, 3)), data(78, 5)
+    ),
+    "noise": lambda: job(Calls(noisy, block=nn.Linear(5, 5), head=nn.Linear(5, 3)), data(39, 5)),
+    "uncaptured code": lambda: job(Calls(uncaptured, first=nn.Linear(5, 16), head=nn.Linear(16, 3)), data(39, 5)),
+    "checkpointing": partial(checkpointed_job, reentrant=False),
+    "reentrant checkpointing": partial(checkpointed_job, reentrant=True),
+    "instance norm": lambda: job(sequence(nn.InstanceNorm1d(4, affine=True), torch.tanh), data(9, 4, 8), batch_size=3),
+    "attention": lambda: job(sequence(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)), data(39, 3, 8)),
+    "recurrence": lambda: job(
+        sequence(nn.LSTM(8, 8, 2, batch_first=True, dropout=0.3), lambda output: output[0]), data(39, 3, 8)
+    ),
+    "sparse gradients": lambda: job(
+        sequence(nn.Embedding(50, 8, sparse=True)),
+        (torch.randint(50, (39, 3)), torch.randint(3, (39,))),
+        optimizer=torch.optim.Adagrad,
+    ),
+    "short of memory": lambda: job(
+        Calls(short_of_memory, first=nn.Linear(5, 5), rest=mlp(nn.Dropout(0.3))), data(64, 5), batch_size=32
+    ),
+    "short of memory with batch norm": lambda: job(
+        Calls(short_of_memory, first=nn.BatchNorm1d(5), rest=mlp(nn.BatchNorm1d(16))), data(64, 5), batch_size=32
+    ),
+    "on the kernels": convolutional,
+}
+
+
+def run(name, **options):
+    """The weights before and after, and the history."""
+    torch.manual_seed(0)
+    arguments = SCENARIOS[name]() | options
+    before = {key: value.clone() for key, value in arguments["model"].state_dict().items()}
+    if os.environ.get("RANK", "0") != "0":  # as in a script that sets no seed
+        nn.init.normal_(next(arguments["model"].parameters()))
+    history = ft.fit(**arguments, device="cpu")
+    epochs = [(epoch.train_loss, epoch.val_loss or 0.0, epoch.val_accuracy or 0.0) for epoch in history.epochs]
+    return {"before": before, "after": arguments["model"].state_dict(), "losses": history.losses, "epochs": epochs}
+
+
+if __name__ == "__main__":
+    torch.save({name: run(name) for name in SCENARIOS}, Path(sys.argv[1], f"{os.environ['RANK']}.pt"))
