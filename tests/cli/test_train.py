@@ -138,3 +138,29 @@ def test_a_terminal_gets_a_bar(python, stripes):
     screen = python("-c", on_terminal, "train", stripes, *QUICK, TERM="xterm", COLUMNS="100", PYTHONUTF8="1").out
     assert re.search(r"━.*step 30/30 +loss .* samples/s .* left", screen)
     assert "Test accuracy" in screen
+
+
+def test_two_workers_train_a_model_file_with_its_neighbours_and_predict_in_order(cli, stripes):
+    Path("models").mkdir()
+    Path("models/parts.py").write_text("from torch import nn\nclass Head(nn.Linear): pass")
+    Path("models/net.py").write_text(
+        "from torch import nn\nfrom parts import Head\n"
+        "class Net(nn.Sequential):\n    def __init__(self): super().__init__(nn.Flatten(), Head(64, 3))"
+    )
+    predictions = []
+    for workers in (1, 2):
+        done = cli("train", stripes, "--model", "models/net.py:Net", "--steps", 40, "--workers", workers)
+        assert done.status == 0, done.err
+        rows = cli("predict", f"runs/stripes-{workers}", stripes / "t10k-images-idx3-ubyte.gz").out.splitlines()
+        predictions.append([row.rpartition(",")[0] for row in rows])
+    assert len(predictions[0]) == 1 + 31
+    assert predictions[0] == predictions[1]
+
+
+def test_resume_takes_the_latest_run_of_that_name(cli, stripes):
+    first = cli("train", stripes, "--steps", 3, "--resume")
+    again = cli("train", stripes, "--steps", 3, "--resume")
+    assert "Resuming after step 3 of 3" in again.err
+    assert again.out.splitlines()[0] == first.out.splitlines()[0]
+    assert [run.name for run in Path("runs").iterdir()] == ["stripes-1"]
+    cli("train", stripes, "--steps", 4, "--resume").assert_refused("runs/stripes-1", "steps 3, not 4")

@@ -1,3 +1,4 @@
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -19,3 +20,10 @@ def network():
         return nn.Sequential(nn.Linear(4, width), *middle, nn.ReLU(), nn.Linear(width, 3))
 
     return build
+
+
+@pytest.fixture
+def no_process_is_left():
+    before = set(psutil.Process().children(recursive=True))
+    yield
+    assert set(psutil.Process().children(recursive=True)) <= before

@@ -6,13 +6,14 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fulltilt.engine.gpu.copies import Copies
 from fulltilt.engine.sharing.draws import WholeBatchDraws
 from fulltilt.engine.sharing.norm import take_over_batch_norm
-from fulltilt.engine.sharing.share import Share, working_on
+from fulltilt.engine.sharing.share import Doubles, Share, working_on
 from fulltilt.errors import FulltiltError, describe
 from fulltilt.training.exchange import GradientExchange
 from fulltilt.training.losses import LossParts
@@ -120,8 +121,8 @@ class Learner:
         else:
             inputs, targets = self._load(work.indices[rows.start : rows.stop], work.epoch)
 
-        def total(topic: Topic, values: Tensor) -> Tensor:
-            return team.total(torch.zeros_like(values) if is_idle else values, topic)
+        def total(topic: Topic, values: Doubles) -> Doubles:
+            return team.total(np.zeros_like(values) if is_idle else values, topic)
 
         share = Share(rows.start, len(rows), batch_size, partial(total, Topic.STATISTICS) if exchange else None)
         reseed(work.seed, team.device)

@@ -80,7 +80,7 @@ class _Gather(torch.autograd.Function):
         ctx.rows, ctx.workers = (axis, per_sample * share.start, part.shape[axis]), workers
         whole = part.new_zeros(shape, dtype=torch.float64)
         whole.narrow(*ctx.rows).copy_(part)
-        return total(whole.flatten()).view(shape).to(part)
+        return torch.from_numpy(total(whole.flatten().numpy(force=True))).view(shape).to(part)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:

@@ -10,10 +10,12 @@ from tensorboard.compat.proto.graph_pb2 import GraphDef
 from fulltilt.errors import DivergedError, WorkerError, describe
 from fulltilt.training.claims import Claim
 from fulltilt.training.curves import draw_curves
+from fulltilt.training.history import History
 from fulltilt.training.metrics_log import MetricsLog
 from fulltilt.training.model_graph import model_graph
 from fulltilt.training.preparation import Prepared
 from fulltilt.training.progress import ProgressReport
+from fulltilt.training.run_folder import RunFolder
 from fulltilt.training.runtime import seeded
 from fulltilt.training.signals import StoppedError
 from fulltilt.training.trainer import Trainer
@@ -51,8 +53,15 @@ def run_and_record(trainer: Trainer, placement: Placement, claim: Claim) -> None
         finally:
             run.save_weights(prepared.job.model)
             run.update(status=status, steps_done=len(history.losses))
-            if history.losses:
-                run.write("curves.png", draw_curves(history))
+            _draw(run, history)
+
+
+def _draw(run: RunFolder, history: History) -> None:
+    try:
+        if history.losses:
+            run.write("curves.png", draw_curves(history))
+    except OSError as error:
+        logger.warning(f"{error.filename} cannot be written: {error.strerror}.")
 
 
 def _how_to_resume(claim: Claim) -> str:

@@ -7,6 +7,7 @@ the same sums as csrc/kernels/norm.cpp, because one worker may run a layer on th
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
@@ -106,5 +107,5 @@ def _all_but_channels(dimensions: int) -> list[int]:
 
 def _totals(total: Total, count: int, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     pairs = torch.stack([first, second], 1).double().flatten()
-    totals = total(torch.cat([pairs.new_full((1,), count), pairs])).to(pairs.device)
+    totals = torch.from_numpy(total(np.append(count, pairs.numpy(force=True)))).to(pairs.device)
     return totals[0], totals[1::2], totals[2::2]

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
-Total = Callable[[Tensor], Tensor]  # from a float64 vector to its sum over the workers
+Doubles = NDArray[np.float64]
+Total = Callable[[Doubles], Doubles]  # from a vector to its sum over the workers
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Share:
 
     def total_of_bytes(self, doubles: bytes) -> bytes:
         assert self.total is not None
-        return self.total(torch.frombuffer(bytearray(doubles), dtype=torch.float64)).cpu().numpy().tobytes()
+        return self.total(np.frombuffer(doubles)).tobytes()
 
 
 # Not kept per thread, since a GPU's backward pass runs on a thread of its own.

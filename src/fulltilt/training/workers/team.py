@@ -1,14 +1,19 @@
 """What the workers of one job say to each other. A team of one says nothing."""
 
 import json
+import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fulltilt.engine.sharing.share import Doubles
 from fulltilt.errors import InputError, WorkerError, describe
 from fulltilt.training.workers.groups import Groups
 from fulltilt.training.workers.placement import Seat
@@ -16,6 +21,7 @@ from fulltilt.training.workers.watchdog import Watchdog
 
 _HEADER = 2  # the topic, and the number of values
 _MOST_VALUES_IN_MESSAGE = 1025  # enough for a batch norm of 512 channels
+_SECONDS_AWAKE = 0.02
 
 
 class Topic(IntEnum):
@@ -55,17 +61,14 @@ class Team:
             self._groups.abort()
         self._groups = None
 
-    def total(self, values: Tensor, topic: Topic = Topic.FIGURES) -> Tensor:
-        """The sum of every worker's float64 vector.
+    def total(self, values: Doubles, topic: Topic = Topic.FIGURES) -> Doubles:
+        """The sum of every worker's vector.
 
         All messages have one length, so that a worker which ran out of memory can answer whatever the others ask.
         """
-        if self.size == 1:
-            return values
         fits = len(values) <= _MOST_VALUES_IN_MESSAGE
         messages = self._swap(topic, len(values), values if fits else values[:0])
-        with self.talking():
-            headers = messages[:, :_HEADER].tolist()
+        headers = messages[:, :_HEADER].tolist()
         if any(header[0] == Topic.OUT_OF_MEMORY for header in headers):
             raise PeerOutOfMemoryError
         if any(header != headers[0] for header in headers):
@@ -74,21 +77,19 @@ class Team:
                 "Move batch norm out of branches that depend on the samples, or use the strategy local-sgd."
             )
         if fits:
-            return messages[:, _HEADER : _HEADER + len(values)].sum(0)
-        totals = values.to(self.device, copy=True)
-        self.wait(self.groups.small.allreduce([totals]))
-        return totals
+            with np.errstate(invalid="ignore", over="ignore"):
+                return np.asarray(messages[:, _HEADER : _HEADER + len(values)].sum(0))
+        totals = torch.tensor(values, device=self.device)
+        with self.talking():
+            self._finish(self.groups.small.allreduce([totals]))
+            return totals.cpu().numpy()
 
     def add_up(self, *figures: float) -> list[float]:
-        if self.size == 1:
-            return list(figures)
-        totals: list[float] = self.total(torch.tensor(figures, dtype=torch.float64, device="cpu")).tolist()
-        return totals
+        return list(figures) if self.size == 1 else list(self.total(np.array(figures, np.float64)).tolist())
 
     def call_off(self) -> None:
         """Answers the others' next `total`, which then raises PeerOutOfMemoryError."""
-        if self.size > 1:
-            self._swap(Topic.OUT_OF_MEMORY, 0, torch.empty(0))
+        self._swap(Topic.OUT_OF_MEMORY, 0, np.empty(0))
 
     def barrier(self) -> None:
         self.add_up(0)
@@ -105,7 +106,7 @@ class Team:
 
     def wait(self, work: Any) -> None:
         with self.talking():
-            work.wait()
+            self._finish(work)
 
     def broadcast(self, values: Tensor, source: int = 0) -> None:
         """In place."""
@@ -148,11 +149,25 @@ class Team:
                 raise failure from failure.__cause__
             raise LostWorkerError(f"The connection to another worker broke ({describe(error)}).") from error
 
-    def _swap(self, topic: Topic, count: int, values: Tensor) -> Tensor:
+    def _swap(self, topic: Topic, count: int, values: Doubles) -> Doubles:
         """Every worker's message. Gathering takes half the round trips of Gloo's all-reduce."""
-        message = torch.zeros(_HEADER + _MOST_VALUES_IN_MESSAGE, dtype=torch.float64, device=self.device)
-        message[0], message[1], message[_HEADER : _HEADER + len(values)] = int(topic), count, values
-        messages = message.new_empty(self.size, len(message))
+        own, sent, received, rows = self._post
+        own[0], own[1], own[_HEADER : _HEADER + len(values)] = topic, count, values
         with self.talking():
-            self.groups.small.allgather([list(messages)], [message]).wait()
-        return messages
+            self._finish(self.groups.small.allgather([rows], [sent if received.is_cpu else sent.to(self.device)]))
+            return received.cpu().numpy()
+
+    @cached_property
+    def _post(self) -> tuple[Doubles, Tensor, Tensor, list[Tensor]]:
+        """Made once, since between two kernels each call into PyTorch starts with cold caches."""
+        own = np.zeros(_HEADER + _MOST_VALUES_IN_MESSAGE)
+        received = torch.empty(self.size, len(own), dtype=torch.float64, device=self.device)
+        return own, torch.from_numpy(own), received, list(received)
+
+    def _finish(self, work: Any) -> None:
+        if self.device.type == "cpu" and hasattr(os, "sched_yield"):
+            # A core that has gone to sleep takes longer to wake than a small message takes to arrive.
+            end = time.perf_counter() + _SECONDS_AWAKE
+            while not work.is_completed() and time.perf_counter() < end:
+                os.sched_yield()
+        work.wait()

@@ -7,7 +7,7 @@ import sys
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import NoReturn
 
@@ -33,7 +33,7 @@ def torchrun_team(placement: Placement) -> Iterator[Team]:
             team = Team(seat, placement.device, connect(store, seat, placement.device, _address(store, seat)), watchdog)
         yield team
         # Leaving first would break connections that others still read from.
-        with watchdog.patient(), team.talking():
+        with watchdog.patient(), watchdog.waiting(), suppress(RuntimeError):  # the store may leave with worker 0
             store.set(f"done/{seat.rank}", "")
             store.wait([f"done/{rank}" for rank in range(seat.size)])
     finally:

@@ -1,0 +1,311 @@
+import errno
+import json
+import logging
+import os
+import resource
+import signal
+import textwrap
+from functools import partial
+
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+
+import fulltilt as ft
+from fulltilt.errors import InputError
+from fulltilt.training import checkpoints, state_file
+from fulltilt.training.run_folder import RunFolder
+
+EXACT = {"rtol": 0, "atol": 0}
+
+
+def build():
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.SiLU(), nn.Dropout(0.2), nn.Flatten(), nn.Linear(1152, 3)]
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+
+class Noisy:
+    """50 samples, 5 steps for an epoch. The caller gets a signal as it loads the batch of step `stop_at`."""
+
+    def __init__(self, stop_at=None, number=signal.SIGINT, rows=10):
+        generator = torch.Generator().manual_seed(0)
+        self.inputs = torch.randn(50, 3, 8, 8, generator=generator)
+        self.caller, self.number, self.seen = os.getpid(), number, []
+        self.last_read = stop_at and 10 + (stop_at - 1) * rows  # the first batch is read ahead, whole
+
+    def __len__(self):
+        return 50
+
+    def __getitem__(self, index):
+        self.seen.append(index)
+        if len(self.seen) == self.last_read and os.getpid() == self.caller:
+            os.kill(self.caller, self.number)
+        return self.inputs[index] + 0.1 * torch.randn(3, 8, 8), index % 3
+
+
+def train(out, data=None, model=None, **options):
+    model = model or build()
+    settings = {"optimizer": partial(torch.optim.SGD, lr=0.01, momentum=0.9), "steps": 20, "batch_size": 10}
+    history = ft.fit(model, data or Noisy(), Noisy(), device="cpu", out=out, **settings | options)
+    return model.state_dict(), history
+
+
+def stop(out, step, rows=10, **options):
+    with pytest.raises(KeyboardInterrupt):
+        train(out, Noisy(step, rows=rows), **options)
+
+
+def saved_steps(run):
+    return sorted(int(file.stem[5:]) for file in run.glob("checkpoints/*.safetensors"))
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    run, data = tmp_path_factory.mktemp("unbroken"), Noisy()
+    weights, history = train(run, data)
+    return {"weights": weights, "history": history, "seen": data.seen, "metrics": (run / "metrics.csv").read_text()}
+
+
+@pytest.mark.parametrize("step", [4, 5, 6, 7], ids=["before an epoch's end", "at it", "after it", "mid-epoch"])
+def test_a_resumed_run_goes_on_with_the_next_sample_to_the_same_bits(unbroken, tmp_path, step):
+    stop(tmp_path, step)
+    assert saved_steps(tmp_path)[-1] == step
+    weights, history = train(tmp_path, data := Noisy(), resume=True)
+    assert data.seen[10:] == unbroken["seen"][10 * step :]  # after the batch that identifies the data
+    assert_close(weights, unbroken["weights"], **EXACT)
+    assert history == unbroken["history"]
+    assert (tmp_path / "metrics.csv").read_text() == unbroken["metrics"]
+    assert len(list((tmp_path / "tensorboard").iterdir())) == 1
+
+
+def test_sigterm_saves_first_and_then_reaches_the_callers_handler(tmp_path):
+    saved_by_then = []
+    before = signal.signal(signal.SIGTERM, lambda *_: saved_by_then.extend(saved_steps(tmp_path)))
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            train(tmp_path, Noisy(3, signal.SIGTERM))
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert saved_by_then[-1] == 3
+
+
+def test_a_run_from_three_workers_goes_on_with_two_and_ends_on_one(unbroken, tmp_path):
+    stop(tmp_path, 7, rows=4, workers=3)
+    stop(tmp_path, 7, rows=5, workers=2, resume=True)
+    assert saved_steps(tmp_path)[-1] == 13
+    weights, history = train(tmp_path, resume=True)
+    assert_close(weights, unbroken["weights"], rtol=1e-3, atol=1e-5)
+    assert history.losses == pytest.approx(unbroken["history"].losses, rel=1e-3)
+    assert [epoch.step for epoch in history.epochs] == [5, 10, 15, 20]
+
+
+@pytest.mark.parametrize("strategy", ["sync", "local-sgd"])
+def test_two_workers_resume_to_the_same_bits(tmp_path, strategy):
+    options = {"workers": 2, "strategy": strategy, "optimizer": torch.optim.Adam, "checkpoint_every": 10}
+    expected, _ = train(tmp_path, **options)
+    (tmp_path / "checkpoints/step-000000020.safetensors").unlink()
+    assert_close(train(tmp_path, resume=True, **options)[0], expected, **EXACT)
+
+
+def test_float16_resumes_with_its_loss_scale(network, points, tmp_path):
+    def weights(**options):
+        model = network(nn.BatchNorm1d(16))
+        loss = partial(lambda output, targets: 50 * nn.functional.cross_entropy(output, targets))
+        ft.fit(model, points, loss=loss, precision="float16", steps=20, out=tmp_path, checkpoint_every=10, **options)
+        return model.state_dict()
+
+    expected = weights(device="cpu")
+    assert 0 < expected["1.num_batches_tracked"] < 20  # the first steps overflowed, and left the statistics alone
+    (tmp_path / "checkpoints/step-000000020.safetensors").unlink()
+    assert_close(weights(device="cpu", resume=True), expected, **EXACT)
+
+
+def test_twenty_kills_at_random_moments_change_nothing(python, tmp_path):
+    # Forked before torch has run anything, to spare twenty imports.
+    script = """
+        import itertools, os, random, signal, time
+        from pathlib import Path
+        import torch, torch._dynamo, fulltilt.training.fit, fulltilt as ft
+        from torch import nn
+
+        def attempt(out):
+            if pid := os.fork():
+                return pid
+            torch.manual_seed(0)
+            model = nn.Sequential(nn.Linear(9, 999), nn.BatchNorm1d(999), nn.Dropout(), nn.Linear(999, 9))
+            x = torch.randn(100, 9)
+            ft.fit(model, (x, x.argmax(1)), steps=400, batch_size=16, out=out, resume=True, checkpoint_every=1)
+            os._exit(0)
+
+        def newest():
+            return max(Path("killed").glob("checkpoints/*.safetensors"), default=None)
+
+        moments = random.Random(0)
+        for kill in range(20):
+            before, pid = newest(), attempt("killed")
+            while kill % 4 and newest() == before:  # every fourth kill falls into the start
+                assert os.waitpid(pid, os.WNOHANG) == (0, 0)
+                time.sleep(0.001)
+            time.sleep(moments.uniform(0, 0.02 if kill % 4 else 0.1))
+            os.kill(pid, signal.SIGKILL)
+            assert os.waitpid(pid, 0)[1] == signal.SIGKILL
+        for out in ("killed", "unbroken"):
+            assert os.waitpid(attempt(out), 0)[1] == 0
+    """
+    done = python("-c", textwrap.dedent(script), OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    assert done.status == 0, done.err
+    assert "damaged" not in done.err
+    for name in ("weights.safetensors", "metrics.csv"):
+        assert (tmp_path / "killed" / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda whole: whole[: len(whole) // 2], lambda whole: b"", lambda whole: whole[:-99] + b"\x55" + whole[-98:]],
+    ids=["cut in half", "empty", "one byte"],
+)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(unbroken, tmp_path, caplog, capsys, damage):
+    stop(tmp_path, 7, checkpoint_every=3)
+    assert saved_steps(tmp_path) == [6, 7]
+    newest = tmp_path / "checkpoints/step-000000007.safetensors"
+    newest.write_bytes(damage(newest.read_bytes()))
+    assert_close(train(tmp_path, resume=True)[0], unbroken["weights"], **EXACT)
+    assert f"{newest} is damaged" in caplog.text
+    assert "Resuming after step 6" in capsys.readouterr().err
+
+
+def test_a_full_disk_keeps_the_last_good_checkpoint(unbroken, tmp_path, caplog):
+    stop(tmp_path, 3)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))  # room for the weights, not for a checkpoint
+    try:
+        with caplog.at_level(logging.WARNING):
+            stop(tmp_path, 6, resume=True, checkpoint_every=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert caplog.text.count("File too large. That of step 3 is kept") == 1
+    assert [file.name for file in (tmp_path / "checkpoints").iterdir()][-1:] == ["step-000000003.safetensors"]
+    assert_close(train(tmp_path, resume=True)[0], unbroken["weights"], **EXACT)
+
+
+def test_a_write_that_fails_once_is_tried_again(tmp_path, monkeypatch):
+    failures, write = [OSError(errno.EIO, "Input/output error")], checkpoints.write_whole
+
+    def flaky(*arguments):
+        if failures:
+            raise failures.pop()
+        write(*arguments)
+
+    monkeypatch.setattr(checkpoints, "write_whole", flaky)
+    train(tmp_path, steps=3, checkpoint_every=1)
+    assert saved_steps(tmp_path) == [2, 3]
+
+
+def shifted():
+    data = Noisy()
+    data.inputs += 0.01
+    return data
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda: {"batch_size": 25}, "batch size 10, not 25"),
+        (lambda: {"seed": 1}, "seed 0, not 1"),
+        (lambda: {"steps": 30}, "steps 20, not 30"),
+        (lambda: {"optimizer": partial(torch.optim.SGD, lr=0.5)}, "learning rate 0.01, not 0.5; momentum 0.9, not 0"),
+        (lambda: {"loss": nn.NLLLoss()}, "loss cross_entropy, not NLLLoss"),
+        (lambda: {"model": build().append(nn.ReLU())}, "other layers"),
+        (lambda: {"data": shifted()}, "other training inputs"),
+    ],
+)
+def test_other_data_or_settings_are_refused_by_name(tmp_path, change, named):
+    stop(tmp_path, 2)
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*.*")}
+    with pytest.raises(InputError, match=f"cannot be resumed.*{named}"):
+        train(tmp_path, resume=True, **change())
+    assert {file: file.read_bytes() for file in tmp_path.rglob("*.*")} == before
+
+
+def test_one_changed_value_in_an_array_is_noticed(network, points, tmp_path):
+    ft.fit(network(), points, out=tmp_path)
+    points[0][41, 2] += 1e-3
+    with pytest.raises(InputError, match="other training inputs"):
+        ft.fit(network(), points, out=tmp_path, resume=True)
+
+
+def test_a_dataset_with_a_generator_of_its_own_can_be_resumed(network, tmp_path):
+    class Unseeded(list):
+        def __getitem__(self, index):
+            return torch.tensor(list(os.urandom(4))) / 255, index % 3
+
+    first = ft.fit(network(), Unseeded(range(9)), out=tmp_path)
+    assert ft.fit(network(), Unseeded(range(9)), out=tmp_path, resume=True) == first
+
+
+def test_a_run_with_no_checkpoint_yet_starts_again(unbroken, tmp_path):
+    (tmp_path / "run.json").touch()
+    assert_close(train(tmp_path, resume=True)[0], unbroken["weights"], **EXACT)
+
+
+@pytest.mark.parametrize(("name", "words"), [("notes.txt", "is not a run"), ("weights.safetensors", "would replace")])
+def test_resuming_replaces_nothing_that_it_could_not_make_again(tmp_path, name, words):
+    if name == "weights.safetensors":
+        RunFolder.create(tmp_path)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match=words):
+        train(tmp_path, resume=True)
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_two_processes_cannot_train_one_run(tmp_path):
+    run = RunFolder.create(tmp_path)
+    run.lock()
+    with pytest.raises(InputError, match="Another process is training"):
+        train(tmp_path, resume=True)
+    run.unlock()
+
+
+def test_a_newer_checkpoint_is_refused_and_kept(tmp_path):
+    stop(tmp_path, 2)
+    newer = tmp_path / "checkpoints/step-000000009.safetensors"
+    safetensors.torch.save_file({}, newer, {"format_version": "2"})
+    with pytest.raises(InputError, match="format 2, from a newer fulltilt"):
+        train(tmp_path, resume=True)
+    assert newer.exists()
+
+
+def test_an_optimizer_that_cannot_be_stored_still_trains(network, points, tmp_path, caplog):
+    def optimizer(parameters):
+        return torch.optim.SGD([{"params": parameters, "callback": print}], 0.1)
+
+    ft.fit(network(), points, optimizer=optimizer, steps=3, out=tmp_path, checkpoint_every=1)
+    assert caplog.text.count("gets no checkpoints") == 1
+    assert json.loads((tmp_path / "run.json").read_text())["status"] == "finished"
+
+
+leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
+keys = st.integers() | st.sampled_from(["tensor", "dict", "tuple"])
+
+
+@given(st.recursive(leaves, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(keys, inner)))
+def test_plain_values_come_back_as_they_were(value):
+    assert repr(state_file.decode(state_file.encode(value))) == repr(value)
+
+
+@given(st.data())
+def test_a_changed_byte_never_gives_other_values(data):
+    state = {"a": torch.arange(6.0).view(2, 3).T, "b": [torch.tensor(1j), torch.eye(2).to_sparse(), torch.ones(0)]}
+    content = bytearray(state_file.encode(state))
+    content[data.draw(st.integers(0, len(content) - 1))] ^= data.draw(st.integers(0, 255))
+    try:
+        found = state_file.decode(bytes(content))
+    except (ValueError, state_file.NewerFormatError):
+        assert content != state_file.encode(state)
+    else:
+        assert_close(found, state, **EXACT)

@@ -1,0 +1,112 @@
+import random
+import threading
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import fulltilt as ft
+from fulltilt.errors import DivergedError
+from fulltilt.training.job import Job
+from fulltilt.training.plan import Plan
+from fulltilt.training.preparation import Prepared
+from fulltilt.training.sources import ArraySource
+from fulltilt.training.strategies.local_sgd import LocalSgd
+from fulltilt.training.strategies.parameter_server import Parcel, Server
+
+pytestmark = pytest.mark.usefixtures("no_process_is_left")
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, 0.05, momentum=0.5)
+
+
+def test_local_sgd_averages_weights_and_buffers_by_the_samples_seen(network, points):
+    model, steps = network(nn.BatchNorm1d(16)), LocalSgd.steps_per_round
+    ft.fit(model, points, optimizer=sgd, steps=steps, batch_size=5, workers=2, strategy="local-sgd", device="cpu")
+
+    states = []
+    for share in (slice(3), slice(3, 5)):
+        step = ft.TrainStep(own := network(nn.BatchNorm1d(16)), F.cross_entropy, sgd(own.parameters()))
+        for batch in Plan(60, 5, steps, 0).batches():
+            step(points[0][batch[share]], points[1][batch[share]])
+        states.append(own.state_dict())
+    expected = {name: 0.6 * value + 0.4 * states[1][name] for name, value in states[0].items()}
+    assert_close(model.state_dict(), expected, check_dtype=False, rtol=1e-4, atol=1e-5)
+
+
+class Drift(nn.Module):
+    """Its gradient is -1 whatever the weights, so plain SGD counts the updates."""
+
+    def __init__(self, log):
+        super().__init__()
+        self.count, self.log = nn.Parameter(torch.zeros(())), log
+
+    @torch.compiler.disable
+    def forward(self, x):
+        if torch.is_grad_enabled():
+            with self.log.open("a") as file:
+                file.write(" ".join(map(str, x.tolist())) + "\n")
+            time.sleep(random.SystemRandom().uniform(0, 0.004))
+        return -self.count.expand(len(x))
+
+
+@pytest.mark.parametrize("strategy", ["hogwild", "parameter-server"])
+def test_each_batch_is_trained_on_once_by_whoever_is_free(tmp_path, strategy):
+    model, numbers = Drift(tmp_path / "log"), torch.arange(202)
+    parameter, address = model.count, model.count.data_ptr()
+    options = {"loss": lambda output, _: output.mean(), "optimizer": lambda p: torch.optim.SGD(p, 1), "batch_size": 4}
+    ft.fit(model, (numbers, numbers), epochs=2, workers=3, strategy=strategy, device="cpu", **options)
+    assert sorted(map(int, (tmp_path / "log").read_text().split())) == sorted(2 * numbers.tolist())
+    assert 102 - (strategy == "hogwild") <= model.count.item() <= 102  # without a lock, an update may be lost
+    assert model.count is parameter
+    assert parameter.data_ptr() == address
+
+
+@pytest.mark.parametrize("strategy", ["hogwild", "parameter-server"])
+def test_an_asynchronous_run_learns_and_resumes(network, points, tmp_path, strategy):
+    def train(**options):
+        model = network(nn.BatchNorm1d(16))
+        settings = {"epochs": 20, "batch_size": 10, "checkpoint_every": 60, "out": tmp_path, "device": "cpu"}
+        return ft.fit(model, points, points, optimizer=sgd, strategy=strategy, workers=2, **settings, **options)
+
+    first = train()
+    (tmp_path / "checkpoints/step-000000120.safetensors").unlink()
+    second = train(resume=True)
+    assert second.losses[:60] == first.losses[:60]
+    assert min(first.epochs[-1].val_accuracy, second.epochs[-1].val_accuracy) > 0.9
+
+
+def test_divergence_stops_all_workers_with_good_weights(network, points):
+    points[0][7, 0] = float("inf")
+    model = network(nn.BatchNorm1d(16))
+    with pytest.raises(DivergedError, match="NaN"):
+        ft.fit(model, points, batch_size=10, workers=2, strategy="hogwild", device="cpu")
+    assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
+
+
+def test_the_server_holds_fast_workers_back_for_a_slow_one(tmp_path):
+    numbers = torch.arange(8)
+    job = Job(Drift(tmp_path), ArraySource(numbers, numbers), None, Plan(8, 8, 1, 0), F.l1_loss, torch.optim.SGD)
+    prepared = Prepared(job, torch.device("cpu"), 1)
+    server, staleness = Server(prepared, most_staleness=4), []
+    server.open(range(1, 101))
+
+    def work(seconds):
+        parcel = Parcel(prepared.trainable())
+        while step := server.check_out(parcel):
+            version = len(staleness)
+            time.sleep(seconds)
+            with server._changed:
+                server.apply(step, parcel)
+                staleness.append(len(staleness) - version)
+
+    threads = [threading.Thread(target=work, args=[seconds]) for seconds in (0.02, 0, 0)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (len(staleness), max(staleness)) == (100, 4)
