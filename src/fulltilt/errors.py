@@ -28,6 +28,10 @@ class WorkerError(FulltiltError):
     """Another worker died or got stuck. The run can be resumed from its last checkpoint."""
 
 
+class KernelError(FulltiltError):
+    """A user's kernel did something wrong as it ran, such as a write out of bounds."""
+
+
 def describe(error: BaseException) -> str:
     """Another library's exception on one line, to quote as the cause in a message of ours."""
     first_line = str(error).strip().partition("\n")[0]

@@ -5,14 +5,11 @@ that it uses, and only entries that nobody holds are removed.
 """
 
 import atexit
-import functools
 import hashlib
-import logging
 import os
 import re
 import shutil
 import sys
-import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterable
@@ -20,9 +17,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from fulltilt.cache_folder import cache_folder
 from fulltilt.errors import FulltiltError, InputError
-
-logger = logging.getLogger(__name__)
 
 VERSION = 1  # raise it whenever the same files would give other contents
 DEFAULT_GIB = 10
@@ -36,7 +32,7 @@ _held: dict[str, BinaryIO] = {}
 
 def cached(source: str, state: Iterable[str], build: Callable[[Path], None]) -> Path:
     """The folder that `build` filled for this source in this state. It replaces that of any earlier state."""
-    root, key = _root(), _digest([source])
+    root, key = cache_folder(), _digest([source])
     entry = root / f"{key}-{_digest(state, str(VERSION))}"
     if not _hold(key, entry):
         limit = _limit()
@@ -71,24 +67,6 @@ def _digest(parts: Iterable[str], salt: str = "") -> str:
     for part in parts:
         digest.update(os.fsencode(part) + b"\0")
     return digest.hexdigest()[:32]
-
-
-def _root() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    with suppress(OSError, RuntimeError):
-        root = Path(home).expanduser().absolute() / "fulltilt"
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if os.access(root, os.W_OK):
-            return root
-    return _temporary_root(home)
-
-
-@functools.cache
-def _temporary_root(home: str) -> Path:
-    logger.warning("%s cannot be written, so decoded data is not kept. Set XDG_CACHE_HOME to another folder.", home)
-    root = tempfile.mkdtemp(prefix="fulltilt-")
-    atexit.register(shutil.rmtree, root, ignore_errors=True)
-    return Path(root)
 
 
 def _limit() -> int:

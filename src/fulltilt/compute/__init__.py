@@ -1,0 +1,1 @@
+"""Device arrays and users' own kernels. Nothing here imports torch."""
