@@ -4,9 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["TrainStep", "accelerate", "explain", "fit", "load"]
+__all__ = ["Kernel", "TrainStep", "accelerate", "devices", "explain", "fit", "gather", "load", "to_device"]
 
 if TYPE_CHECKING:
+    from fulltilt.compute.array import gather, to_device
+    from fulltilt.compute.devices import devices
+    from fulltilt.compute.kernels.kernel import Kernel
     from fulltilt.engine.accelerate import accelerate
     from fulltilt.engine.explain import explain
     from fulltilt.engine.step import TrainStep
@@ -15,11 +18,15 @@ if TYPE_CHECKING:
 
 # Imported on first use: torch takes seconds to load, and `--help` must work even where it is broken.
 _MODULE_OF = {
+    "Kernel": "fulltilt.compute.kernels.kernel",
     "TrainStep": "fulltilt.engine.step",
     "accelerate": "fulltilt.engine.accelerate",
+    "devices": "fulltilt.compute.devices",
     "explain": "fulltilt.engine.explain",
     "fit": "fulltilt.training.fit",
+    "gather": "fulltilt.compute.array",
     "load": "fulltilt.tasks.loading",
+    "to_device": "fulltilt.compute.array",
 }
 
 if not TYPE_CHECKING:  # so that type checkers still report a misspelt name

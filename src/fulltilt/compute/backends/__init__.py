@@ -1,0 +1,1 @@
+"""Memory and arithmetic on each kind of device."""
