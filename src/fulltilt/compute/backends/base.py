@@ -45,7 +45,7 @@ class Backend(ABC):
     def require(self, dtype: DTypeLike) -> None:
         """Refuses a type that this device cannot hold."""
         dtype = np.dtype(dtype)
-        if dtype.kind not in "biufc" or (dtype.kind in "fc" and np.finfo(dtype).bits > 64):
+        if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
             raise InputError(
                 f"A device array holds booleans or numbers of up to 64 bits, not {dtype}. Convert the values first."
             )

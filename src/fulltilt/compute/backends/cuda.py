@@ -105,7 +105,10 @@ class CudaBackend(Backend):
 
     def apply(self, ufunc: np.ufunc, operands: Sequence[Native], shape: Shape, dtype: np.dtype[Any]) -> Native:
         with self._computing():
-            return getattr(self.cupy, ufunc.__name__)(*operands, out=self.cupy.empty(shape, dtype), dtype=dtype)
+            # CuPy's `dtype=` picks a loop by its output alone, which may be one for narrower inputs.
+            if ufunc is not np.absolute:
+                operands = [one if one.dtype == dtype else self.cupy.asarray(one, dtype=dtype) for one in operands]
+            return getattr(self.cupy, ufunc.__name__)(*operands, out=self.cupy.empty(shape, dtype))
 
     def sum(self, native: Native, axes: Shape, dtype: np.dtype[Any]) -> Native:
         with self._computing():

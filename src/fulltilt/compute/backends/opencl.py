@@ -108,7 +108,7 @@ class OpenClBackend(Backend):
         self, expression: str, operands: Sequence[Native], types: Sequence[str], result: Native, result_type: str
     ) -> None:
         inputs: list[tuple[str, opencl_source.Access]] = []
-        arguments = []
+        arguments: list[Any] = []
         for operand, type_name in zip(operands, types, strict=True):
             if isinstance(operand, np.generic):
                 inputs.append((type_name, "scalar"))
