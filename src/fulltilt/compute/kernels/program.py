@@ -46,6 +46,7 @@ class Prototype:
     parameters: tuple[Parameter, ...]
     constants: tuple[Constant, ...] = ()
     headers: tuple[tuple[str, str], ...] = ()  # the path and the text of each of the user's files that it includes
+    host_functions: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

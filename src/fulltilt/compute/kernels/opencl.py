@@ -1,0 +1,102 @@
+"""OpenCL C, through PyOpenCL, which also keeps the compiled programs on disk."""
+
+import re
+import threading
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from fulltilt.cache_folder import cache_folder
+from fulltilt.compute.backends.opencl import OpenClBackend
+from fulltilt.compute.kernels.c_types import UnsupportedTypeError, declared
+from fulltilt.compute.kernels.preprocessing import tokenise
+from fulltilt.compute.kernels.program import Constant, Dim3, Limits, Parameter, Program, Prototype, Source
+from fulltilt.compute.kernels.source import name_in_messages, with_own_name
+from fulltilt.errors import InputError, KernelError
+
+_MOST_BLOCKS = 2**31 - 1
+_MOST_ERRORS = 5
+
+
+class OpenClProgram(Program):
+    def __init__(self, source: Source, prototype: Prototype, backend: OpenClBackend) -> None:
+        for parameter in prototype.parameters:
+            if parameter.dtype == np.float64:
+                backend.require(parameter.dtype)
+        self._name, self._queue, self._parameters = prototype.name, backend.queue, prototype.parameters
+        self._kernel = cl.Kernel(_build(source, prototype, backend), prototype.name)
+        _confirm(self._kernel, source, prototype)
+        self._locals = sum(parameter.is_local for parameter in prototype.parameters)
+        self._lock = threading.Lock()  # the arguments are set on the kernel, and then it is enqueued
+
+        device, info = backend.cl_device, cl.kernel_work_group_info
+        x, y, z = (*device.max_work_item_sizes, 1, 1)[:3]
+        free_bytes = device.local_mem_size - self._kernel.get_work_group_info(info.LOCAL_MEM_SIZE, device)
+        threads = self._kernel.get_work_group_info(info.WORK_GROUP_SIZE, device)
+        self.limits = Limits(threads, (x, y, z), (_MOST_BLOCKS,) * 3, free_bytes // max(1, self._locals))
+
+    def launch(self, values: Sequence[Any], grid: Dim3, block: Dim3, shared_bytes: int) -> None:
+        if self._locals and not shared_bytes:
+            name = next(parameter.name for parameter in self._parameters if parameter.is_local)
+            raise InputError(f"{self._name}: parameter {name} is __local memory. Give its size as shared_bytes.")
+        work = grid[0] * block[0], grid[1] * block[1], grid[2] * block[2]
+        given = iter(values)
+        try:
+            with self._lock:
+                for index, parameter in enumerate(self._parameters):
+                    value = cl.LocalMemory(shared_bytes) if parameter.is_local else next(given)
+                    self._kernel.set_arg(index, getattr(value, "data", value))
+                cl.enqueue_nd_range_kernel(self._queue, self._kernel, work, block)
+        except cl.Error as error:
+            raise KernelError(
+                f"{self._name} could not be launched with grid {grid} and block {block}: {error}"
+            ) from None
+
+    def set_constant(self, constant: Constant, content: bytes) -> None:
+        raise NotImplementedError("OpenCL C has no constants that the host can set")
+
+
+def _build(source: Source, prototype: Prototype, backend: OpenClBackend) -> Any:
+    options = ["-cl-kernel-arg-info"]
+    if prototype.headers:
+        options += ["-I", f'"{source.folder}"' if " " in str(source.folder) else str(source.folder)]
+    program = cl.Program(backend.context, with_own_name(source, source.text))
+    try:
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            return program.build(options, cache_dir=str(cache_folder() / "opencl"))
+    except cl.Error as error:
+        if re.search(r"\bdouble\d*\b", source.text):
+            backend.require(np.dtype(np.float64))
+        raise InputError(f"{source.name} does not compile:\n{_with_lines(str(error), source)}") from None
+
+
+def _with_lines(log: str, source: Source) -> str:
+    """The errors in the user's file, each with its line, which most drivers leave out."""
+    lines, shown = source.text.split("\n"), []
+    for message in log.splitlines():
+        place = re.search(rf"{re.escape(name_in_messages(source))}:(\d+):", message)
+        if place and "error" in message and len(shown) < _MOST_ERRORS:
+            shown.append("\n    ".join([message, *lines[int(place[1]) - 1 : int(place[1])]]))
+    return "\n".join(shown) or log
+
+
+def _confirm(kernel: Any, source: Source, prototype: Prototype) -> None:
+    """Compare our reading with the compiler's, as far as the driver tells it."""
+    if kernel.num_args != len(prototype.parameters) or not all(
+        _agrees(kernel, index, parameter) for index, parameter in enumerate(prototype.parameters)
+    ):
+        raise InputError(
+            f"{source.name}: the compiler reads the parameters of {prototype.name} differently than fulltilt. "
+            "Write their types without macros that depend on the device."
+        )
+
+
+def _agrees(kernel: Any, index: int, parameter: Parameter) -> bool:
+    try:
+        theirs = declared(tokenise(kernel.get_arg_info(index, cl.kernel_arg_info.TYPE_NAME)), "opencl", lambda _: None)
+    except (cl.Error, UnsupportedTypeError):  # the driver keeps no names, or gives a typedef's
+        return True
+    return (theirs.dtype, theirs.lanes, theirs.is_pointer) == (parameter.dtype, parameter.lanes, parameter.is_pointer)
