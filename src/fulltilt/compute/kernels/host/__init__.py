@@ -1,0 +1,1 @@
+"""CUDA C on the CPU, compiled by the host's C++ compiler."""

@@ -1,0 +1,66 @@
+"""From CUDA C to a shared library that holds one kernel."""
+
+import json
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from fulltilt.compute.kernels.cache import compiled_file
+from fulltilt.compute.kernels.host.compiler import Compiler, CompilerError
+from fulltilt.compute.kernels.host.device_code import needed_tokens
+from fulltilt.compute.kernels.host.messages import Listing
+from fulltilt.compute.kernels.host.preprocessing import preprocess, system_headers
+from fulltilt.compute.kernels.host.rewriting import rewrite
+from fulltilt.compute.kernels.host.subset import first_refused
+from fulltilt.compute.kernels.host.tokens import Token, line_directive, render, tokenize
+from fulltilt.compute.kernels.program import Prototype, Source
+from fulltilt.errors import InputError
+
+_WAITS = re.compile(r"__syncthreads\w*|__syncwarp|__\w+_sync|__activemask")
+# The standard headers that device code has a use for. Each is slow to compile, so it comes only when included.
+_STANDARD = {
+    *("algorithm", "array", "cstddef", "cstdint", "cstdio", "cstring", "functional", "initializer_list", "limits"),
+    "tuple",
+}
+
+
+def kernel_library(compiler: Compiler, source: Source, prototype: Prototype, *, check: bool) -> Path:
+    def build(library: Path) -> None:
+        listing, tokens = Listing(source, prototype), []
+        try:
+            with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+                preprocessed = preprocess(compiler, source, prototype, Path(scratch))
+            named = " ".join([prototype.name, *(constant.name for constant in prototype.constants)])
+            tokens = needed_tokens(list(tokenize(preprocessed)), re.findall(r"\w+", named))
+            if refused := first_refused(tokens):
+                raise InputError(listing.quote(refused[0].file, refused[0].line, refused[1]))
+            rewrite(tokens, check=check)
+            code = _preamble(tokens, system_headers(source, prototype), check) + render(tokens)
+            compiler.build_kernel(code + _entry(tokens, prototype), library, check=check)
+        except CompilerError as error:
+            raise InputError(listing.explain(str(error), tokens)) from None
+
+    return compiled_file(["host kernel", *compiler.key, source.name, source.text, repr(prototype), str(check)], build)
+
+
+def _preamble(tokens: Sequence[Token], included: set[str], check: bool) -> str:
+    words = {token.text for token in tokens}
+    waits = any(map(_WAITS.fullmatch, words))
+    standard = sorted(_STANDARD & included) if "std" in words else []
+    lines = [f"#define FULLTILT_CHECK {check:d}", f"#define FULLTILT_WAITS {waits:d}"]
+    return "\n".join([*lines, *(f"#include <{name}>" for name in standard), '#include "cuda/prelude.h"'])
+
+
+def _entry(tokens: Sequence[Token], prototype: Prototype) -> str:
+    names = "".join(f"{json.dumps(each.name)}, " for each in prototype.parameters)
+    constants = "".join(f"fulltilt::describe_constant(::{each.name}), " for each in prototype.constants)
+    prints = any(token.text == "printf" for token in tokens)
+    return f"""{line_directive("<entry>", 1)}
+        #pragma pack()
+        static const char* const fulltilt_names[] = {{{names}""}};
+        static const fulltilt::Constant fulltilt_constants[] = {{{constants}{{}}}};
+        extern "C" __attribute__((visibility("default"))) fulltilt::Kernel* fulltilt_kernel() {{
+          return fulltilt::Entry<&::{prototype.name} >::describe(fulltilt_names, fulltilt_constants, {prints:d});
+        }}
+    """

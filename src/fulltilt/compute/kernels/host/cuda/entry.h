@@ -1,0 +1,118 @@
+// Describes the user's kernel to Python, and calls it for the runtime.
+#pragma once
+
+#include <limits.h>
+
+#include <type_traits>
+#include <utility>
+
+#include "threads.h"
+
+namespace fulltilt {
+
+// The type of a vector's numbers.
+template <class T, class = void>
+struct Number {
+  using Type = T;
+};
+
+template <class T>
+struct Number<T, std::void_t<decltype(T::x)>> {
+  using Type = decltype(T::x);
+};
+
+template <class T>
+constexpr Parameter describe_parameter(const char* name) {
+  using Target = std::remove_pointer_t<T>;
+  if constexpr (std::is_void_v<Target>) {
+    return {name, true, std::is_const_v<Target>, 'v', 0, 0, 1};
+  } else {
+    using N = typename Number<std::remove_all_extents_t<Target>>::Type;
+    const int kind = std::is_floating_point_v<N> ? 'f' : std::is_integral_v<N> || std::is_enum_v<N> ? 'i' : '?';
+    return {name, std::is_pointer_v<T>, std::is_const_v<Target>, kind, sizeof(N), sizeof(Target), alignof(Target)};
+  }
+}
+
+template <class T>
+Constant describe_constant(T& variable) {
+  return {std::is_const_v<T> ? nullptr : (void*)&variable, sizeof variable};
+}
+
+template <class T>
+FULLTILT_UNCHECKED T unpack(const Argument* argument) {
+  T value;
+  __builtin_memcpy(&value, argument, sizeof value < sizeof *argument ? sizeof value : sizeof *argument);
+  return value;
+}
+
+template <auto kernel, class Signature = decltype(kernel)>
+struct Entry;
+
+template <auto kernel, class... T>
+struct Entry<kernel, void (*)(T...) noexcept> : Entry<kernel, void (*)(T...)> {};
+
+template <auto kernel, class... T>
+struct Entry<kernel, void (*)(T...)> {
+  // `names` are those that Python read, which may be too few.
+  template <size_t count>
+  static Kernel* describe(const char* const (&names)[count], const Constant* constants, bool prints) {
+    size_t i = 0;
+    static const Parameter parameters[] = {describe_parameter<T>(i < count ? names[i++] : "")..., {}};
+    static Kernel description{sizeof...(T), parameters, constants, kMostSharedBytes, nullptr, nullptr,
+                              nullptr,      prints,     1e9};
+    if constexpr (FULLTILT_CHECK || FULLTILT_WAITS) {
+      description.run_thread = run;
+    } else {
+      description.run_block = run;
+    }
+#if FULLTILT_CHECK
+    description.checked_shared = &shared_variables;
+#endif
+    return &description;
+  }
+
+  FULLTILT_UNCHECKED static void run(Block* own) {
+    block = own;
+    threadIdx = own->current->index;
+    blockIdx = own->index;
+    blockDim.x = own->size.x, blockDim.y = own->size.y, blockDim.z = own->size.z;
+    gridDim.x = own->grid.x, gridDim.y = own->grid.y, gridDim.z = own->grid.z;
+    call(own->arguments, std::index_sequence_for<T...>());
+  }
+
+  template <size_t... i>
+  FULLTILT_UNCHECKED static void call(const Argument* arguments, std::index_sequence<i...>) {
+    if constexpr (FULLTILT_CHECK || FULLTILT_WAITS) {
+      kernel(unpack<T>(arguments + i)...);
+    } else if ((blockIdx.x + uint64_t(1)) * blockDim.x <= INT_MAX) {
+      loop_over_columns(unpack<T>(arguments + i)...);
+    } else {
+      loop_over_threads(unpack<T>(arguments + i)...);
+    }
+  }
+
+  // The usual `blockIdx.x * blockDim.x + threadIdx.x` folds to `column`. The compiler knows that an int does not
+  // wrap round, so it sees consecutive addresses, and vectorises.
+  __attribute__((flatten, noinline)) static void loop_over_columns(T... values) {
+    const unsigned first = blockIdx.x * blockDim.x;
+    const int end = first + blockDim.x;
+    if (int(first) < 0) __builtin_unreachable();
+    for (unsigned z = 0; z < blockDim.z; ++z) {
+      for (unsigned y = 0; y < blockDim.y; ++y) {
+        for (int column = first; column < end; ++column) {
+          threadIdx.x = column - first, threadIdx.y = y, threadIdx.z = z;
+          kernel(values...);
+        }
+      }
+    }
+  }
+
+  __attribute__((cold, noinline)) static void loop_over_threads(T... values) {
+    for (unsigned i = 0; i < blockDim.x * blockDim.y * blockDim.z; ++i) {
+      threadIdx = {i % blockDim.x, i / blockDim.x % blockDim.y, i / blockDim.x / blockDim.y};
+      kernel(values...);
+    }
+  }
+};
+
+}  // namespace fulltilt

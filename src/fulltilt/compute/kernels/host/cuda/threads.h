@@ -1,0 +1,93 @@
+// Indices, barriers, shared memory and faults.
+#pragma once
+
+#include <stdio.h>
+
+#include <type_traits>
+
+#include "../abi.h"
+#include "vectors.h"
+
+#if FULLTILT_CHECK
+#define FULLTILT_PER_CORE static  // a checked launch runs on one
+#define FULLTILT_UNCHECKED __attribute__((no_sanitize("address", "undefined"), no_instrument_function, noinline))
+#else
+#define FULLTILT_PER_CORE static thread_local
+#define FULLTILT_UNCHECKED
+#endif
+
+// As a last parameter, it says where the function was called.
+#define FULLTILT_CALLER const char *file = __builtin_FILE(), int line = __builtin_LINE()
+
+// These are static so that the compiler sees every use, and can keep them in registers.
+FULLTILT_PER_CORE uint3 threadIdx, blockIdx;
+FULLTILT_PER_CORE dim3 blockDim, gridDim;
+constexpr int warpSize = fulltilt::kWarpSize;
+
+namespace fulltilt {
+
+FULLTILT_PER_CORE Block* block;
+
+[[noreturn]] FULLTILT_UNCHECKED static void fail(const char* file, int line, const char* message) {
+  block->current->index = threadIdx;
+  block->fail({file, line}, message);
+  __builtin_unreachable();
+}
+
+FULLTILT_UNCHECKED static inline void switch_threads(Thread* self, Thread* next) {
+  if (next != self) block->swap(&self->context, next->context);
+  threadIdx = self->index;
+}
+
+FULLTILT_UNCHECKED static inline int wait_for_block(bool vote, const char* file, int line) {
+  Thread* self = block->current;
+  switch_threads(self, block->wait_for_block(vote, {file, line}));
+  return block->votes;
+}
+
+#if FULLTILT_CHECK
+static SharedVariable* shared_variables;
+
+// Holds a `__shared__` variable between margins, which tell whose a stray address is.
+template <class T>
+struct CheckedShared {
+  SharedVariable variable;
+  alignas(128) char memory[kSharedMargin + sizeof(T) + kSharedMargin];
+
+  FULLTILT_UNCHECKED T& declare(const char* name) {
+    variable = {name, memory + kSharedMargin, sizeof(T), sizeof(std::remove_all_extents_t<T>), shared_variables};
+    shared_variables = &variable;
+    for (size_t i = 0; i < sizeof(T); ++i) variable.address[i] = -1;
+    char* volatile opaque = variable.address;  // the compiler checks no access to what it knows for a global
+    return *reinterpret_cast<T*>(opaque);
+  }
+};
+
+static inline void* dynamic_shared() {
+  static CheckedShared<char[kMostSharedBytes]> storage;
+  static char* const memory = storage.declare(nullptr);
+  return memory;
+}
+#else
+static inline void* dynamic_shared() {
+  alignas(128) static thread_local char memory[kMostSharedBytes];
+  return memory;
+}
+#endif
+
+}  // namespace fulltilt
+
+static inline void __syncthreads(FULLTILT_CALLER) { fulltilt::wait_for_block(false, file, line); }
+static inline int __syncthreads_count(int vote, FULLTILT_CALLER) { return fulltilt::wait_for_block(vote, file, line); }
+static inline int __syncthreads_or(int vote, FULLTILT_CALLER) { return fulltilt::wait_for_block(vote, file, line) > 0; }
+static inline int __syncthreads_and(int vote, FULLTILT_CALLER) { return !fulltilt::wait_for_block(!vote, file, line); }
+
+inline void __threadfence_block() { __atomic_signal_fence(__ATOMIC_SEQ_CST); }
+inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+inline void __threadfence_system() { __threadfence(); }
+
+[[noreturn]] static inline void __trap(FULLTILT_CALLER) { fulltilt::fail(file, line, "called __trap()"); }
+
+#undef assert
+#define assert(...) \
+  ((__VA_ARGS__) ? void() : fulltilt::fail(__FILE__, __LINE__, "failed the assertion `" #__VA_ARGS__ "`"))
