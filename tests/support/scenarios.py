@@ -91,6 +91,12 @@ def contrastive(output, targets):
     return -((output @ output.T).log_softmax(1) * alike).sum() / alike.sum()
 
 
+def with_centres(model, x):
+    """Of its outputs, one has a row for each of 12 classes and one is a mean."""
+    features = model.body(x)
+    return features, model.centres.weight, features.square().mean()
+
+
 def regularised():
     model = mlp()
 
@@ -98,6 +104,12 @@ def regularised():
         return F.cross_entropy(output, targets) + model[0].weight.square().sum()
 
     return job(model, data(28, 5), loss=loss)
+
+
+def odd_types():
+    model, (inputs, targets) = mlp(), data(28, 5)
+    model.register_buffer("table", torch.arange(3, dtype=torch.int16))
+    return job(model, (inputs.relu().to_sparse(), targets))
 
 
 def convolutional():
@@ -135,6 +147,18 @@ SCENARIOS = {
     "regression": lambda: job(mlp(), (data(30, 5)[0], torch.rand(30, 3)), loss=F.mse_loss),
     "contrastive loss": lambda: job(mlp(), data(28, 5), loss=contrastive),
     "regulariser in the loss": regularised,
+    "outputs that are not by sample": lambda: job(
+        Calls(with_centres, body=nn.Linear(5, 4), centres=nn.Linear(4, 12)),
+        data(19, 5),
+        batch_size=12,
+        loss=lambda output, targets: F.cross_entropy(output[0] @ output[1].T, targets) + output[2],
+    ),
+    "time before samples": lambda: job(
+        Calls(lambda model, x: model.layer(x).transpose(0, 1), layer=nn.Linear(5, 3)),
+        data(24, 6, 5),
+        batch_size=12,
+        loss=lambda output, targets: F.cross_entropy(output[-1], targets),
+    ),
     "21 validation samples": lambda: job(mlp(), data(26, 5), val=data(21, 5), batch_size=4, steps=7),
     "1 validation sample": lambda: job(mlp(), data(26, 5), val=data(1, 5)),
     "50 steps": lambda: job(mlp(), data(100, 5), steps=50),
@@ -162,6 +186,7 @@ SCENARIOS = {
         (torch.randint(50, (39, 3)), torch.randint(3, (39,))),
         optimizer=torch.optim.Adagrad,
     ),
+    "sparse inputs and an int16 buffer": odd_types,
     "short of memory": lambda: job(
         Calls(short_of_memory, first=nn.Linear(5, 5), rest=mlp(nn.Dropout(0.3))), data(64, 5), batch_size=32
     ),

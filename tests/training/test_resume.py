@@ -3,6 +3,7 @@ import json
 import logging
 import os
 import resource
+import shutil
 import signal
 import textwrap
 from functools import partial
@@ -193,6 +194,21 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(unbroken, tmp_path, caplog):
     assert_close(train(tmp_path, resume=True)[0], unbroken["weights"], **EXACT)
 
 
+@pytest.mark.parametrize("every", [1, 2], ids=["a checkpoint", "the weights"])
+def test_on_a_full_disk_the_spare_checkpoint_makes_room(tmp_path, monkeypatch, every):
+    sync = os.fsync
+
+    def sync_with_room_for_two(file):
+        if len(list(tmp_path.rglob("*.safetensors*"))) > 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        sync(file)
+
+    monkeypatch.setattr(os, "fsync", sync_with_room_for_two)
+    train(tmp_path, steps=4, checkpoint_every=every)
+    assert saved_steps(tmp_path) == [4]
+    assert (tmp_path / "weights.safetensors").exists()
+
+
 def test_a_write_that_fails_once_is_tried_again(tmp_path, monkeypatch):
     failures, write = [OSError(errno.EIO, "Input/output error")], checkpoints.write_whole
 
@@ -261,6 +277,13 @@ def test_resuming_replaces_nothing_that_it_could_not_make_again(tmp_path, name, 
     with pytest.raises(InputError, match=words):
         train(tmp_path, resume=True)
     assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_finished_run_whose_checkpoints_were_deleted_keeps_its_weights(tmp_path):
+    train(tmp_path, steps=2)
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(InputError, match="is finished"):
+        train(tmp_path, steps=2, resume=True)
 
 
 def test_two_processes_cannot_train_one_run(tmp_path):

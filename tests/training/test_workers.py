@@ -64,6 +64,8 @@ def test_a_script_with_no_main_guard_runs_once_and_gets_the_weights(python, tmp_
         models = [Net(4, 2), Net(4, 2)]
         models[1].load_state_dict(models[0].state_dict())
         for workers, model in enumerate(models, 1):
+            model.weight.register_hook(lambda gradient: gradient * torch.eye(2, 4))
+            model.bias.register_post_accumulate_grad_hook(lambda bias: setattr(bias, "grad", bias.grad / 2))
             ft.fit(model, data, optimizer=lambda p: torch.optim.SGD(p, 0.1), steps=5, workers=workers, device="cpu")
         torch.testing.assert_close(*(model.state_dict() for model in models))
     """
@@ -95,10 +97,13 @@ def test_three_workers_listen_on_loopback_only_and_share_the_cores(network, poin
 
     class Looking(list):
         def __getitem__(self, index):
+            vars(self).setdefault("lock", threading.Lock())  # once it is made, this cannot be sent
             look()
             return super().__getitem__(index)
 
     threads, model, alone = torch.get_num_threads(), network(), network()
+    for each in (model, alone):
+        nn.utils.parametrizations.weight_norm(each[0])  # plain pickle refuses this
     ft.fit(model, Looking(zip(*points, strict=True)), epochs=2, batch_size=20, workers=3, device="cpu")
     seen = [json.loads(file.read_text()) for file in tmp_path.glob("*.json")]
     assert [set(addresses) for addresses, _ in seen] == [{"127.0.0.1"}] * 3
@@ -203,11 +208,27 @@ def test_what_cannot_be_sent_is_named_before_anything_starts(network, points, tm
 
 def test_large_arrays_are_mapped_and_not_copied(tmp_path):
     np.arange(400_000, dtype=np.float32).tofile(tmp_path / "cache")
-    sent = [torch.randn(600, 500), np.ones((500, 600)).T, np.memmap(tmp_path / "cache", np.float32, "r")]
+    cache = np.memmap(tmp_path / "cache", np.float32, "r", shape=(800, 500), order="F")
+    sent = [torch.randn(600, 500), np.ones((500, 600)).T, cache, cache[100:][::-1]]
     shipping.pack(sent, tmp_path)
     assert (tmp_path / "objects").stat().st_size < 2000
     assert (tmp_path / "arrays").stat().st_size < sent[0].nbytes + sent[1].nbytes + 100
     assert all(map(np.array_equal, shipping.unpack(tmp_path), sent))
+
+
+def test_the_rows_of_a_tensor_are_sent_with_one_copy_of_it(tmp_path):
+    inputs, targets = torch.randn(500, 100), torch.arange(500)
+    shipping.pack(sent := list(zip(inputs.T.contiguous().T, targets, strict=True)), tmp_path)
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 2 * inputs.nbytes
+    assert_close(shipping.unpack(tmp_path), sent, rtol=0, atol=0)
+
+
+def test_one_worker_trains_alone_also_under_torchrun(network, points, monkeypatch):
+    for name in ("TORCHELASTIC_RUN_ID", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        monkeypatch.setenv(name, "2")
+    for name in ("RANK", "LOCAL_RANK"):
+        monkeypatch.setenv(name, "1")
+    assert ft.fit(network(), points, workers=1, device="cpu").samples == 60
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """A run's checkpoint files, and when the next is due."""
 
+import errno
 import logging
 import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,7 +31,7 @@ class Checkpoints:
         """A failure is no reason to stop training. The earlier checkpoints stay, and the next one tries again."""
         try:
             self.folder.mkdir(exist_ok=True)
-            write_whole(self.folder / f"step-{step:09}.safetensors", content)
+            self.making_room(lambda: write_whole(self.folder / f"step-{step:09}.safetensors", content))
         except OSError as error:
             if self._last_failure != (cause := error.strerror or str(error)):
                 kept = "" if self.saved_step is None else f" That of step {self.saved_step:,} is kept."
@@ -40,7 +42,20 @@ class Checkpoints:
             self._last_failure = cause
             return
         self.saved_step, self._last_failure = step, ""
-        for old in [*(file for _, file in self._newest_first()[KEPT:]), *self.folder.glob(".*.partial")]:
+        self._keep_newest(KEPT)
+
+    def making_room(self, write: Callable[[], None]) -> None:
+        """On a full disk, the spare checkpoint gives way to what is newer."""
+        try:
+            write()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            self._keep_newest(1)
+            write()
+
+    def _keep_newest(self, count: int) -> None:
+        for old in [*(file for _, file in self._newest_first()[count:]), *self.folder.glob(".*.partial")]:
             with suppress(OSError):
                 old.unlink()
 

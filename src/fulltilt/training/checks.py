@@ -13,7 +13,7 @@ from fulltilt.training.losses import CLASS_LOSSES, ELEMENTWISE_LOSSES, Loss, is_
 from fulltilt.training.memory import is_out_of_memory
 from fulltilt.training.modes import dry_run
 from fulltilt.training.plan import divide
-from fulltilt.training.sources import Batch
+from fulltilt.training.sources import Batch, first_rows
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Trial:
     def _fails_on_one(self) -> bool:
         """As batch norm may, or a model that calls squeeze()."""
         try:
-            return _dimensions_of(trial_output(self.model, self.batch[0][:1])) != self.output_dimensions
+            return _dimensions_of(trial_output(self.model, first_rows(self.batch, 1)[0])) != self.output_dimensions
         except InputError:
             return True
 
@@ -49,7 +49,7 @@ def try_out(model: nn.Module, loss: Loss, batch: Batch, known_targets: list[Tens
         except InputError as error:
             if len(inputs) < 4 or not (error.__cause__ and is_out_of_memory(error.__cause__)):
                 raise
-        inputs, targets = inputs[: len(inputs) // 2], targets[: len(inputs) // 2]
+        inputs, targets = first_rows((inputs, targets), len(inputs) // 2)
     check_output(output, loss, targets, known_targets)
     has_drawn = not all(map(np.array_equal, before, _generator_states(inputs.device)))
     has_dropout = any(isinstance(module, nn.modules.dropout._DropoutNd) for module in model.modules())

@@ -103,6 +103,11 @@ def _keep(
     _require_same_run(run, identity, prepared)
     claimed.checkpoints = Checkpoints(run)
     newest = claimed.checkpoints.newest() if "identity" in run.settings else None
+    if newest is None and run.settings.get("status") == "finished" and run.has_weights:
+        raise InputError(
+            f"{run.path} is finished and has no checkpoint left, so starting it again would replace its weights. "
+            "Choose another folder, or delete it."
+        )
     destination.annotate(run)
     run.update(identity=run.settings.get("identity", identity), launch=launch)
     return newest

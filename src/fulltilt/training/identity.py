@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fulltilt.training.fingerprints import Fingerprint, checksum, differences
 from fulltilt.training.job import Job
-from fulltilt.training.sources import Batch, Source
+from fulltilt.training.sources import Batch, Source, first_rows
 
 PREVIEWED_SAMPLES = 64
 
@@ -38,8 +38,8 @@ def identify(job: Job, optimizer: torch.optim.Optimizer, previews: dict[str, Bat
                 found[("learning rate" if name == "lr" else name) + (f" of group {index}" if index else "")] = text
     found |= {f"loss {name}": text for name, value in _settings_of(job.loss).items() if (text := _plain(value))}
     for part, source in sources_of(job).items():
-        first = tuple(values[:PREVIEWED_SAMPLES] for values in previews[part])
-        found |= {f"{part} {name}": value for name, value in source.fingerprint((first[0], first[1])).items()}
+        first = first_rows(previews[part], PREVIEWED_SAMPLES)
+        found |= {f"{part} {name}": value for name, value in source.fingerprint(first).items()}
     return found
 
 

@@ -15,13 +15,14 @@ from fulltilt.engine.sharing.draws import WholeBatchDraws
 from fulltilt.engine.sharing.norm import take_over_batch_norm
 from fulltilt.engine.sharing.share import Doubles, Share, working_on
 from fulltilt.errors import FulltiltError, describe
+from fulltilt.training.checks import trial_output
 from fulltilt.training.exchange import GradientExchange
 from fulltilt.training.losses import LossParts
 from fulltilt.training.memory import is_out_of_memory
 from fulltilt.training.plan import Indices
 from fulltilt.training.preparation import Prepared
 from fulltilt.training.runtime import reseed
-from fulltilt.training.sources import Batch
+from fulltilt.training.sources import Batch, first_rows
 from fulltilt.training.workers.team import PeerOutOfMemoryError, Team, Topic
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,8 @@ class Learner:
         self.latest: Batch = prepared.trial.batch  # what the last forward pass ran on
         self._prepared, self._feeder, self._trial, self._team = prepared, prepared.feeder, prepared.trial, team
         self._parts = LossParts(prepared.job.loss)
+        if team.size > 1:
+            self._parts.find_samples(partial(trial_output, prepared.job.model), prepared.trial.batch[0])
         self._buffers = Copies()
         # Not a walk through every layer at every step, for a model that has none.
         self._named_buffers = prepared.job.model.named_buffers if list(prepared.job.model.buffers()) else tuple
@@ -117,7 +120,7 @@ class Learner:
         is_idle = team.rank >= len(shares)
         rows = shares[0 if is_idle else team.rank]
         if is_idle:
-            inputs, targets = (part[:1].repeat_interleave(len(rows), 0) for part in self._trial.batch)
+            inputs, targets = (torch.cat([part] * len(rows)) for part in first_rows(self._trial.batch, 1))
         else:
             inputs, targets = self._load(work.indices[rows.start : rows.stop], work.epoch)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from fulltilt.engine.ops.base import applier
 from fulltilt.engine.sharing.share import Share, Total
@@ -32,12 +32,20 @@ class LossParts:
     def __init__(self, loss: Loss) -> None:
         self._loss = loss
         self._summed: Loss | None = None
+        self._axes: list[int | None] = []  # of the samples, in each leaf of the output
         if is_one_of(loss, CLASS_LOSSES + ELEMENTWISE_LOSSES) and getattr(loss, "reduction", "mean") == "mean":
             if isinstance(loss, nn.Module):
                 self._summed = copy.copy(loss)
                 self._summed.reduction = "sum"  # type: ignore[assignment]
             else:
                 self._summed = partial(loss, reduction="sum")  # type: ignore[call-arg]
+
+    def find_samples(self, output_for: Callable[[Tensor], Any], inputs: Tensor) -> None:
+        """Learn which dimension of each output grows with the batch. Sizes alone mistake classes or time for it."""
+        if self._summed is None:
+            few = inputs.index_select(0, torch.arange(2, device=inputs.device) % len(inputs))
+            once, twice = (tree_leaves(output_for(batch)) for batch in (few, torch.cat([few, few])))
+            self._axes = list(map(_doubled_axis, once, twice))
 
     def of_rows(self, output: Any, targets: Tensor) -> tuple[Tensor, Tensor | float]:
         """Exact for PyTorch's usual losses, and for any other that is a plain mean over the samples."""
@@ -58,23 +66,36 @@ class LossParts:
         self, output: Any, targets: Tensor, share: Share, total: Total, workers: int
     ) -> tuple[Tensor, Tensor | float]:
         """Exact for any loss: one that we cannot take apart gets the outputs and targets of all `workers`."""
-
-        def has_rows(value: object) -> bool:
-            return isinstance(value, Tensor) and share.axis_in(value.shape) is not None
-
-        def whole(part: Tensor) -> Tensor:
-            return _gather(part, share, total, workers) if has_rows(part) else part
-
-        if self._summed is not None or not any(map(has_rows, tree_leaves(output))):
+        if self._summed is not None:
             return self.of_rows(output, targets)
-        loss = self._loss(tree_map_only(Tensor, whole, output), whole(targets))
+        parts, structure = tree_flatten(output)
+        axes = self._axes if len(self._axes) == len(parts) else [share.axis_in(_shape_of(part)) for part in parts]
+        if all(axis is None for axis in axes):
+            return self.of_rows(output, targets)
+
+        def whole(part: Any, axis: int | None) -> Any:
+            if axis is not None and _shape_of(part):
+                return _gather(part, axis, share, total, workers)
+            if isinstance(part, Tensor) and not part.dim() and part.is_floating_point():  # a mean over the samples
+                return _gather(part.expand(share.rows), 0, share, total, workers).mean()
+            return part
+
+        loss = self._loss(tree_unflatten(map(whole, parts, axes), structure), whole(targets, 0))
         return loss * (share.batch_size / workers), len(targets)
+
+
+def _shape_of(leaf: object) -> tuple[int, ...]:
+    return tuple(leaf.shape) if isinstance(leaf, Tensor) else ()
+
+
+def _doubled_axis(once: object, twice: object) -> int | None:
+    sizes = zip(_shape_of(once), _shape_of(twice), strict=False)
+    return next((axis for axis, (size, larger) in enumerate(sizes) if larger == 2 * size > 0), None)
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, part: Tensor, share: Share, total: Total, workers: int) -> Tensor:
-        axis = share.axis_in(part.shape) or 0
+    def forward(ctx: Any, part: Tensor, axis: int, share: Share, total: Total, workers: int) -> Tensor:
         shape, per_sample = list(part.shape), part.shape[axis] // share.rows
         shape[axis] = per_sample * share.batch_size
         ctx.rows, ctx.workers = (axis, per_sample * share.start, part.shape[axis]), workers
@@ -85,7 +106,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         # Every worker computes the same loss and counts a part of it, but only this one reaches these rows.
-        return upstream.narrow(*ctx.rows) * ctx.workers, None, None, None
+        return upstream.narrow(*ctx.rows) * ctx.workers, None, None, None, None
 
 
 _gather = applier(_Gather)

@@ -15,6 +15,7 @@ from fulltilt.training.fingerprints import Fingerprint
 from fulltilt.training.history import Stopwatch
 from fulltilt.training.job import Job
 from fulltilt.training.runtime import seeded
+from fulltilt.training.sources import first_rows
 
 
 class Prepared:
@@ -34,7 +35,7 @@ class Prepared:
         known_targets = [source.targets for source in identity.sources_of(job).values() if source.targets is not None]
         with seeded(job.plan.seed, device):
             previews = identity.preview(job, rows)
-            first, *others = (self.feeder.place((x[:rows], y[:rows])) for x, y in previews.values())
+            first, *others = (self.feeder.place(first_rows(batch, rows)) for batch in previews.values())
             self.trial = try_out(model, job.loss, first, known_targets)
             for other in others:
                 if other[0].shape[1:] != first[0].shape[1:]:

@@ -51,7 +51,8 @@ def run_and_record(trainer: Trainer, placement: Placement, claim: Claim) -> None
             logger.warning(_how_to_resume(claim))
             raise
         finally:
-            run.save_weights(prepared.job.model)
+            assert claim.checkpoints is not None
+            claim.checkpoints.making_room(lambda: run.save_weights(prepared.job.model))
             run.update(status=status, steps_done=len(history.losses))
             _draw(run, history)
 

@@ -15,7 +15,7 @@ from fulltilt.training.run_folder import RunFolder, require_unused
 from fulltilt.training.runtime import thread_count
 from fulltilt.training.signals import Signals
 from fulltilt.training.trainer import Trainer
-from fulltilt.training.workers.local import UnshippableError, local_team
+from fulltilt.training.workers.local import UnshippableError, local_team, packed
 from fulltilt.training.workers.placement import Placement, Seat
 from fulltilt.training.workers.team import Team
 from fulltilt.training.workers.torchrun import torchrun_team
@@ -39,24 +39,31 @@ def train(job: Job, placement: Placement, destination: Destination | None) -> Re
     with thread_count(placement.threads), ExitStack() as stack:
         if placement.device.type == "cuda":
             stack.enter_context(torch.cuda.device(placement.device))
-        prepared = Prepared(job, placement.device, placement.seat.size)
-        stack.enter_context(signals.deferred())
-        placement, team = _assemble(job, placement, signals, stack)
-        return _take_part(prepared, placement, team, destination, signals)
+        assemble = _start_workers if placement.seat.size > 1 and not placement.from_torchrun else _join
+        return _take_part(*assemble(job, placement, signals, stack), destination, signals)
 
 
-def _assemble(job: Job, placement: Placement, signals: Signals, stack: ExitStack) -> tuple[Placement, Team]:
-    if placement.seat.size == 1:
-        return placement, Team.alone(placement.device)
-    if placement.from_torchrun:
-        return placement, stack.enter_context(torchrun_team(placement))
+def _join(job: Job, placement: Placement, signals: Signals, stack: ExitStack) -> tuple[Prepared, Placement, Team]:
+    prepared = Prepared(job, placement.device, placement.seat.size)
+    team = stack.enter_context(torchrun_team(placement)) if placement.seat.size > 1 else Team.alone(placement.device)
+    stack.enter_context(signals.deferred())  # only now, so that a signal ends the wait for workers that never come
+    return prepared, placement, team
+
+
+def _start_workers(
+    job: Job, placement: Placement, signals: Signals, stack: ExitStack
+) -> tuple[Prepared, Placement, Team]:
+    stack.enter_context(signals.deferred())
     try:
-        return placement, stack.enter_context(local_team(_Assistant(job), placement, signals))
+        folder = stack.enter_context(packed(_Assistant(job)))  # before the first sample makes a Dataset open its files
     except UnshippableError as error:
         if not placement.may_go_alone:
             raise
         logger.warning(f"Only one GPU will train. {error}")
-        return replace(placement, seat=Seat(), devices=placement.devices[:1]), Team.alone(placement.device)
+        alone = replace(placement, seat=Seat(), devices=placement.devices[:1])
+        return Prepared(job, alone.device, 1), alone, Team.alone(alone.device)
+    prepared = Prepared(job, placement.device, placement.seat.size)
+    return prepared, placement, stack.enter_context(local_team(folder, placement, signals))
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,7 @@ def _take_part(
 ) -> Result:
     with closing(Claim()) as claimed:
         with team.watchdog.patient():
+            team.greet()
             if placement.from_torchrun:
                 require_same_job(prepared, team)
             claim(destination, prepared, team, claimed)

@@ -58,13 +58,14 @@ class ArraySource(Source):
         return _gather(self._inputs, indices), _gather(self.targets, indices)
 
     def resident(self, device: torch.device, most_bytes: int) -> Source | None:
-        if self._inputs.nbytes + self.targets.nbytes > most_bytes:
+        is_sparse = isinstance(self._inputs, Tensor) and self._inputs.is_sparse  # then it is small, and has no nbytes
+        if not is_sparse and self._inputs.nbytes + self.targets.nbytes > most_bytes:
             return None
         inputs = self._inputs if isinstance(self._inputs, Tensor) else _gather(self._inputs, np.arange(len(self)))
         return ArraySource(inputs.to(device), self.targets.to(device))
 
     def fingerprint(self, preview: Batch) -> Fingerprint:
-        inputs = checksum_of_rows(lambda rows: _gather(self._inputs, rows), len(self))
+        inputs = checksum_of_rows(lambda rows: _gather(self._inputs, rows).to_dense(), len(self))
         return {"inputs": inputs, "targets": checksum(self.targets)}
 
 
@@ -132,6 +133,12 @@ def as_source(data: Data, name: str, seed: int) -> Source:
     if len(source) == 0:
         raise InputError(f"`{name}` has no samples.")
     return source
+
+
+def first_rows(batch: Batch, count: int) -> Batch:
+    """Not by slicing, which sparse inputs refuse."""
+    rows = np.arange(min(count, len(batch[0])))
+    return _gather(batch[0], rows), _gather(batch[1], rows)
 
 
 def _is_map_style(data: object) -> bool:

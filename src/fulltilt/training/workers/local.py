@@ -36,9 +36,8 @@ class UnshippableError(InputError):
 
 
 @contextmanager
-def local_team(job: object, placement: Placement, signals: Signals) -> Iterator[Team]:
-    """Each further worker calls `job.assist(placement, team, signals)`. None outlives this block."""
-    watchdog = Watchdog()
+def packed(job: object) -> Iterator[Path]:
+    """A private folder with the job as it is now."""
     with tempfile.TemporaryDirectory(prefix="fulltilt-") as name:
         folder = Path(name)
         try:
@@ -51,20 +50,26 @@ def local_team(job: object, placement: Placement, signals: Signals) -> Iterator[
         except Exception as error:
             raise UnshippableError(
                 f"The model, data, loss and optimizer cannot be sent to other workers ({describe(error)}). "
-                "Open files, locks and connections on first use instead of keeping them, or use one worker."
+                "Open files, locks and connections on first use and leave them out in __getstate__, or use one worker."
             ) from error
-        crew = _Crew(folder, signals)
-        try:
-            crew.start(placement)
-            watchdog.start(crew.fail)
-            with watchdog.patient(), watchdog.waiting():
-                crew.wait_until_ready()
-            team = crew.team = join(folder, placement, watchdog)
-            team.first_failure = crew.first_failure
-            yield team
-        finally:
-            watchdog.close()
-            crew.close()
+        yield folder
+
+
+@contextmanager
+def local_team(folder: Path, placement: Placement, signals: Signals) -> Iterator[Team]:
+    """Each further worker calls the packed job's `assist(placement, team, signals)`. None outlives this block."""
+    watchdog, crew = Watchdog(), _Crew(folder, signals)
+    try:
+        crew.start(placement)
+        watchdog.start(crew.fail)
+        with watchdog.patient(), watchdog.waiting():
+            crew.wait_until_ready()
+        team = crew.team = join(folder, placement, watchdog)
+        team.first_failure = crew.first_failure
+        yield team
+    finally:
+        watchdog.close()
+        crew.close()
 
 
 def join(folder: Path, placement: Placement, watchdog: Watchdog) -> Team:

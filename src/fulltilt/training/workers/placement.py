@@ -53,7 +53,7 @@ def place(device: str | torch.device, workers: int | None, threads: int | None, 
     first = choose_device("cpu" if cpu_only and device == "auto" else device)
     if cpu_only and first.type != "cpu":
         raise InputError(f"This strategy shares the CPU's memory, so it cannot train on {first}. Choose another one.")
-    if launched := torchrun_seat():
+    if launched := None if workers == 1 else torchrun_seat():  # each of torchrun's may train a model of its own
         if workers not in (None, launched.size):
             raise InputError(f"torchrun started {launched.size} workers, but workers is {workers}. Leave it out.")
         seat = launched

@@ -15,6 +15,10 @@ import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.nn.utils import parametrize
+
+Array = np.ndarray[Any, Any]
 
 _SMALLEST_MAPPED = 1 << 20
 _ALIGNMENT = 64
@@ -55,20 +59,43 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self.sent_whole: list[ModuleType] = []
         self._can_import = cache(_can_import)
+        self._storages: dict[tuple[int, int], Array] = {}
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | FunctionType | ModuleType):
             self._send_whole_if_needed(value.__name__ if isinstance(value, ModuleType) else value.__module__)
-        elif type(value) is np.memmap and isinstance(value.base, mmap.mmap) and value.mode == "r":
-            if value.filename and Path(value.filename).is_file():
+        elif type(value) is np.memmap and value.mode == "r" and value.filename and Path(value.filename).is_file():
+            if isinstance(whole := value.base, np.memmap) and isinstance(whole.base, mmap.mmap):
+                offset = value.ctypes.data - whole.ctypes.data
+                return np.ndarray, (value.shape, value.dtype, whole, offset, value.strides)
+            if isinstance(whole, mmap.mmap):
                 order = "C" if value.flags.c_contiguous else "F"
                 return np.memmap, (value.filename, value.dtype, "r", value.offset, value.shape, order)
+        elif isinstance(value, Module) and parametrize.is_parametrized(value):
+            # It refuses pickle because its class is made on the fly, but cloudpickle sends such classes.
+            return object.__new__, (type(value),), super(type(value), value).__getstate__()
+        elif type(value) is Parameter and value.requires_grad:
+            # Such as a pruning mask's. PyTorch would drop them silently.
+            if any(hooks := (value._backward_hooks or {}, value._post_accumulate_grad_hooks or {})):
+                return *value.__reduce_ex__(5), hooks, None, None, _add_hooks
         elif type(value) is Tensor and value.layout is torch.strided and not (value.requires_grad or vars(value)):
             if value.is_cuda:
                 return _on_own_gpu, (value.cpu(),)
-            if value.nbytes >= _SMALLEST_MAPPED and value.is_cpu and value.is_contiguous() and not value.is_quantized:
-                return _tensor_over, (value.flatten().view(torch.uint8).numpy(), value.dtype, value.shape)
+            if value.is_cpu and not (value.is_quantized or value.is_nested or value.is_conj() or value.is_neg()):
+                return self._reduce_tensor(value)
         return super().reducer_override(value)
+
+    def _reduce_tensor(self, value: Tensor) -> Any:
+        if value.nbytes >= _SMALLEST_MAPPED and value.is_contiguous():
+            raw = value.flatten().view(torch.uint8).numpy()
+            return _tensor_over, (raw, value.dtype, value.shape, value.stride(), 0)
+        storage = value.untyped_storage()
+        if storage.nbytes() <= value.nbytes < _SMALLEST_MAPPED:
+            return NotImplemented
+        # PyTorch would send the whole storage again with each of its views, such as the rows of list(zip(x, y)).
+        if (key := (storage.data_ptr(), storage.nbytes())) not in self._storages:
+            self._storages[key] = value.new_empty(0, dtype=torch.uint8).set_(storage).numpy()
+        return _tensor_over, (self._storages[key], value.dtype, value.shape, value.stride(), value.storage_offset())
 
     def _send_whole_if_needed(self, name: str | None) -> None:
         module = sys.modules.get(name or "")
@@ -90,8 +117,16 @@ def _can_import(name: str) -> bool:
     return found is not None and found.origin == spec.origin
 
 
-def _tensor_over(raw: np.ndarray[Any, Any], dtype: torch.dtype, shape: torch.Size) -> Tensor:
-    return torch.from_numpy(raw).view(dtype).view(shape)
+def _tensor_over(raw: Array, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], offset: int) -> Tensor:
+    storage = torch.from_numpy(raw).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)
+
+
+def _add_hooks(parameter: Any, hooks: tuple[dict[int, Any], dict[int, Any]]) -> None:
+    for hook in hooks[0].values():
+        parameter.register_hook(hook)
+    for hook in hooks[1].values():
+        parameter.register_post_accumulate_grad_hook(hook)
 
 
 def _on_own_gpu(values: Tensor) -> Tensor:

@@ -94,6 +94,12 @@ class Team:
     def barrier(self) -> None:
         self.add_up(0)
 
+    def greet(self) -> None:
+        """NCCL connects a group on first use, and blocks until all have come. In a step, their order may differ."""
+        if self.size > 1:
+            self.barrier()
+            self.wait(self.start_sum(torch.zeros(1, device=self.device)))
+
     def draw_ticket(self) -> int:
         """0, 1, 2 and so on, each for one worker only."""
         with self.talking():
@@ -109,11 +115,11 @@ class Team:
             self._finish(work)
 
     def broadcast(self, values: Tensor, source: int = 0) -> None:
-        """In place."""
+        """A vector, in place. It goes as bytes, since Gloo and NCCL do not know every dtype."""
         if self.size > 1:
             group = self.groups.host if values.is_cpu else self.groups.bulk
             with self.talking():
-                group.broadcast(values, source).wait()
+                group.broadcast(values.view(torch.uint8), source).wait()
 
     def broadcast_bytes(self, content: bytes, source: int = 0) -> bytes:
         if self.size == 1:
