@@ -31,7 +31,7 @@ union Argument {
 // What the compiler found a parameter to be. For a pointer, the rest describes what it points to.
 struct Parameter {
   const char* name;
-  int is_pointer, is_const, kind, number_bytes, bytes, alignment;
+  int is_pointer, is_const, kind, number_bytes, bytes;
 };
 
 struct Constant {

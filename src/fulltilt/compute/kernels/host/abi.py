@@ -11,7 +11,7 @@ LAUNCH, ARRAY_ARGUMENT, VALUE_ARGUMENT = "=8I", "QQ16x", "32s"
 class Parameter(Structure):
     _fields_ = (
         ("name", c_char_p),
-        *((name, c_int) for name in ("is_pointer", "is_const", "kind", "number_bytes", "bytes", "alignment")),
+        *((name, c_int) for name in ("is_pointer", "is_const", "kind", "number_bytes", "bytes")),
     )
 
 

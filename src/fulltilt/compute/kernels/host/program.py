@@ -38,25 +38,20 @@ class HostProgram(Program):
             ctypes.addressof(self._kernel),
             available_cores(),
         )
-        # Zero for what is no pointer.
-        self._alignments = [each.is_pointer and each.alignment for each in self._compiled_parameters()]
-        slots = (abi.ARRAY_ARGUMENT if each else abi.VALUE_ARGUMENT for each in self._alignments)
+        slots = (abi.ARRAY_ARGUMENT if each.is_pointer else abi.VALUE_ARGUMENT for each in prototype.parameters)
         self._pack = struct.Struct(abi.LAUNCH + "".join(slots)).pack
         self._check = check
         self.limits = Limits(1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535), self._kernel.most_shared_bytes)
 
     def launch(self, values: Sequence[Any], grid: Dim3, block: Dim3, shared_bytes: int) -> None:
         fields: list[Any] = []
-        for position, alignment in enumerate(self._alignments):
-            value = values[position]
-            if not alignment:
+        for parameter, value in zip(self._prototype.parameters, values, strict=True):
+            if not parameter.is_pointer:
                 fields.append(value)
             elif value is None:
                 fields += 0, 0
-            elif (address := value.ctypes.data) % alignment and value.size:
-                raise self._misaligned(self._prototype.parameters[position], alignment)
             else:
-                fields += address, value.nbytes
+                fields += value.ctypes.data, value.nbytes
         launch = self._pack(*grid, *block, shared_bytes, self._cores, *fields)
         with _checked_launches.lock if self._check else _UNLOCKED:
             status = self._runtime.fulltilt_launch(self._address, launch)
@@ -71,11 +66,8 @@ class HostProgram(Program):
             raise InputError(f"The constant {constant.name} has room for {compiled.bytes} bytes. Give fewer values.")
         ctypes.memmove(compiled.address, content, len(content))
 
-    def _compiled_parameters(self) -> list[abi.Parameter]:
-        return list(self._kernel.parameters[: self._kernel.parameter_count])
-
     def _confirm_signature(self, source: Source) -> None:
-        read, compiled = self._prototype.parameters, self._compiled_parameters()
+        read, compiled = self._prototype.parameters, self._kernel.parameters[: self._kernel.parameter_count]
         if len(read) != len(compiled):
             difference = f"it has {len(compiled)} parameters, not {len(read)}"
         elif wrong := [each for each, real in zip(read, compiled, strict=True) if not _agrees(each, real)]:
@@ -85,12 +77,6 @@ class HostProgram(Program):
         raise InputError(
             f"{source.name}: the prototype of {self._prototype.name} was misread, since to the compiler {difference}. "
             "Write the parameters' types out, without macros or conditions."
-        )
-
-    def _misaligned(self, parameter: Parameter, alignment: int) -> InputError:
-        return InputError(
-            f"{self._prototype.name}: `{parameter.name}` is a {parameter.spelling}, so its array must start at a "
-            f"multiple of {alignment} bytes. Pass a copy."
         )
 
     def _failure(self, status: int) -> FulltiltError:

@@ -25,11 +25,11 @@ template <class T>
 constexpr Parameter describe_parameter(const char* name) {
   using Target = std::remove_pointer_t<T>;
   if constexpr (std::is_void_v<Target>) {
-    return {name, true, std::is_const_v<Target>, 'v', 0, 0, 1};
+    return {name, true, std::is_const_v<Target>, 'v', 0, 0};
   } else {
     using N = typename Number<std::remove_all_extents_t<Target>>::Type;
     const int kind = std::is_floating_point_v<N> ? 'f' : std::is_integral_v<N> || std::is_enum_v<N> ? 'i' : '?';
-    return {name, std::is_pointer_v<T>, std::is_const_v<Target>, kind, sizeof(N), sizeof(Target), alignof(Target)};
+    return {name, std::is_pointer_v<T>, std::is_const_v<Target>, kind, sizeof(N), sizeof(Target)};
   }
 }
 
@@ -73,10 +73,10 @@ struct Entry<kernel, void (*)(T...)> {
 
   FULLTILT_UNCHECKED static void run(Block* own) {
     block = own;
-    threadIdx = own->current->index;
-    blockIdx = own->index;
-    blockDim.x = own->size.x, blockDim.y = own->size.y, blockDim.z = own->size.z;
-    gridDim.x = own->grid.x, gridDim.y = own->grid.y, gridDim.z = own->grid.z;
+    FULLTILT_ASSIGN(threadIdx, own->current->index);
+    FULLTILT_ASSIGN(blockIdx, own->index);
+    FULLTILT_ASSIGN(blockDim, own->size);
+    FULLTILT_ASSIGN(gridDim, own->grid);
     call(own->arguments, std::index_sequence_for<T...>());
   }
 
@@ -109,7 +109,8 @@ struct Entry<kernel, void (*)(T...)> {
 
   __attribute__((cold, noinline)) static void loop_over_threads(T... values) {
     for (unsigned i = 0; i < blockDim.x * blockDim.y * blockDim.z; ++i) {
-      threadIdx = {i % blockDim.x, i / blockDim.x % blockDim.y, i / blockDim.x / blockDim.y};
+      threadIdx.x = i % blockDim.x, threadIdx.y = i / blockDim.x % blockDim.y,
+      threadIdx.z = i / blockDim.x / blockDim.y;
       kernel(values...);
     }
   }

@@ -19,7 +19,9 @@
 // As a last parameter, it says where the function was called.
 #define FULLTILT_CALLER const char *file = __builtin_FILE(), int line = __builtin_LINE()
 
-// These are static so that the compiler sees every use, and can keep them in registers.
+// The compiler can keep these in registers as long as it sees every use, and none takes their address. To Clang,
+// assigning a whole struct does.
+#define FULLTILT_ASSIGN(to, from) (to.x = from.x, to.y = from.y, to.z = from.z)
 FULLTILT_PER_CORE uint3 threadIdx, blockIdx;
 FULLTILT_PER_CORE dim3 blockDim, gridDim;
 constexpr int warpSize = fulltilt::kWarpSize;
@@ -29,14 +31,14 @@ namespace fulltilt {
 FULLTILT_PER_CORE Block* block;
 
 [[noreturn]] FULLTILT_UNCHECKED static void fail(const char* file, int line, const char* message) {
-  block->current->index = threadIdx;
+  FULLTILT_ASSIGN(block->current->index, threadIdx);
   block->fail({file, line}, message);
   __builtin_unreachable();
 }
 
 FULLTILT_UNCHECKED static inline void switch_threads(Thread* self, Thread* next) {
   if (next != self) block->swap(&self->context, next->context);
-  threadIdx = self->index;
+  FULLTILT_ASSIGN(threadIdx, self->index);
 }
 
 FULLTILT_UNCHECKED static inline int wait_for_block(bool vote, const char* file, int line) {

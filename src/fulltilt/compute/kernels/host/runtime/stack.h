@@ -114,7 +114,8 @@ class Stack {
       return false;
     }
     bottom_ = bottom;
-    top_ = bottom + kBytes - number * 320 % kGuardBytes;  // or all tops would share a few sets of the cache
+    // Staggered, or all tops would share a few sets of the cache and the TLB.
+    top_ = bottom + kBytes - number * (4096 + 320) % kGuardBytes;
     ++count;
     return true;
   }
