@@ -10,7 +10,7 @@ def examples_in(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/workers.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/workers.md", "docs/kernels.md"])
 def test_the_examples_train(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}

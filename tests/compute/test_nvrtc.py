@@ -17,7 +17,7 @@ from fulltilt.compute.kernels.ptx import constant_symbols, read_ptx_prototype
 from fulltilt.compute.kernels.source import load_source
 from fulltilt.errors import InputError
 
-cupy = pytest.importorskip("cupy", reason="it needs the `cuda` extra, but no GPU")
+pytestmark = pytest.mark.usefixtures("cupy")
 
 HERE = Path(__file__).parent
 SUITE = runpy.run_path(str(HERE / "test_kernel.py"))["CUDA"]
@@ -149,7 +149,7 @@ def test_a_prototype_that_does_not_fit_the_ptx_is_refused(prototype, name, words
         read_ptx_prototype(ptx_of(SUITE, "axpy"), prototype, name)
 
 
-def test_our_calls_fit_cupys_signatures():
+def test_our_calls_fit_cupys_signatures(cupy):
     """The stand-ins take their names and parameters from the real CuPy. This proves no launch."""
 
     def like(real, result=None):

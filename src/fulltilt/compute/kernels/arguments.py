@@ -5,7 +5,6 @@ All that follows from the prototype is worked out once, since a launch should co
 
 import operator
 import struct
-import sys
 from collections.abc import Iterable
 from numbers import Complex, Integral, Real
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fulltilt.compute.array import DeviceArray
-from fulltilt.compute.backends.base import Backend
+from fulltilt.compute.backends.base import Backend, is_tensor
 from fulltilt.compute.kernels.program import Dim3, Limits, Parameter
 from fulltilt.errors import InputError
 
@@ -67,10 +66,10 @@ class Number(_Argument):
             return float(value)
         if not isinstance(value, Integral) and not float(value).is_integer():
             raise self._refusal(f"takes a whole number, not {value}. Round it.")
-        whole = int(value)  # type: ignore[call-overload]
+        whole = int(value)  # type: ignore[arg-type]
         if self.parameter.dtype.kind == "b" and whole not in (0, 1):
             raise self._refusal(f"takes True or False, not {value}.")
-        return int(whole)
+        return whole
 
     def _out_of_range(self, value: Any) -> InputError:
         dtype = self.parameter.dtype
@@ -152,10 +151,6 @@ class Pointer(_Argument):
         return self._refusal(f"got an array on {device}, but the kernel is on {here}. Move it with to_device.")
 
 
-def is_tensor(value: object) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
-
-
 def launch_shape(kernel: str, grid: Any, block: Any, shared_bytes: Any, limits: Limits) -> tuple[Dim3, Dim3, int]:
     grid, block = _dim3(kernel, "grid", grid, limits.grid), _dim3(kernel, "block", block, limits.block)
     if (threads := block[0] * block[1] * block[2]) > limits.threads:
@@ -163,10 +158,7 @@ def launch_shape(kernel: str, grid: Any, block: Any, shared_bytes: Any, limits: 
             f"{kernel}: block {block} has {threads:,} threads, but this kernel can have {limits.threads:,} on this "
             "device. Use smaller blocks, and more of them."
         )
-    if (
-        not (type(shared_bytes) is int or isinstance(shared_bytes, Integral))
-        or not 0 <= shared_bytes <= limits.shared_bytes
-    ):
+    if not (isinstance(shared_bytes, int | np.integer) and 0 <= shared_bytes <= limits.shared_bytes):
         raise InputError(f"{kernel}: shared_bytes must be from 0 to {limits.shared_bytes:,}, not {shared_bytes!r}.")
     return grid, block, int(shared_bytes)
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fulltilt.compute.array import DeviceArray, gather
-from fulltilt.compute.backends.base import Backend
+from fulltilt.compute.backends.base import Backend, is_tensor
 from fulltilt.compute.devices import backend_for, devices
-from fulltilt.compute.kernels.arguments import Number, Pointer, is_tensor, launch_shape
+from fulltilt.compute.kernels.arguments import Number, Pointer, launch_shape
 from fulltilt.compute.kernels.program import Constant, Program, Prototype, Source
 from fulltilt.compute.kernels.prototype import read_prototype
 from fulltilt.compute.kernels.ptx import read_ptx_prototype

@@ -75,7 +75,8 @@ def _build(source: Source, prototype: Prototype, backend: OpenClBackend) -> Any:
 
 def _with_lines(log: str, source: Source) -> str:
     """The errors in the user's file, each with its line, which most drivers leave out."""
-    lines, shown = source.text.split("\n"), []
+    lines = source.text.split("\n")
+    shown: list[str] = []
     for message in log.splitlines():
         place = re.search(rf"{re.escape(name_in_messages(source))}:(\d+):", message)
         if place and "error" in message and len(shown) < _MOST_ERRORS:

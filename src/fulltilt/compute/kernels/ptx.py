@@ -72,7 +72,8 @@ def _unmangled(entry: str) -> str:
     """The namespaces and the name in a C++ symbol, without its types."""
     if not (start := re.match(r"_Z(N?)L?", entry)):
         return entry
-    names, rest = [], entry[start.end() :]
+    names: list[str] = []
+    rest = entry[start.end() :]
     while (length := re.match(r"\d+", rest)) and (start[1] or not names):
         names.append(rest[length.end() : length.end() + int(length[0])])
         rest = rest[length.end() + int(length[0]) :]
