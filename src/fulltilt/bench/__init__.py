@@ -1,0 +1,1 @@
+"""Measures what each device is worth, and compares such reports."""

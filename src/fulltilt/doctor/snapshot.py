@@ -1,0 +1,136 @@
+"""All that the rules know about a machine. docs/doctor.md describes the format.
+
+A section that is left out is absent from the machine. Versions are text, as their tools print them.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from fulltilt.json_files import read_record
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class System:
+    system: str  # Linux, Windows or Darwin
+    wsl: bool = False
+    container: bool = False
+    machine: str | None = None  # such as x86_64
+    distribution: str | None = None  # on Linux, the ID in os-release
+    release: str | None = None
+    secure_boot: bool | None = None
+
+
+@dataclass(frozen=True)
+class Cpu:
+    name: str | None = None
+    cores: int | None = None
+    available_cores: int | None = None
+    quota: float | None = None
+    memory_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Gpu:
+    vendor: str  # nvidia, amd, intel, apple or other
+    name: str | None = None
+    compute_capability: str | None = None
+    gfx: str | None = None  # AMD's target, such as gfx1100
+    kernel_driver: str | None = None  # on Linux, the module that has the card, such as nouveau
+
+
+@dataclass(frozen=True)
+class Driver:
+    """NVIDIA's."""
+
+    version: str | None = None  # of its libraries
+    kernel_module: str | None = None
+    error: str | None = None
+    cuda: str | None = None  # the newest that it supports, which nvidia-smi shows
+    linux_libraries_in_wsl: list[str] = field(default_factory=list)  # from a Linux driver that must not be there
+    compat_libraries: str | None = None  # the version of a cuda-compat package that the loader finds first
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    """In the order in which they are found, so the first with `on_path` is the one in use."""
+
+    path: str
+    version: str | None = None
+    on_path: bool = False  # its nvcc is on PATH, or the loader finds its runtime
+    has_nvcc: bool | None = None
+    libraries: list[str] | None = None  # the file names of its CUDA libraries, such as libcusolver.so.11
+    newest_compiler: dict[str, str] = field(default_factory=dict)  # from host_config.h: {"gcc": "12", "msvc": "19.39"}
+
+
+@dataclass(frozen=True)
+class Cudnn:
+    """In the loader's order. A wheel's own copy is listed under `packages` instead."""
+
+    path: str  # the folder of the library
+    version: str | None = None  # only the major, where there is no header
+    on_path: bool = False
+    libraries: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class Compiler:
+    name: str  # gcc, clang or msvc
+    version: str | None = None
+
+
+@dataclass(frozen=True)
+class VisualStudio:
+    version: str  # the year
+    cuda_integration: list[str] = field(default_factory=list)  # the CUDA versions whose MSBuild files it has
+    path: str | None = None
+
+
+@dataclass(frozen=True)
+class DeviceTrial:
+    device: str  # as the framework names it
+    is_gpu: bool
+    error: str | None = None  # None if a small computation gave the right answer
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Importing a framework in a process of its own, and computing on each device that it offers."""
+
+    outcome: Literal["finished", "import-failed", "crashed", "timed-out"]
+    error: str | None = None  # also why a finished one found no GPU, if it said
+    devices: list[DeviceTrial] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Package:
+    version: str | None = None
+    cuda: str | None = None
+    cudnn: str | None = None
+    rocm: str | None = None
+    archs: list[str] | None = None  # sm_86, compute_120 or gfx1100
+    trial: Trial | None = None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    format: int
+    os: System
+    python: str | None = None
+    cpu: Cpu | None = None
+    gpus: list[Gpu] = field(default_factory=list)
+    driver: Driver | None = None
+    toolkits: list[Toolkit] = field(default_factory=list)
+    cudnn: list[Cudnn] = field(default_factory=list)
+    host_compiler: Compiler | None = None
+    visual_studio: list[VisualStudio] = field(default_factory=list)
+    opencl_platforms: list[str] | None = None  # None if that could not be asked
+    env: dict[str, str] = field(default_factory=dict)
+    packages: dict[str, Package] = field(default_factory=dict)  # by normalised name, NVIDIA's wheels included
+
+
+def read_snapshot(path: Path) -> Snapshot:
+    remedy = "Make it again with `fulltilt doctor --save`."
+    return read_record(path, Snapshot, name="snapshot", newest_format=FORMAT_VERSION, remedy=remedy)
