@@ -35,7 +35,7 @@ __global__ void mistaken(const float* in, float* out, int mistake, long long at)
     case 5: out[1] = table[at]; break;
     case 6: atomicAdd(out + at, 1.f); break;
     case 7: memset(out, 0, at); break;
-    case 8: *(float4*)(out + at) = make_float4(1, 2, 3, 4); break;
+    case 8: *(float4*)(out + at) = make_float4(1, 2, 3, 4); ((float4*)(out + at))->x = 0; break;
     case 9: const_cast<float*>(in)[at] = 1; break;
     case 10: *(float*)at = 1; break;
     case 11: out[1] = descend(0); break;

@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -151,6 +152,13 @@ def test_another_compiler_and_the_portable_fibers(monkeypatch, compiler):
     np.testing.assert_array_equal(ft.gather(turn(values, grid=1, block=40)), values[::-1])
     with pytest.raises(FulltiltError, match=r"x\[39\]"):
         turn(values[:39], grid=1, block=40)
+
+
+def test_the_manuals_example_prints_what_it_says(capsys):
+    page = (Path(__file__).parents[2] / "docs/cuda-on-the-cpu.md").read_text(encoding="utf-8")
+    example = page.partition("```python\n")[2].partition("```")[0]
+    exec(example, {})
+    assert example.rpartition("# ... ")[2] in capsys.readouterr().out
 
 
 DEVICE_CODE = [

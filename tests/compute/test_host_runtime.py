@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import fulltilt as ft
+from fulltilt.errors import InputError
 from fulltilt.hardware.cores import available_cores
 
 KERNELS = Path(__file__).parent / "kernels"
@@ -85,3 +86,11 @@ def test_a_grid_of_more_threads_than_an_int_counts():
 def test_printf_is_flushed_by_the_launch(capfd):
     ft.Kernel(KERNELS / "language.cu", "greet", device="cpu")(5, grid=2, block=4)
     assert capfd.readouterr().out == "thread 2 has 2.5\n"
+
+
+def test_a_const_constant_is_not_set():
+    source = "__constant__ const int fixed[1] = {4};\n__global__ void k(int* out) { *out = fixed[0]; }"
+    kernel = ft.Kernel(source, device="cpu")
+    with pytest.raises(InputError, match="fixed"):
+        kernel.set_constant("fixed", [5])
+    assert ft.gather(kernel(np.zeros(1, np.int32), grid=1, block=1)) == 4

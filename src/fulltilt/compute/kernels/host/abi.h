@@ -53,6 +53,17 @@ struct Thread {
   void* context;
   uint3 index;
   uint64_t result;  // of the warp operation that it waited for
+  Thread* behind;   // in its queue
+};
+
+struct Queue {
+  Thread *first = nullptr, *last = nullptr;
+
+  __attribute__((always_inline)) void push(Thread* thread) {
+    thread->behind = nullptr;
+    (first ? last->behind : first) = thread;
+    last = thread;
+  }
 };
 
 // The block that a core is running. Each `wait_` returns the thread to switch to.
@@ -62,7 +73,9 @@ class Block {
   const Argument* arguments;
   Thread* current;
   int votes;  // at the last barrier
-  void (*swap)(void** from, void* to);
+  Queue ready, at_barrier;
+  Site barrier;
+  unsigned arrived, yes_votes;
 
   virtual Thread* wait_for_block(bool vote, Site site) = 0;
   virtual Thread* wait_for_warp(WarpOperation operation, unsigned mask, uint64_t value, unsigned source, Site site) = 0;
@@ -77,9 +90,9 @@ struct Kernel {
   const Parameter* parameters;
   const Constant* constants;
   size_t most_shared_bytes;
-  void (*run_thread)(Block*);             // the current one
-  void (*run_block)(Block*);              // null if each thread needs a stack of its own
-  SharedVariable* const* checked_shared;  // null unless it is checked
+  void (*run_thread)(Block*);                  // the current one
+  void (*run_blocks)(Block*, unsigned count);  // along x; null if each thread needs a stack of its own
+  SharedVariable* const* checked_shared;       // null unless it is checked
   bool prints;
   float nanoseconds_per_thread;  // in its last launch
 };

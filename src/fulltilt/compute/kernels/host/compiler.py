@@ -49,6 +49,9 @@ class Compiler:
 
     def build_kernel(self, code: str, library: Path, *, check: bool) -> None:
         flags = self._checking_flags() if check else ["-O3", _ALWAYS_CAUGHT, "-fno-sanitize-recover=all"]
+        if "__clang__" in self.macros:
+            # Lanes often hand a shuffle a variable that only one has set. Clang would conclude that all have.
+            flags.append("-ftrivial-auto-var-init=pattern")
         compiled = library.with_suffix(".o")
         self.run(*_KERNEL, *flags, "-I", NATIVE_FOLDER, "-c", "-x", "c++", "-", "-o", compiled, text=code)
         # Linked apart, or the compiler would add the sanitizers' runtimes.

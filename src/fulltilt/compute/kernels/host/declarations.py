@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 from fulltilt.compute.kernels.host.tokens import Token
 
 CLASS_KEYS = {"struct", "class", "union", "enum"}
 ATTRIBUTES = {"__attribute__", "__align__", "alignas", "__launch_bounds__", "__maxnreg__", "__declspec"}
 _NOT_DECLARED = {*ATTRIBUTES, *CLASS_KEYS, "decltype", "template", "noexcept", "final", "const", "public", "private"}
+_AFTER_A_NAME = {";", ",", "=", "[", "(", "{", ":", "final"}
 _OPENING, _CLOSING = {"(", "[", "{"}, {")", "]", "}"}
 
 
@@ -60,8 +62,9 @@ class Declaration:
     @cached_property
     def names(self) -> list[Token]:
         """A member that is defined outside its class gives the name of the class too."""
-        head, found, in_value = self.head, [], False
-        for token, following in zip(head, head[1:], strict=False):
+        found: list[Token] = []
+        in_value = False
+        for token, following in pairwise(self.head):
             in_value = token.text == "=" or (in_value and token.text != ",")
             if in_value:
                 continue
@@ -71,9 +74,8 @@ class Declaration:
                     found = [*found[:-1], inner[1]]  # a pointer to a function or an array
                 elif self.is_function and found:
                     break
-            elif token.is_name and token.text not in _NOT_DECLARED:
-                if following.text in (";", ",", "=", "[", "(", "{", ":", "final"):
-                    found.append(token)
+            elif token.is_name and token.text not in _NOT_DECLARED and following.text in _AFTER_A_NAME:
+                found.append(token)
         return found
 
     @property

@@ -8,6 +8,7 @@ from fulltilt.compute.kernels.host.tokens import Token
 
 _FOR_THE_DEVICE = {"__global__", "__device__", "__constant__", "__shared__", "__managed__", "constexpr"}
 _FOR_BOTH = {*CLASS_KEYS, "typedef", "using", "namespace", "const"}
+_CALLED_BY_RANGE_FOR = ("begin", "end")
 
 
 def needed_tokens(tokens: Sequence[Token], wanted: Iterable[str]) -> list[Token]:
@@ -22,7 +23,7 @@ def needed_tokens(tokens: Sequence[Token], wanted: Iterable[str]) -> list[Token]
         elif _device_may_use(declaration):
             for name in _names(declaration):
                 by_name[name].append(declaration)
-    pending += [declaration for name in wanted for declaration in by_name.pop(name, [])]
+    pending += [declaration for name in (*wanted, *_CALLED_BY_RANGE_FOR) for declaration in by_name.pop(name, [])]
     kept: set[Token] = set()
     while pending:
         for token in _without_host_members(pending.pop()):

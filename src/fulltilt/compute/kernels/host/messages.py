@@ -50,6 +50,6 @@ class Listing:
             if complaint:
                 # GCC gives that line just before the error, and Clang just after it.
                 near = [each for each in found[max(position - 1, 0) : position + 4] if not each[2]]
-                place = next((each for each in [(file, line), *near] if each[0] in self._texts), (file, line))
+                place = next((each for each in [found[position], *near] if each[0] in self._texts), found[position])
                 errors.append((place[0], place[1], complaint))
         return list(dict.fromkeys(errors))

@@ -29,7 +29,7 @@ T compare_and_swap(T* address, T expected, T value) {
   FULLTILT_SCOPES(name, T, (T * address, T value), builtin(address, value, __ATOMIC_RELAXED))
 #define FULLTILT_UPDATE(name, T, updated) \
   FULLTILT_SCOPES(name, T, (T * address, T value), fulltilt::update_atomically(address, [=](T old) { return updated; }))
-#define FULLTILT_SWAP(T)                                            \
+#define FULLTILT_CAS(T)                                             \
   FULLTILT_SCOPES(atomicCAS, T, (T * address, T expected, T value), \
                   fulltilt::compare_and_swap(address, expected, value))
 #define FULLTILT_EXTREMES(T)                               \
@@ -41,14 +41,14 @@ T compare_and_swap(T* address, T expected, T value) {
   FULLTILT_FETCH(atomicOr, T, __atomic_fetch_or)     \
   FULLTILT_FETCH(atomicXor, T, __atomic_fetch_xor)   \
   FULLTILT_FETCH(atomicExch, T, __atomic_exchange_n) \
-  FULLTILT_SWAP(T)                                   \
+  FULLTILT_CAS(T)                                    \
   FULLTILT_EXTREMES(T)
 
 FULLTILT_INTEGER_ATOMICS(int)
 FULLTILT_INTEGER_ATOMICS(unsigned)
 FULLTILT_INTEGER_ATOMICS(unsigned long long)
 FULLTILT_EXTREMES(long long)
-FULLTILT_SWAP(unsigned short)
+FULLTILT_CAS(unsigned short)
 FULLTILT_FETCH(atomicSub, int, __atomic_fetch_sub)
 FULLTILT_FETCH(atomicSub, unsigned, __atomic_fetch_sub)
 FULLTILT_UPDATE(atomicInc, unsigned, old >= value ? 0 : old + 1)

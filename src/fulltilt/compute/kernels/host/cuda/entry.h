@@ -61,9 +61,9 @@ struct Entry<kernel, void (*)(T...)> {
     static Kernel description{sizeof...(T), parameters, constants, kMostSharedBytes, nullptr, nullptr,
                               nullptr,      prints,     1e9};
     if constexpr (FULLTILT_CHECK || FULLTILT_WAITS) {
-      description.run_thread = run;
+      description.run_thread = run_thread;
     } else {
-      description.run_block = run;
+      description.run_blocks = run;
     }
 #if FULLTILT_CHECK
     description.checked_shared = &shared_variables;
@@ -71,37 +71,41 @@ struct Entry<kernel, void (*)(T...)> {
     return &description;
   }
 
-  FULLTILT_UNCHECKED static void run(Block* own) {
+  FULLTILT_UNCHECKED static void run_thread(Block* own) { run(own, 1); }
+
+  FULLTILT_UNCHECKED static void run(Block* own, unsigned blocks) {
     block = own;
     FULLTILT_ASSIGN(threadIdx, own->current->index);
     FULLTILT_ASSIGN(blockIdx, own->index);
     FULLTILT_ASSIGN(blockDim, own->size);
     FULLTILT_ASSIGN(gridDim, own->grid);
-    call(own->arguments, std::index_sequence_for<T...>());
+    call(own->arguments, blocks, std::index_sequence_for<T...>());
   }
 
   template <size_t... i>
-  FULLTILT_UNCHECKED static void call(const Argument* arguments, std::index_sequence<i...>) {
+  FULLTILT_UNCHECKED static void call(const Argument* arguments, unsigned blocks, std::index_sequence<i...>) {
     if constexpr (FULLTILT_CHECK || FULLTILT_WAITS) {
       kernel(unpack<T>(arguments + i)...);
-    } else if ((blockIdx.x + uint64_t(1)) * blockDim.x <= INT_MAX) {
-      loop_over_columns(unpack<T>(arguments + i)...);
+    } else if ((blockIdx.x + uint64_t(blocks)) * blockDim.x <= INT_MAX) {
+      loop_over_columns(blocks, unpack<T>(arguments + i)...);
     } else {
-      loop_over_threads(unpack<T>(arguments + i)...);
+      for (; blocks > 0; --blocks, ++blockIdx.x) loop_over_threads(unpack<T>(arguments + i)...);
     }
   }
 
   // The usual `blockIdx.x * blockDim.x + threadIdx.x` folds to `column`. The compiler knows that an int does not
   // wrap round, so it sees consecutive addresses, and vectorises.
-  __attribute__((flatten, noinline)) static void loop_over_columns(T... values) {
-    const unsigned first = blockIdx.x * blockDim.x;
-    const int end = first + blockDim.x;
-    if (int(first) < 0) __builtin_unreachable();
-    for (unsigned z = 0; z < blockDim.z; ++z) {
-      for (unsigned y = 0; y < blockDim.y; ++y) {
-        for (int column = first; column < end; ++column) {
-          threadIdx.x = column - first, threadIdx.y = y, threadIdx.z = z;
-          kernel(values...);
+  __attribute__((flatten, noinline)) static void loop_over_columns(unsigned blocks, T... values) {
+    for (; blocks > 0; --blocks, ++blockIdx.x) {
+      const unsigned first = blockIdx.x * blockDim.x;
+      const int end = first + blockDim.x;
+      if (int(first) < 0) __builtin_unreachable();
+      for (unsigned z = 0; z < blockDim.z; ++z) {
+        for (unsigned y = 0; y < blockDim.y; ++y) {
+          for (int column = first; column < end; ++column) {
+            threadIdx.x = column - first, threadIdx.y = y, threadIdx.z = z;
+            kernel(values...);
+          }
         }
       }
     }

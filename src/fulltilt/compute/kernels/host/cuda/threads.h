@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "../abi.h"
+#include "../context.h"
 #include "vectors.h"
 
 #if FULLTILT_CHECK
@@ -32,19 +33,31 @@ FULLTILT_PER_CORE Block* block;
 
 [[noreturn]] FULLTILT_UNCHECKED static void fail(const char* file, int line, const char* message) {
   FULLTILT_ASSIGN(block->current->index, threadIdx);
+  FULLTILT_ASSIGN(block->index, blockIdx);
   block->fail({file, line}, message);
   __builtin_unreachable();
 }
 
 FULLTILT_UNCHECKED static inline void switch_threads(Thread* self, Thread* next) {
-  if (next != self) block->swap(&self->context, next->context);
+  if (next != self) fulltilt_swap(&self->context, next->context);
   FULLTILT_ASSIGN(threadIdx, self->index);
 }
 
 FULLTILT_UNCHECKED static inline int wait_for_block(bool vote, const char* file, int line) {
-  Thread* self = block->current;
-  switch_threads(self, block->wait_for_block(vote, {file, line}));
-  return block->votes;
+  Block* own = block;
+  Thread *self = own->current, *next = own->ready.first;
+  if (!FULLTILT_CHECK && next && own->arrived > 0 && own->barrier.line == line) {
+    // Neither the first to arrive nor the last, which is common enough to spare it the call.
+    ++own->arrived;
+    own->yes_votes += vote;
+    own->at_barrier.push(self);
+    own->ready.first = next->behind;
+    own->current = next;
+  } else {
+    next = own->wait_for_block(vote, {file, line});
+  }
+  switch_threads(self, next);
+  return own->votes;
 }
 
 #if FULLTILT_CHECK

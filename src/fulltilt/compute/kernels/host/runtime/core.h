@@ -29,11 +29,10 @@ class Core final : public Block {
   bool prepare(const Kernel& kernel, const Launch& launch, Checker* checker, bool is_helper) {
     kernel_ = &kernel;
     checker_ = checker;
-    swap = fulltilt_swap;
     size = launch.block;
     grid = launch.grid;
     arguments = checker ? checker->arguments() : launch.arguments();
-    threads_ = kernel.run_block ? 1 : size.x * size.y * size.z;
+    threads_ = kernel.run_blocks ? 1 : size.x * size.y * size.z;
     if (is_helper && threads_ > 1 && stack_count_ < threads_ && Stack::count > 16 * 1024) return false;
     for (; stack_count_ < threads_; ++stack_count_) {
       if (!stacks_[stack_count_].allocate(stack_count_)) return false;
@@ -46,30 +45,30 @@ class Core final : public Block {
   bool run(uint64_t first, uint64_t count) {
     index = {unsigned(first % grid.x), unsigned(first / grid.x % grid.y), unsigned(first / grid.x / grid.y)};
     failed_ = false;
-    if (kernel_->run_block) {
+    if (kernel_->run_blocks) {
       blocks_left_ = count;
       current = &fibers_[0];
-      swap(&home_.context, stacks_[0].context(run_loops));
+      fulltilt_swap(&home_.context, stacks_[0].context(run_loops));
       return !failed_;
     }
-    for (; count > 0 && !failed_; --count, advance()) run_fibers();
+    for (; count > 0 && !failed_; --count, advance(1)) run_fibers();
     return !failed_;
   }
 
   Thread* wait_for_block(bool vote, Site site) override {
-    if (arrived_++ == 0) {
-      barrier_ = site;
-    } else if (site.line != barrier_.line) {
+    if (arrived++ == 0) {
+      barrier = site;
+    } else if (site.line != barrier.line) {
       fail_at_two_barriers(site);
     }
-    yes_votes_ += vote;
-    at_barrier_.push(&fiber());
-    if (arrived_ == alive_) open_barrier();
+    yes_votes += vote;
+    at_barrier.push(current);
+    if (arrived == alive_) open_barrier();
     return next();
   }
 
   Thread* wait_for_warp(WarpOperation operation, unsigned mask, uint64_t value, unsigned source, Site site) override {
-    const unsigned number = &fiber() - fibers_, lane = number % kWarpSize;
+    const unsigned number = current - fibers_, lane = number % kWarpSize;
     Warp& warp = warps_[number / kWarpSize];
     requests_[number] = {operation, mask, source, value, site};
     if (!(mask >> lane & 1)) fail(site, "called a warp function with a mask that leaves out its own lane");
@@ -99,19 +98,6 @@ class Core final : public Block {
   }
 
  private:
-  struct Fiber : Thread {
-    Fiber* behind;
-  };
-
-  struct Queue {
-    Fiber *first = nullptr, *last = nullptr;
-    void push(Fiber* fiber) {
-      fiber->behind = nullptr;
-      (first ? last->behind : first) = fiber;
-      last = fiber;
-    }
-  };
-
   struct Warp {
     unsigned alive, waiting;  // a bit for each lane
   };
@@ -123,11 +109,10 @@ class Core final : public Block {
     Site site;
   };
 
-  Fiber& fiber() const { return *static_cast<Fiber*>(current); }
-  const Stack& stack() const { return stacks_[&fiber() - fibers_]; }
+  const Stack& stack() const { return stacks_[current - fibers_]; }
 
-  void advance() {
-    if (++index.x < grid.x) return;
+  void advance(unsigned columns) {
+    if ((index.x += columns) < grid.x) return;
     index.x = 0;
     if (++index.y < grid.y) return;
     index.y = 0;
@@ -136,14 +121,20 @@ class Core final : public Block {
 
   [[noreturn]] void leave(Thread* to) {
     void* abandoned;
-    swap(&abandoned, to->context);
+    fulltilt_swap(&abandoned, to->context);
     __builtin_unreachable();
   }
 
   // Even plain loops run on a fiber, so that a fault can abandon them.
   static void run_loops() {
     Core& core = own();
-    for (; core.blocks_left_ > 0; --core.blocks_left_, core.advance()) core.kernel_->run_block(&core);
+    while (core.blocks_left_ > 0) {
+      const unsigned in_row = core.grid.x - core.index.x;
+      const unsigned count = core.blocks_left_ < in_row ? core.blocks_left_ : in_row;
+      core.kernel_->run_blocks(&core, count);
+      core.blocks_left_ -= count;
+      core.advance(count);
+    }
     core.leave(&core.home_);
   }
 
@@ -155,45 +146,45 @@ class Core final : public Block {
 
   void run_fibers() {
     if (checker_) checker_->spoil_shared_memory();
-    ready_ = at_barrier_ = {};
+    ready = at_barrier = {};
     alive_ = threads_;
-    arrived_ = yes_votes_ = 0;
+    arrived = yes_votes = 0;
     for (unsigned i = 0; i < threads_; ++i) {
       fibers_[i].context = stacks_[i].context(run_thread);
-      ready_.push(&fibers_[i]);
+      ready.push(&fibers_[i]);
     }
     for (unsigned i = 0; i < threads_; i += kWarpSize) {
       warps_[i / kWarpSize] = {threads_ - i < kWarpSize ? (1u << (threads_ - i)) - 1 : ~0u, 0};
     }
-    swap(&home_.context, next()->context);
+    fulltilt_swap(&home_.context, next()->context);
   }
 
   Thread* next() {
-    if (ready_.first == nullptr) break_standstill();
-    Fiber* fiber = ready_.first;
-    ready_.first = fiber->behind;
+    if (ready.first == nullptr) break_standstill();
+    Thread* fiber = ready.first;
+    ready.first = fiber->behind;
     return current = fiber;
   }
 
   // Nobody waits for a thread that has returned.
   Thread* retire() {
     if (--alive_ == 0) return &home_;
-    const unsigned number = &fiber() - fibers_, lane = number % kWarpSize, base = number - lane;
+    const unsigned number = current - fibers_, lane = number % kWarpSize, base = number - lane;
     Warp& warp = warps_[number / kWarpSize];
     warp.alive &= ~(1u << lane);
     for (unsigned rest = warp.waiting; rest != 0; rest &= (rest - 1) & warp.waiting) {
       const Request& request = requests_[base + __builtin_ctz(rest)];
       if (request.operation != WarpOperation::kConverge) try_to_complete(base, request.mask);
     }
-    if (arrived_ == alive_) open_barrier();
+    if (arrived == alive_) open_barrier();
     return next();
   }
 
   void open_barrier() {
-    votes = yes_votes_;
-    arrived_ = yes_votes_ = 0;
-    ready_ = at_barrier_;
-    at_barrier_ = {};
+    votes = yes_votes;
+    arrived = yes_votes = 0;
+    ready = at_barrier;
+    at_barrier = {};
   }
 
   template <class Predicate>
@@ -220,7 +211,7 @@ class Core final : public Block {
     const unsigned ballot = lanes_where(lanes, [&](int lane) { return requests[lane].value != 0; });
     for (unsigned rest = lanes; rest != 0; rest &= rest - 1) {
       const Request& own = requests[__builtin_ctz(rest)];
-      Fiber& fiber = fibers_[base + __builtin_ctz(rest)];
+      Thread& fiber = fibers_[base + __builtin_ctz(rest)];
       if (own.operation == WarpOperation::kShuffle) {
         fiber.result = lanes >> own.source & 1 ? requests[own.source].value : 0;
       } else if (own.operation == WarpOperation::kMatch) {
@@ -228,7 +219,7 @@ class Core final : public Block {
       } else {
         fiber.result = ballot;
       }
-      ready_.push(&fiber);
+      ready.push(&fiber);
     }
     warps_[base / kWarpSize].waiting &= ~lanes;
   }
@@ -248,7 +239,7 @@ class Core final : public Block {
         stuck = &requests_[i];
       }
     }
-    if (ready_.first != nullptr) return;
+    if (ready.first != nullptr) return;
     current = &fibers_[stuck - requests_];
     char message[200];
     snprintf(message, sizeof message,
@@ -261,19 +252,17 @@ class Core final : public Block {
     char message[200];
     snprintf(message, sizeof message,
              "is in a deadlock: it waits at this __syncthreads(), and others of its block at the one on line %d",
-             barrier_.line);
+             barrier.line);
     fail(site, message);
   }
 
   const Kernel* kernel_;
   Checker* checker_;
-  unsigned threads_, alive_, arrived_, yes_votes_, stack_count_ = 0;
+  unsigned threads_, alive_, stack_count_ = 0;
   uint64_t blocks_left_;
   bool failed_;
-  Site barrier_;
-  Queue ready_, at_barrier_;
   Thread home_;
-  Fiber fibers_[kMostThreads];
+  Thread fibers_[kMostThreads];
   Warp warps_[kMostThreads / kWarpSize];
   Request requests_[kMostThreads];
   Stack stacks_[kMostThreads];
