@@ -46,7 +46,7 @@ class Listing:
         """An error in a template or macro of ours is put at the user's line that led to it."""
         found = [(each["file"], int(each["line"]), each["error"]) for each in _DIAGNOSTIC.finditer(printed)]
         errors = []
-        for position, (file, line, complaint) in enumerate(found):
+        for position, (*_, complaint) in enumerate(found):
             if complaint:
                 # GCC gives that line just before the error, and Clang just after it.
                 near = [each for each in found[max(position - 1, 0) : position + 4] if not each[2]]
