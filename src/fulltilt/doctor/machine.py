@@ -1,0 +1,64 @@
+"""A snapshot, with the facts that many rules draw from it."""
+
+import re
+from collections.abc import Iterator
+
+from fulltilt.doctor.frameworks import Framework, find_frameworks
+from fulltilt.doctor.plain_text import printable
+from fulltilt.doctor.shell import Shell
+from fulltilt.doctor.snapshot import Driver, Gpu, Snapshot
+from fulltilt.doctor.tables import TABLES
+from fulltilt.doctor.versions import Version
+
+
+class Machine:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot = printable(snapshot)
+        self.os = snapshot.os
+        self.is_windows = self.os.system == "Windows" and not self.os.wsl
+        self.is_mac = self.os.system == "Darwin"
+        self.has_windows_driver = self.is_windows or self.os.wsl
+        self.shell = Shell(self.is_windows)
+        self.python = Version(snapshot.python).release
+
+        self.cards = self.gpus_of("nvidia")
+        self.capabilities = [found for card in self.cards if (found := Version(card.compute_capability))]
+        self.driver = snapshot.driver or Driver()
+        self.driver_version = Version(self.driver.version)
+        self.card_works = bool(self.cards and self.driver.version) and not self.is_mac
+
+        self.packages = {re.sub(r"[-_.]+", "-", name).lower(): found for name, found in snapshot.packages.items()}
+        self.frameworks = find_frameworks(self.packages, self.os)
+        self.cuda_frameworks = [framework for framework in self.frameworks if framework.uses_cuda]
+        self.compiling_toolkit = next((t for t in snapshot.toolkits if t.on_path and t.has_nvcc is not False), None)
+
+    def gpus_of(self, vendor: str) -> list[Gpu]:
+        return [gpu for gpu in self.snapshot.gpus if gpu.vendor.lower() == vendor]
+
+    def framework(self, kind: str) -> Framework | None:
+        return next((framework for framework in self.frameworks if framework.kind == kind), None)
+
+    def driver_floor(self, cuda: Version) -> Version:
+        return TABLES.driver_floor(cuda, windows=self.has_windows_driver)
+
+    def driver_runs(self, cuda: Version) -> bool:
+        """True also where either is unknown."""
+        in_effect = max(self.driver_version, Version(self.driver.compat_libraries))
+        return not in_effect.is_below(self.driver_floor(cuda))
+
+    def driver_cuda(self) -> Version:
+        return Version(self.driver.cuda) or TABLES.cuda_of_driver(self.driver_version, windows=self.has_windows_driver)
+
+    def last_cudas(self) -> list[Version]:
+        """The last CUDA for each card that newer ones have dropped."""
+        return [last for capability in self.capabilities if (last := TABLES.last_cuda(capability))]
+
+    def nvidia_wheels(self) -> Iterator[tuple[str, str, int | None]]:
+        """Each one's name, its component, and the CUDA major in its suffix. From CUDA 13 most have no suffix."""
+        for name in self.packages:
+            if match := re.fullmatch(r"nvidia-([a-z0-9-]+?)(?:-cu([0-9]{2}))?", name):
+                yield name, match[1], int(match[2]) if match[2] else None
+
+
+def name_of(gpu: Gpu) -> str:
+    return gpu.name or f"{gpu.vendor.upper()} GPU"

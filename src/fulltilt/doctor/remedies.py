@@ -1,0 +1,126 @@
+"""Steps that several fixes share, worded for the examined system."""
+
+from fulltilt.doctor.finding import commands, listed, steps
+from fulltilt.doctor.frameworks import Framework
+from fulltilt.doctor.machine import Machine
+from fulltilt.doctor.snapshot import Toolkit
+from fulltilt.doctor.tables import TABLES
+from fulltilt.doctor.torch_builds import fitting_build, install_torch, switch_to
+from fulltilt.doctor.versions import Version
+
+_DRIVER_COMMANDS = {
+    "ubuntu": "sudo ubuntu-drivers install",
+    "debian": "sudo apt install linux-headers-$(uname -r) nvidia-driver  # from non-free",
+    "fedora": "sudo dnf install akmod-nvidia xorg-x11-drv-nvidia-cuda  # from RPM Fusion",
+    "arch": "sudo pacman -S nvidia-open",
+}
+_TOOLKIT_VARIABLES = "CUDA_PATH", "CUDA_HOME", "CUDA_TOOLKIT_ROOT_DIR", "CUDA_SDK_ROOT_DIR"
+
+
+def install_driver(machine: Machine, floor: Version | None = None) -> str:
+    floor = floor or max((machine.driver_floor(framework.cuda) for framework in machine.cuda_frameworks), default=None)
+    driver = f"NVIDIA driver {floor} or newer" if floor else "the NVIDIA driver"
+    if machine.os.wsl:
+        return f"Install {driver} in Windows, never inside WSL, from {TABLES.links.driver} and run `wsl --shutdown`."
+    if machine.os.container:
+        return f"Install {driver} on the host, not in the container, and reboot the host."
+    if machine.is_windows:
+        return f"Install {driver} from {TABLES.links.driver} and restart Windows."
+    if command := _DRIVER_COMMANDS.get(machine.os.distribution or ""):
+        return steps(f"Install {driver}, and reboot:", commands(command))
+    return f"Install {driver} from your distribution (on Ubuntu: `sudo ubuntu-drivers install`), and reboot."
+
+
+def install_toolkit(machine: Machine, cuda: Version) -> str:
+    if len(cuda) == 1:
+        return f"Install a CUDA {cuda} toolkit from {TABLES.links.toolkit} and leave out its driver."
+    usual = (
+        rf"C:\Program Files\NVIDIA GPU Computing Toolkit\CUDA\v{cuda.release}"
+        if machine.is_windows
+        else f"/usr/local/cuda-{cuda.release}"
+    )
+    return steps(
+        f"Install the CUDA {cuda.release} toolkit from {TABLES.links.toolkit} and leave out its driver. "
+        "It can stand beside other versions. Then select it:",
+        select_toolkit(machine, Toolkit(usual, str(cuda))),
+    )
+
+
+def select_toolkit(machine: Machine, toolkit: Toolkit) -> str:
+    """For the loader, for nvcc, and for builds, which differ in the variable that they read."""
+    shell = machine.shell
+    return steps(
+        commands(
+            shell.prepend("PATH", shell.join(toolkit.path, "bin")),
+            *(
+                shell.prepend(shell.library_variable, f)
+                for f in [library_folder(machine, toolkit)]
+                if f[-4:] != r"\bin"
+            ),
+            *(shell.set(name, toolkit.path) for name in _TOOLKIT_VARIABLES),
+        ),
+        shell.how_to_keep,
+    )
+
+
+def library_folder(machine: Machine, toolkit: Toolkit) -> str:
+    is_conda = any(word in toolkit.path.lower() for word in ("conda", "mamba", "miniforge", "envs"))
+    if not machine.is_windows:
+        return machine.shell.join(toolkit.path, "lib" if is_conda else "lib64")
+    if is_conda and not toolkit.path.rstrip("\\").endswith("Library"):
+        return machine.shell.join(toolkit.path, "Library", "bin")
+    return machine.shell.join(toolkit.path, "bin", *["x64"] * (Version(toolkit.version).major >= 13))
+
+
+def install_cuda_extra(machine: Machine, tensorflow: Framework) -> str:
+    """Empty where TensorFlow cannot bring CUDA and cuDNN as wheels."""
+    if machine.is_windows or tensorflow.version < TABLES.tensorflow.first_with_cuda_extra:
+        return ""
+    wanted = "tf-nightly[and-cuda]" if "nightly" in tensorflow.name else f"tensorflow[and-cuda]=={tensorflow.version}"
+    return steps("Let pip install the CUDA and cuDNN that it needs:", commands(machine.shell.pip("install", wanted)))
+
+
+def install_cuda_torch(machine: Machine) -> str:
+    if build := fitting_build(machine):
+        return switch_to(machine, build)
+    if build := fitting_build(machine, any_driver=True):
+        return steps(install_driver(machine, machine.driver_floor(build.cuda)), switch_to(machine, build))
+    cards = f" and compute capability {listed(machine.capabilities)}" if machine.capabilities else ""
+    return (
+        f"No build of torch in doctor's tables suits Python {machine.python}{cards}. `fulltilt doctor --for torch` "
+        "shows what the newest needs. If there is none for the card, build torch from source or use the CPU."
+    )
+
+
+def install_rocm_torch(machine: Machine) -> str:
+    """The commands, or nothing where no release has a ROCm build for this system and Python."""
+    releases = [row for row in TABLES.torch.releases if not machine.python or machine.python.is_within(*row.python)]
+    if machine.os.system != "Linux" or not releases:
+        return ""
+    return install_torch(machine, releases[-1].version, f"rocm{releases[-1].rocm}")
+
+
+def install_cuda_jax(machine: Machine) -> str:
+    if machine.is_windows:
+        return 'JAX has no GPU build for Windows. Run `wsl --install`, and in WSL2: pip install "jax[cuda12]"'
+    suitable = [row for row in TABLES.jax.plugins if not any(c.is_below(row.oldest_card) for c in machine.capabilities)]
+    if not suitable:
+        return f"JAX needs a card of compute capability {TABLES.jax.plugins[0].oldest_card} or more. Use the CPU."
+    cuda = Version(str(suitable[0].cuda.major))  # the oldest asks least of the driver
+    other_plugins = [name for name in machine.packages if name.startswith("jax-cuda") and f"cuda{cuda}" not in name]
+    return steps(
+        "" if machine.driver_runs(cuda) else install_driver(machine, machine.driver_floor(cuda)),
+        f"Install JAX's plugin for CUDA {cuda}, which brings its own CUDA and cuDNN:",
+        commands(
+            machine.shell.pip("uninstall -y", *other_plugins) if other_plugins else "",
+            machine.shell.pip("install --upgrade", f"jax[cuda{cuda}]"),
+        ),
+    )
+
+
+def remove_linux_driver(machine: Machine) -> str:
+    return steps(
+        "Remove the Linux driver from WSL. On Ubuntu or Debian:",
+        commands("sudo apt purge 'nvidia-driver-*' 'libnvidia-compute-*' 'cuda-drivers*'", "sudo ldconfig"),
+        "Then run `wsl --shutdown` in Windows. For a toolkit, install the package cuda-toolkit, not cuda.",
+    )

@@ -1,0 +1,61 @@
+"""Whether each framework's build has code for the NVIDIA cards."""
+
+import re
+from collections.abc import Iterator
+
+from fulltilt.doctor import remedies
+from fulltilt.doctor.finding import Finding, listed, steps
+from fulltilt.doctor.frameworks import Framework
+from fulltilt.doctor.machine import Machine, name_of
+from fulltilt.doctor.versions import Version
+
+_ARCH = re.compile(r"(sm|compute)_([0-9]{1,2})([0-9])([af]?)")
+
+
+def cpu_only_build(machine: Machine) -> Iterator[Finding]:
+    if not machine.card_works:
+        return
+    works = f"so it cannot use the {listed(map(name_of, machine.cards))}, although the driver works."
+    torch, jax = machine.framework("torch"), machine.framework("jax")
+    if torch and torch.package.version and not torch.uses_cuda and not torch.ran_on_gpu:
+        why = " On Windows, a plain `pip install torch` gives such a build." if machine.is_windows else ""
+        message = f"{torch} is built without CUDA, {works}{why}"
+        yield Finding("cpu-only-build", "error", message, remedies.install_cuda_torch(machine), ("torch",))
+    if jax and not jax.uses_cuda and not jax.ran_on_gpu:
+        message = f"{jax} has no CUDA plugin, {works}"
+        yield Finding("cpu-only-build", "error", message, remedies.install_cuda_jax(machine), ("jax",))
+
+
+def arch_unsupported(machine: Machine) -> Iterator[Finding]:
+    for framework in machine.cuda_frameworks:
+        archs = [match for arch in framework.package.archs or [] if (match := _ARCH.fullmatch(arch))]
+        left_out = [
+            f"{name_of(card)} (compute capability {capability})"
+            for card in machine.cards
+            if len(capability := Version(card.compute_capability).release) == 2
+            and not any(_runs(arch, capability) for arch in archs)
+        ]
+        if archs and left_out and not framework.ran_on_gpu:
+            built_for = listed(arch[0] for arch in archs)
+            message = f"{framework} has no kernels for the {listed(left_out)}. It was built for {built_for}."
+            hide = "Or leave that card out, by naming the others in CUDA_VISIBLE_DEVICES."
+            fix = steps(_another_build(machine, framework), hide if len(left_out) < len(machine.cards) else "")
+            yield Finding("arch-unsupported", "error", message, fix, (framework.kind,))
+
+
+def _runs(arch: re.Match[str], card: Version) -> bool:
+    kind, target, suffix = arch[1], (int(arch[2]), int(arch[3])), arch[4]
+    if suffix == "a":
+        return target == card
+    is_portable = kind == "compute" and not suffix  # PTX, which the driver compiles for any later card
+    return target <= card and (is_portable or target[0] == card.major)
+
+
+def _another_build(machine: Machine, framework: Framework) -> str:
+    if framework.kind == "torch":
+        return remedies.install_cuda_torch(machine)
+    direction = "an older" if machine.last_cudas() else "a newer"
+    return f"Install {direction} release of {framework.name}, or build it from source for this card."
+
+
+RULES = cpu_only_build, arch_unsupported
