@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from fulltilt import __version__
+from fulltilt.cli.bench import bench
 from fulltilt.cli.evaluate import evaluate
 from fulltilt.cli.export import export
 from fulltilt.cli.predict import predict
@@ -26,6 +27,7 @@ app.command()(train)
 app.command()(predict)
 app.command()(evaluate)
 app.command()(export)
+app.command()(bench)
 
 
 def _print_version(wanted: bool) -> None:
