@@ -74,5 +74,7 @@ def fit(
     if resume and out is None:
         raise InputError("resume=True needs the run's folder. Give it as `out`.")
     job = Job(model, train_source, val_source, plan, loss, optimizer, None, strategy, precision, checkpoint_every)
+    if workers is None and isinstance(model, nn.parallel.DistributedDataParallel):
+        workers = 1  # it exchanges its gradients by itself
     placement = place(device, workers, None, cpu_only=strategy == "hogwild")
     return session.train(job, placement, None if out is None else Destination(Path(out), resume)).history
