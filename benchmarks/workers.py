@@ -1,18 +1,19 @@
-"""Times a synchronous step of `fit` on 1 and on 2 workers of one thread, and estimates it for more.
+"""Times a synchronous step of `fit` on 2 workers of one thread beside one worker's, and estimates it for more workers.
 
-The contestants take turns, since a shared machine's speed drifts. The goal for vgg is 1.6 times as fast on two.
+The goal for vgg is 1.6 times as fast. A shared machine's speed drifts, so the contestants take turns within one job:
+every few steps, the first worker trains a second model alone, with `TrainStep`, while the other one sleeps.
 """
 
 import argparse
 import contextlib
 import io
-import statistics
 import time
 from collections import Counter
 from unittest.mock import patch
 
 import numpy as np
 import torch
+from contestants import Contestant
 from machine import describe_machine, print_row
 from networks import NETWORKS, Network
 
@@ -20,22 +21,30 @@ import fulltilt as ft
 from fulltilt.training.progress import ProgressReport
 from fulltilt.training.workers.team import Team
 
-WARM_UP, STEPS = 4, 20
+STEPS_PER_TURN = 4  # the first is not timed, since it inherits the caches or, for the workers, a head start
+SMALL_MESSAGE_BYTES = 8216
 LINKS = {"10 Gbit/s, 50 µs": (10e9 / 8, 50e-6), "100 Gbit/s, 10 µs": (100e9 / 8, 10e-6)}
 
 
-def run(network: Network, workers: int, threads: int) -> tuple[float, Counter[str]]:
-    """The mean seconds for a step, and what the first worker sent in one."""
+def measure(network: Network, rounds: int) -> tuple[np.ndarray, Counter[str]]:
+    """For each round, the mean seconds of a step on 2 workers, on 1 thread and on 2; and what a worker sends in one."""
     batch, *sample = network.batch_shape
-    torch.manual_seed(0)
-    torch.set_num_threads(workers * threads)
+    alone = Contestant(network, "TrainStep")
     data = torch.randn(8 * batch, *sample), torch.randint(10, (8 * batch,))
-    ends, sent, sent_by_step = [], Counter(), []
+    ends, found, sent, sent_by_step = [], [], Counter(), []
     swap, start_sum = Team._swap, Team.start_sum
 
     def after_round(*_):
         ends.append(time.perf_counter())
         sent_by_step.append(sent.copy())
+        if len(ends) % STEPS_PER_TURN == 0:
+            found.append([np.diff(ends[-STEPS_PER_TURN:]).mean(), seconds_alone(1), seconds_alone(2)])
+            torch.set_num_threads(1)
+
+    def seconds_alone(threads):
+        torch.set_num_threads(threads)
+        alone.run(STEPS_PER_TURN)
+        return np.mean(alone.seconds[1 - STEPS_PER_TURN :])
 
     def counted_swap(*arguments):
         sent["small"] += 1
@@ -50,33 +59,35 @@ def run(network: Network, workers: int, threads: int) -> tuple[float, Counter[st
         patch.multiple(Team, _swap=counted_swap, start_sum=counted_sum),
         contextlib.redirect_stderr(io.StringIO()),
     ):
-        # One step more, since the last is followed by a check.
-        ft.fit(network.build(), data, steps=WARM_UP + STEPS + 1, batch_size=batch, device="cpu", workers=workers)
-    return float(np.diff(ends[WARM_UP - 1 : -1]).mean()), sent_by_step[1] - sent_by_step[0]
+        torch.set_num_threads(2)
+        # A round to warm up, and one step more, since the last is followed by a check.
+        steps = (rounds + 1) * STEPS_PER_TURN + 1
+        ft.fit(network.build(), data, steps=steps, batch_size=batch, device="cpu", workers=2)
+    return np.array(found[1:]), sent_by_step[1] - sent_by_step[0]
 
 
 def estimated_speed_up(step: float, sent: Counter[str], workers: int, rate: float, latency: float) -> float:
     """In samples per second, with a whole batch for each worker, ring collectives and no overlap."""
     hops = (workers - 1) * (sent["small"] + 2 * sent["large"])
-    traffic = (workers - 1) * (2 * sent["bytes"] / workers + sent["small"] * 8216)
+    traffic = (workers - 1) * (2 * sent["bytes"] / workers + sent["small"] * SMALL_MESSAGE_BYTES)
     return workers * step / (step + hops * latency + traffic / rate)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("networks", nargs="*", default=["vgg", "resnet18", "deep-mnist"], help="from networks.py")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=25)
     options = parser.parse_args()
     print(describe_machine(), end="\n\n")
-    settings, measured = [(1, 1), (2, 1), (1, 2)], {}
+    measured = {}
     columns = "1 worker, ms", "2 workers, ms", "Speed-up", "1 worker of 2 threads", "Small messages", "Gradients"
     print_row("Network", *columns, heading=True)
     for name in options.networks:
-        rounds = [[run(NETWORKS[name], *setting) for setting in settings] for _ in range(options.rounds)]
-        one, two, _ = (statistics.median(seconds for seconds, _ in column) for column in zip(*rounds, strict=True))
-        gains = [sorted(each[0][0] / each[column][0] for each in rounds) for column in (1, 2)]
-        spreads = [f"{statistics.median(gain):.2f}x ({gain[0]:.2f}-{gain[-1]:.2f})" for gain in gains]
-        _, sent = measured[name] = one, rounds[0][1][1]
+        rounds, sent = measure(NETWORKS[name], options.rounds)
+        two, one, _ = np.median(rounds, 0)
+        gains = (np.percentile(rounds[:, 1] / rounds[:, column], [50, 25, 75]) for column in (0, 2))
+        spreads = ["{:.2f}x ({:.2f}-{:.2f})".format(*gain) for gain in gains]
+        measured[name] = one, sent
         gradients = f"{sent['bytes'] / 1e6:.1f} MB in {sent['large']}"
         print_row(name, f"{one * 1e3:.1f}", f"{two * 1e3:.1f}", *spreads, str(sent["small"]), gradients)
 

@@ -19,8 +19,7 @@ class DivergenceGuard:
         """The weights that gave a finite loss are good ones."""
         self.require_finite_loss(step, loss)
         if self.last_good.is_due(step - 1):
-            self.require_finite_weights(step, self.last_good.model_is_finite())
-            self.last_good.remember(step - 1)
+            self.require_finite_weights(step, self.last_good.remember(step - 1))
 
     def require_finite_loss(self, step: int, loss: float) -> None:
         if not math.isfinite(loss):

@@ -26,21 +26,28 @@ class LastGoodWeights:
         tensors = self._tensors().values()
         self._is_on_cpu = all(tensor.is_cpu for tensor in tensors)
         self._is_cheap = self._is_on_cpu and sum(tensor.nbytes for tensor in tensors) <= _ALWAYS_COPY_BYTES
-        self.remember(0)
+        self._copies.save(self._tensors().items())
+        self.updates = 0  # how many optimizer updates the copy has had
 
     def is_due(self, updates: int) -> bool:
         return self._is_cheap or updates - self.updates >= min(_MAX_GAP, updates // 10)
 
     def model_is_finite(self) -> bool:
-        tensors = [tensor for name, tensor in self._tensors().items() if name not in self._exempt]
-        return (not self._is_on_cpu and _have_finite_norms(tensors)) or all(map(_is_finite, tensors))
+        return self._are_finite(self._tensors())
 
-    def remember(self, updates: int) -> None:
-        self._copies.save(self._tensors().items())
-        self.updates = updates  # how many optimizer updates the copy has had
+    def remember(self, updates: int) -> bool:
+        """Only if the model is finite. Returns whether it is."""
+        if is_finite := self._are_finite(tensors := self._tensors()):
+            self._copies.save(tensors.items())
+            self.updates = updates
+        return is_finite
 
     def restore(self) -> None:
         self._copies.restore(self._tensors().items())
+
+    def _are_finite(self, named: dict[str, Tensor]) -> bool:
+        tensors = [tensor for name, tensor in named.items() if name not in self._exempt]
+        return (not self._is_on_cpu and _have_finite_norms(tensors)) or all(map(_is_finite, tensors))
 
     def _tensors(self) -> dict[str, Tensor]:
         named = [*self._model.named_parameters(), *self._model.named_buffers()]
