@@ -1,4 +1,4 @@
-"""All that the rules know about a machine. docs/doctor.md describes the format.
+"""All that the rules know about a machine. docs/snapshots.md describes the format.
 
 A section that is left out is absent from the machine. Versions are text, as their tools print them.
 """
@@ -7,9 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from fulltilt.json_files import read_record
+import msgspec
+
+from fulltilt.errors import InputError
+from fulltilt.json_files import as_json, read_record
 
 FORMAT_VERSION = 1
+UNKNOWN_FOLDER = "<its folder>"
 
 
 @dataclass(frozen=True)
@@ -57,19 +61,20 @@ class Driver:
 class Toolkit:
     """In the order in which they are found, so the first with `on_path` is the one in use."""
 
-    path: str
+    path: str = UNKNOWN_FOLDER
     version: str | None = None
     on_path: bool = False  # its nvcc is on PATH, or the loader finds its runtime
     has_nvcc: bool | None = None
     libraries: list[str] | None = None  # the file names of its CUDA libraries, such as libcusolver.so.11
     newest_compiler: dict[str, str] = field(default_factory=dict)  # from host_config.h: {"gcc": "12", "msvc": "19.39"}
+    runtime_on_path: bool | None = None  # the loader finds its runtime, which nvcc on PATH does not imply on Linux
 
 
 @dataclass(frozen=True)
 class Cudnn:
     """In the loader's order. A wheel's own copy is listed under `packages` instead."""
 
-    path: str  # the folder of the library
+    path: str = UNKNOWN_FOLDER  # the folder of the library
     version: str | None = None  # only the major, where there is no header
     on_path: bool = False
     libraries: list[str] | None = None
@@ -132,5 +137,36 @@ class Snapshot:
 
 
 def read_snapshot(path: Path) -> Snapshot:
+    """A null counts as a value that was left out."""
     remedy = "Make it again with `fulltilt doctor --save`."
-    return read_record(path, Snapshot, name="snapshot", newest_format=FORMAT_VERSION, remedy=remedy)
+    stored = read_record(path, dict, name="snapshot", newest_format=FORMAT_VERSION, remedy=remedy)
+    try:
+        return msgspec.convert(_without_nulls(stored), Snapshot)
+    except (msgspec.ValidationError, RecursionError, UnicodeError) as error:
+        raise InputError(f"{path} is damaged, or is no snapshot ({error}). {remedy}") from None
+
+
+def check_may_write(path: Path) -> None:
+    """Only an empty file or an earlier snapshot is replaced."""
+    if not path.parent.is_dir():
+        raise InputError(f"{path} cannot be written, since there is no folder {path.parent}. Choose another place.")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give a file, such as {path / 'snapshot.json'}.")
+    if path.is_file() and path.stat().st_size:
+        try:
+            read_snapshot(path)
+        except InputError:
+            raise InputError(f"{path} exists and is no snapshot. Choose another name, or delete it first.") from None
+
+
+def write_snapshot(snapshot: Snapshot, path: Path) -> None:
+    try:
+        path.write_text(as_json(snapshot) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}. Choose another place.") from None
+
+
+def _without_nulls(stored: object) -> object:
+    if isinstance(stored, dict):
+        return {key: _without_nulls(value) for key, value in stored.items() if value is not None}
+    return [_without_nulls(item) for item in stored if item is not None] if isinstance(stored, list) else stored

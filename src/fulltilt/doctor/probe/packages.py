@@ -62,7 +62,7 @@ def _program(python: str) -> str:
     """Links are not followed: a virtual environment's python is one."""
     path = Path(python)
     inside = ("bin/python", "bin/python3", "Scripts/python.exe", "python.exe", "python")
-    for candidate in (python, *(path / each for each in inside), path.absolute()):
+    for candidate in (python, *(str(path.absolute() / each) for each in (*inside, ""))):
         if python and (found := shutil.which(candidate)):
             return str(Path(found).absolute())
     raise InputError(

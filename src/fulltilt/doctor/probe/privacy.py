@@ -19,7 +19,7 @@ _ANYONES = [
     (r"(?<=://)[^/\s]*@", "<secret>@"),
     (rf"(?i)((?:{_SECRET_NAME})['\"]?\s*[=:]\s*['\"]?|\bBearer )[^\s'\"&,;]+", r"\1<secret>"),
     (r"\b(?:hf_|gh[pousr]_|github_pat_|sk-|AKIA)[A-Za-z0-9_-]{16,}", "<secret>"),
-    (r"\b(GPU|MIG)-(?!GPU)[0-9a-fA-F]+(?:-[0-9a-fA-F]+)*\b", r"\1-<uuid>"),
+    (r"\b(GPU|MIG)-[0-9a-fA-F]+(?:-[0-9a-fA-F]+)*\b", r"\1-<uuid>"),
     (r"(?i)([\\/]Users[\\/]+)(?:[^\\/:;'\"\n]+(?=[\\/;]|$)|[^\\/:;'\"\s]+)", r"\1<user>"),
     (r"(/home/)[^/:;'\"\s]+", r"\1<user>"),
     (r"(?<![\w:\\])(\\\\)[\w.-]+(?=\\)", r"\1<host>"),
@@ -36,10 +36,9 @@ def without_private_details(snapshot: Snapshot, machine: Machine) -> Snapshot:
             return [visit(each, key) for each in value]
         if not isinstance(value, str):
             return value
-        value = value.encode(errors="replace").decode()  # a path need not be valid UTF-8
-        if key == "error":  # cut only now, since half a secret would not be recognised
-            return clean(value)[:_MOST_ERROR_CHARACTERS]
-        return clean(value) if key in _FREE_TEXT else value
+        text = (clean(value) if key in _FREE_TEXT else value).encode(errors="replace").decode()  # paths are any bytes
+        # Cut only now, since half a secret would not be recognised.
+        return text[:_MOST_ERROR_CHARACTERS] if key == "error" else text
 
     return msgspec.convert(visit(msgspec.to_builtins(snapshot)), Snapshot)
 

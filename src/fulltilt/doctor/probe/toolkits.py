@@ -1,6 +1,7 @@
 """The CUDA toolkits, from NVIDIA's installers, a distribution or conda."""
 
 import re
+from dataclasses import replace
 
 from fulltilt.doctor.probe.loader import Loader, conda_roots, conda_version, is_in_wheel, library_folders, root_above
 from fulltilt.doctor.probe.machine import Machine, first_match, json_objects
@@ -23,9 +24,12 @@ def find_toolkits(machine: Machine, loader: Loader, prefix: str) -> list[Toolkit
         others += [*reversed(machine.glob("/usr/local", "cuda*")), *reversed(machine.glob("/opt", "cuda*"))]
         others += map(root_above, machine.folders_in("PATH"))
 
-    on_path = set(map(machine.identity, [*compiling, *loading]))
-    roots = machine.distinct(map(machine.real, [*compiling, *loading, *others]))
-    return [toolkit for root in roots if (toolkit := _describe(machine, root, machine.identity(root) in on_path))]
+    toolkits = []
+    for root in machine.distinct(map(machine.real, [*compiling, *loading, *others])):
+        if toolkit := _describe(machine, root):
+            compiles, loads = (machine.identity(root) in map(machine.identity, roots) for roots in (compiling, loading))
+            toolkits.append(replace(toolkit, on_path=compiles or loads, runtime_on_path=loads))
+    return toolkits
 
 
 def newest_compilers(host_config: str) -> dict[str, str]:
@@ -64,7 +68,7 @@ def _root_of_nvcc(machine: Machine, nvcc: str) -> str | None:
     return root
 
 
-def _describe(machine: Machine, root: str, on_path: bool) -> Toolkit | None:
+def _describe(machine: Machine, root: str) -> Toolkit | None:
     libraries = [name for folder in library_folders(machine, root) for name in machine.names(folder, _LIBRARIES)]
     runtimes = [name for name in libraries if re.fullmatch(RUNTIME, name, re.IGNORECASE)]
     nvcc = machine.join(root, "bin", "nvcc.exe" if machine.is_windows else "nvcc")
@@ -82,10 +86,9 @@ def _describe(machine: Machine, root: str, on_path: bool) -> Toolkit | None:
     return Toolkit(
         root,
         ".".join(version.split(".")[:2]) if version else None,
-        on_path,
-        has_nvcc,
-        sorted(set(libraries)),
-        newest_compilers(machine.read(host_configs[0])) if host_configs else {},
+        has_nvcc=has_nvcc,
+        libraries=sorted(set(libraries)),
+        newest_compiler=newest_compilers(machine.read(host_configs[0])) if host_configs else {},
     )
 
 

@@ -3,7 +3,7 @@
 The numbers are small integers, which every precision holds exactly.
 """
 
-# ruff: noqa: UP
+# ruff: noqa: UP006, UP032, UP035
 import importlib
 import os
 import re
@@ -35,7 +35,7 @@ def ask(tell: Tell, name: str) -> None:
             try:
                 check()
                 failure = None
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 failure = describe(error)
             devices.append({"device": device, "is_gpu": is_gpu, "error": failure})
             tell(devices=devices, busy=None)
@@ -44,7 +44,7 @@ def ask(tell: Tell, name: str) -> None:
 
 
 def describe(error: BaseException) -> str:
-    """Of a long message, the end: TensorFlow's start with a traceback."""
+    """Where a message holds a traceback, as TensorFlow's do, only its last cause."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     causes = [line for line in lines if re.match(r"\w+Error: ", line)]
     return "{}: {}".format(type(error).__name__, "\n".join(causes[-1:] or lines))
@@ -94,11 +94,13 @@ def torchvision_devices(torchvision: Any, tell: Tell) -> Devices:
 
 
 def tensorflow_devices(tensorflow: Any, tell: Tell) -> Devices:
-    build = getattr(getattr(tensorflow, "sysconfig", None), "get_build_info", dict)()
+    build = tensorflow.sysconfig.get_build_info() if hasattr(tensorflow.sysconfig, "get_build_info") else {}
     if build.get("is_cuda_build"):
         archs = [arch for arch in build.get("cuda_compute_capabilities", []) if re.match("sm_|compute_", arch)]
-        cuda = re.sub(r"^64_(\d+)(\d)$", r"\1.\2", str(build.get("cuda_version", "")))  # 64_101 on Windows
-        tell(cuda=".".join(cuda.split(".")[:2]) or None, archs=archs or None)
+        # On Windows they are parts of file names: 64_101 and 64_7.
+        cuda = re.sub(r"^64_(\d+)(\d)$", r"\1.\2", str(build.get("cuda_version", "")))
+        cudnn = str(build.get("cudnn_version", "")).replace("64_", "")
+        tell(cuda=".".join(cuda.split(".")[:2]) or None, cudnn=cudnn or None, archs=archs or None)
 
     v1 = getattr(getattr(tensorflow, "compat", None), "v1", tensorflow)  # the interface that every release has
     config = v1.ConfigProto(allow_soft_placement=False)

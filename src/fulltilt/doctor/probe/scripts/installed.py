@@ -1,6 +1,6 @@
 """Lists an environment's packages. Python has importlib.metadata only from 3.8."""
 
-# ruff: noqa: PTH, UP
+# ruff: noqa: PTH118, PTH120, PTH123, PTH208, UP006, UP035
 import importlib.util
 import os
 import re

@@ -1,6 +1,6 @@
 """Lists OpenCL's platforms, through pyopencl's loader or else the system's."""
 
-# ruff: noqa: UP
+# ruff: noqa: UP006, UP035, UP045
 import ctypes
 import importlib
 import sys

@@ -1,12 +1,13 @@
 """Calls `ask(tell, ...)` of a script beside it. What that tells goes to a file at once, apart from any printing."""
 
-# ruff: noqa: E402, PTH, UP
+# ruff: noqa: E402, PTH100, PTH118, PTH120, PTH123
 import os
 import sys
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 # Before any other import: a user's random.py or torch.py must not be taken for the real one.
-sys.path[:] = [each for each in sys.path if os.path.realpath(each) not in map(os.path.realpath, (HERE, os.curdir))]
+UNWANTED = [HERE, os.curdir] if os.environ.get("PYTHONPATH") else [HERE]
+sys.path[:] = [each for each in sys.path if os.path.realpath(each) not in map(os.path.realpath, UNWANTED)]
 
 import faulthandler
 import json
