@@ -10,6 +10,7 @@ import typer
 
 from fulltilt import __version__
 from fulltilt.cli.bench import bench
+from fulltilt.cli.doctor import doctor
 from fulltilt.cli.evaluate import evaluate
 from fulltilt.cli.export import export
 from fulltilt.cli.predict import predict
@@ -27,6 +28,7 @@ app.command()(train)
 app.command()(predict)
 app.command()(evaluate)
 app.command()(export)
+app.command()(doctor)
 app.command()(bench)
 
 

@@ -112,6 +112,7 @@ def train(
         import torch._dynamo  # noqa: F401 (torch would load it on first use, and it is half of torch's start-up)
 
         from fulltilt.cli.summary import summary
+        from fulltilt.doctor.fallback import explain_cpu_fallback
         from fulltilt.tasks.job import Options, train_classifier
         from fulltilt.training.runtime import thread_count
         from fulltilt.training.workers.placement import place
@@ -120,6 +121,8 @@ def train(
     options = Options(model, epochs, steps, batch_size, lr, seed, out, pretrained, weights, *how)
     name = "demo" if data is None else data.resolve().name.lstrip(".").partition(".")[0]
     placement = place(device, workers, threads, cpu_only=strategy == "hogwild")
+    if device == "auto" and strategy != "hogwild" and placement.device.type == "cpu":
+        explain_cpu_fallback()
     with thread_count(threads):
         outcome = train_classifier(splits, name or "run", options, placement)
     if outcome is not None:

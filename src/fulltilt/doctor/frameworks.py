@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fulltilt.doctor.snapshot import Package, System
 from fulltilt.doctor.tables import TABLES
@@ -10,7 +10,7 @@ from fulltilt.doctor.versions import Version, cuda_in_name, cudnn_version
 
 _TENSORFLOW_PACKAGES = (  # where several are installed, the first counts
     *("tensorflow-gpu", "tf-nightly-gpu", "tensorflow", "tf-nightly"),
-    *("tensorflow-cpu", "tf-nightly-cpu", "tensorflow-rocm", "tensorflow-macos"),
+    *("tensorflow-cpu", "tf-nightly-cpu", "tensorflow-intel", "tensorflow-rocm", "tensorflow-macos"),
 )
 
 
@@ -86,11 +86,12 @@ def _tensorflow_needs(package: Package, system: System) -> tuple[Version, Versio
 
 def _jax(packages: dict[str, Package]) -> Iterator[Framework]:
     plugins = [name for name in packages if re.fullmatch(r"jax-cuda\w*-plugin", name)]
+    trial = packages.get("jax", Package()).trial
     for name in plugins:
-        yield Framework("jax", name, packages[name], True, cuda_in_name(name))
+        yield Framework("jax", name, replace(packages[name], trial=trial), True, cuda_in_name(name))
     if plugins:
         return
-    jaxlib = packages.get("jaxlib", Package())
+    jaxlib = replace(packages.get("jaxlib", Package()), trial=trial)
     if jaxlib.cuda or "cuda" in (jaxlib.version or ""):
         yield Framework("jax", "jaxlib", jaxlib, True, Version(jaxlib.cuda) or cuda_in_name(jaxlib.version or ""))
     elif package := packages.get("jax"):
@@ -99,5 +100,5 @@ def _jax(packages: dict[str, Package]) -> Iterator[Framework]:
 
 def _cupy(packages: dict[str, Package]) -> Iterator[Framework]:
     for name, package in packages.items():
-        if re.fullmatch(r"cupy(-cuda\w*|-rocm[\w-]*)?", name):
+        if re.fullmatch(r"(amd-)?cupy(-cuda\w*|-rocm[\w-]*)?", name):
             yield Framework("cupy", name, package, name.startswith("cupy-cuda"), cuda_in_name(name))

@@ -33,7 +33,8 @@ def install_driver(machine: Machine, floor: Version | None = None) -> str:
 
 def install_toolkit(machine: Machine, cuda: Version) -> str:
     if len(cuda) == 1:
-        return f"Install a CUDA {cuda} toolkit from {TABLES.links.toolkit} and leave out its driver."
+        family = [release for release in map(Version, TABLES.release_drivers) if release.major == cuda.major]
+        cuda = max(family[:1] + [known for known in family if known <= machine.driver_cuda()], default=cuda)
     usual = (
         rf"C:\Program Files\NVIDIA GPU Computing Toolkit\CUDA\v{cuda.release}"
         if machine.is_windows
@@ -49,14 +50,10 @@ def install_toolkit(machine: Machine, cuda: Version) -> str:
 def select_toolkit(machine: Machine, toolkit: Toolkit) -> str:
     """For the loader, for nvcc, and for builds, which differ in the variable that they read."""
     shell = machine.shell
+    folders = [("PATH", shell.join(toolkit.path, "bin")), (shell.library_variable, library_folder(machine, toolkit))]
     return steps(
         commands(
-            shell.prepend("PATH", shell.join(toolkit.path, "bin")),
-            *(
-                shell.prepend(shell.library_variable, f)
-                for f in [library_folder(machine, toolkit)]
-                if f[-4:] != r"\bin"
-            ),
+            *(shell.prepend(variable, folder) for variable, folder in dict.fromkeys(folders)),
             *(shell.set(name, toolkit.path) for name in _TOOLKIT_VARIABLES),
         ),
         shell.how_to_keep,
@@ -84,7 +81,8 @@ def install_cuda_torch(machine: Machine) -> str:
     if build := fitting_build(machine):
         return switch_to(machine, build)
     if build := fitting_build(machine, any_driver=True):
-        return steps(install_driver(machine, machine.driver_floor(build.cuda)), switch_to(machine, build))
+        driver = TABLES.release_drivers[str(build.cuda)].on(machine.has_windows_driver)  # a new card needs it in full
+        return steps(install_driver(machine, driver), switch_to(machine, build))
     cards = f" and compute capability {listed(machine.capabilities)}" if machine.capabilities else ""
     return (
         f"No build of torch in doctor's tables suits Python {machine.python}{cards}. `fulltilt doctor --for torch` "

@@ -4,6 +4,7 @@ import re
 import shlex
 from dataclasses import dataclass
 
+_POSIX_HOME = re.compile(r"(?<![^:])~(?![^/:])")
 _POWERSHELL_QUOTES = re.compile("['\u2018-\u201b]")  # it takes the typographic ones for quotes too
 
 
@@ -22,7 +23,12 @@ class Shell:
         return "That is for this terminal. To keep it, put the same in ~/.bashrc."
 
     def quote(self, text: str) -> str:
-        return "'" + _POWERSHELL_QUOTES.sub(r"\g<0>\g<0>", text) + "'" if self.is_windows else shlex.quote(text)
+        """Only the home folder is expanded, for which a snapshot has ~ or %USERPROFILE%."""
+        if not self.is_windows:
+            return '"$HOME"'.join(part and shlex.quote(part) for part in _POSIX_HOME.split(text)) or "''"
+        rest = text.removeprefix("%USERPROFILE%")
+        quoted = "'" + _POWERSHELL_QUOTES.sub(r"\g<0>\g<0>", rest) + "'"
+        return quoted if rest == text else f"($env:USERPROFILE + {quoted})"
 
     def join(self, folder: str, *parts: str) -> str:
         return ("\\" if self.is_windows else "/").join([folder.rstrip("/\\"), *parts])

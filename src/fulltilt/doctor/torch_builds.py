@@ -35,11 +35,12 @@ def fitting_build(machine: Machine, *, any_driver: bool = False) -> TorchBuild |
     def fits(build: TorchBuild) -> bool:
         return (any_driver or machine.driver_runs(build.cuda)) and all(map(build.runs_on, machine.capabilities))
 
-    def merit(build: TorchBuild) -> tuple[bool, Version, bool, bool, Version]:
+    def merit(build: TorchBuild) -> tuple[bool, Version, bool, float]:
         is_installed_release = torch is not None and build.release.version == torch.version.release
         suits_nvcc = toolkit is not None and Version(toolkit.version).major == build.cuda.major
-        has_every_feature = not machine.driver_cuda().is_below(build.cuda)
-        return is_installed_release, build.release.version, suits_nvcc, has_every_feature, build.cuda
+        # The newest CUDA that the driver knows in full, or else the one that is least ahead of it.
+        newness = float(str(build.cuda)) * (-1 if machine.driver_cuda().is_below(build.cuda) else 1)
+        return is_installed_release, build.release.version, suits_nvcc, newness
 
     return max(filter(fits, builds), key=merit, default=None)
 

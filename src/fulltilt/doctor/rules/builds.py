@@ -7,6 +7,7 @@ from fulltilt.doctor import remedies
 from fulltilt.doctor.finding import Finding, listed, steps
 from fulltilt.doctor.frameworks import Framework
 from fulltilt.doctor.machine import Machine, name_of
+from fulltilt.doctor.snapshot import Gpu
 from fulltilt.doctor.versions import Version
 
 _ARCH = re.compile(r"(sm|compute)_([0-9]{1,2})([0-9])([af]?)")
@@ -28,19 +29,21 @@ def cpu_only_build(machine: Machine) -> Iterator[Finding]:
 
 def arch_unsupported(machine: Machine) -> Iterator[Finding]:
     for framework in machine.cuda_frameworks:
-        archs = [match for arch in framework.package.archs or [] if (match := _ARCH.fullmatch(arch))]
-        left_out = [
-            f"{name_of(card)} (compute capability {capability})"
-            for card in machine.cards
-            if len(capability := Version(card.compute_capability).release) == 2
-            and not any(_runs(arch, capability) for arch in archs)
-        ]
-        if archs and left_out and not framework.ran_on_gpu:
-            built_for = listed(arch[0] for arch in archs)
-            message = f"{framework} has no kernels for the {listed(left_out)}. It was built for {built_for}."
+        if left_out := cards_without_kernels(machine, framework):
+            cards = listed(f"{name_of(card)} (compute capability {card.compute_capability})" for card in left_out)
+            built_for = listed(framework.package.archs or [])
+            message = f"{framework} has no kernels for the {cards}. It was built for {built_for}."
             hide = "Or leave that card out, by naming the others in CUDA_VISIBLE_DEVICES."
             fix = steps(_another_build(machine, framework), hide if len(left_out) < len(machine.cards) else "")
             yield Finding("arch-unsupported", "error", message, fix, (framework.kind,))
+
+
+def cards_without_kernels(machine: Machine, framework: Framework) -> list[Gpu]:
+    archs = [match for arch in framework.package.archs or [] if (match := _ARCH.fullmatch(arch))]
+    if not archs or framework.ran_on_gpu:
+        return []
+    capabilities = [(card, Version(card.compute_capability).release) for card in machine.cards]
+    return [card for card, found in capabilities if len(found) == 2 and not any(_runs(arch, found) for arch in archs)]
 
 
 def _runs(arch: re.Match[str], card: Version) -> bool:

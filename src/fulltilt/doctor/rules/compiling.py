@@ -36,6 +36,8 @@ def host_compiler_too_new(machine: Machine) -> Iterator[Finding]:
     if not compiler or not toolkit:
         return
     name, version = compiler.name.lower(), Version(compiler.version)
+    if name == "msvc" and version.major == 14:  # the toolset's number for the compiler 19.x
+        version = Version(str(version).replace("14", "19", 1))
     newest = Version(toolkit.newest_compiler.get(name)) or TABLES.newest_compiler(name, Version(toolkit.version))
     if newest.is_below(version):
         message = f"nvcc from CUDA {toolkit.version} accepts {name} up to {newest}, and will refuse this {version}."
@@ -50,7 +52,7 @@ def _older(machine: Machine, name: str, newest: Version) -> str:
         return steps(
             f"In the Visual Studio Installer, under Individual components, add MSVC build tools v{toolset} or older. "
             "Then build in a Developer Command Prompt, after selecting that version:",
-            commands(rf'"%VCINSTALLDIR%Auxiliary\Build\vcvars64.bat" -vcvars_ver={toolset}'),
+            commands(rf'"%VCINSTALLDIR%Auxiliary\Build\vcvars64.bat" -vcvars_ver={toolset.removesuffix("9")}'),
         )
     c, cxx = (f"{tool}-{newest.major}" for tool in (("gcc", "g++") if name == "gcc" else ("clang", "clang++")))
     variables = {"CC": c, "CXX": cxx, "CUDAHOSTCXX": cxx, "NVCC_PREPEND_FLAGS": f"-ccbin {cxx}"}

@@ -7,6 +7,7 @@ from fulltilt.doctor import remedies
 from fulltilt.doctor.finding import Finding, Severity, commands, listed, quoted_error, steps
 from fulltilt.doctor.frameworks import Framework
 from fulltilt.doctor.machine import Machine, name_of
+from fulltilt.doctor.rules.builds import cards_without_kernels
 from fulltilt.doctor.torch_builds import fitting_build, install_torch, switch_to
 from fulltilt.doctor.versions import Version
 
@@ -34,8 +35,9 @@ def _no_nvidia_gpu(machine: Machine, needing: list[Framework]) -> Finding:
     found = f"this machine has only {listed(map(name_of, gpus))}" if gpus else "no GPU was found on this machine"
     fix = ["If there should be an NVIDIA card, " + _how_to_look_for_a_card(machine)]
     if (torch := machine.framework("torch")) and torch.uses_cuda:
-        if machine.gpus_of("amd") and (rocm := remedies.install_rocm_torch(machine)):
-            fix += ["If ROCm supports the AMD card, install torch's ROCm build:", rocm]
+        if machine.gpus_of("amd"):
+            rocm = remedies.install_rocm_torch(machine)
+            fix += [f"If ROCm supports the AMD card, install torch's ROCm build{':' if rocm else ' from AMD.'}", rocm]
         fix += ["Otherwise torch runs on the CPU as it is. Its CPU build is much smaller:"]
         fix += [install_torch(machine, torch.version.release, "cpu")]
     else:
@@ -51,11 +53,12 @@ def _how_to_look_for_a_card(machine: Machine) -> str:
 
 
 def _container_no_gpu(needing: list[Framework]) -> Finding:
-    message = f"This container was started without a GPU: no NVIDIA driver is visible in it for {listed(needing)}."
+    message = f"This container was started without a GPU, so {listed(needing)} can reach no NVIDIA driver."
     fix = steps(
         "Install the NVIDIA Container Toolkit on the host, and start the container again with the GPUs:",
         commands("docker run --gpus all -e NVIDIA_DRIVER_CAPABILITIES=compute,utility IMAGE"),
         "Podman takes `--device nvidia.com/gpu=all`, Apptainer `--nv`, and Kubernetes a limit on nvidia.com/gpu.",
+        "If you mean to use only the CPU, nothing needs to change.",
     )
     return Finding("container-no-gpu", "error", message, fix, tuple(framework.kind for framework in needing))
 
@@ -67,7 +70,9 @@ def _driver_not_loaded(machine: Machine) -> Finding:
     if machine.driver.linux_libraries_in_wsl:
         message += " A Linux driver inside WSL hides the one that Windows supplies."
         fix = [remedies.remove_linux_driver(machine)]
-    elif not machine.has_windows_driver and not machine.os.container:
+    elif machine.os.container:
+        fix[:0] = ["If nvidia-smi works on the host, start the container anew with `--gpus all`. If it does not:"]
+    elif not machine.has_windows_driver:
         if machine.snapshot.driver is not None:
             fix += ["If it stopped working after a kernel update, rebuild its module instead, and reboot:"]
             fix += [commands("sudo dkms autoinstall")]
@@ -115,7 +120,7 @@ def linux_driver_in_wsl(machine: Machine) -> Iterator[Finding]:
 
 
 def driver_too_old(machine: Machine) -> Iterator[Finding]:
-    stopped = [framework for framework in machine.cuda_frameworks if not machine.driver_runs(framework.cuda)]
+    stopped = [found for found in machine.cuda_frameworks if not (found.ran_on_gpu or machine.driver_runs(found.cuda))]
     if not stopped:
         return
     message = f"The NVIDIA driver is {machine.driver.version}, which is too old." + "".join(
@@ -130,7 +135,9 @@ def driver_too_old(machine: Machine) -> Iterator[Finding]:
         alternative = switch_to(machine, build)
     elif kinds == ("jax",) and machine.driver_runs(Version("12")):
         alternative = remedies.install_cuda_jax(machine)
-    if any(last < newest.release for last in machine.last_cudas()):
+    if kinds == ("torch",) and cards_without_kernels(machine, stopped[0]):
+        fix = remedies.install_cuda_torch(machine)
+    elif any(last < newest.release for last in machine.last_cudas()):
         fix = (
             alternative or f"The card is too old for CUDA {newest} with any driver. Install a build for an older CUDA."
         )
@@ -148,6 +155,8 @@ def devices_hidden(machine: Machine) -> Iterator[Finding]:
         reason = "which hides every card"
     elif re.fullmatch("[0-9]+", first) and float(first) >= count:
         reason = "but the only card is number 0" if count == 1 else f"but the cards are numbered 0 to {count - 1}"
+    elif first == "<uuid of no card>":  # as the probe writes it
+        reason = "which names none of the cards"
     else:
         return
     fix = steps(

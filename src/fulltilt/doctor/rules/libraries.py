@@ -51,18 +51,26 @@ def toolkit_incomplete(machine: Machine) -> Iterator[Finding]:
         return
     toolkits = [toolkit for toolkit in _suitable_toolkits(machine, tensorflow) if toolkit.on_path]
     files = [name for toolkit in toolkits for name in toolkit.libraries or []]
-    row = TABLES.tensorflow.build(tensorflow.version)
     missing = _absent(TABLES.tensorflow.libraries, files) if files else []
-    if row and row.no_cusolver_10_in and toolkits and not any(re.search(r"cusolver(\.so\.|64_)10", f) for f in files):
-        if all(Version(toolkit.version).is_within(*row.no_cusolver_10_in) for toolkit in toolkits) or files:
-            missing = ["cusolver64_10.dll" if machine.is_windows else "libcusolver.so.10"]
-    if missing and not tensorflow.ran_on_gpu:
+    if _lacks_cusolver_10(tensorflow, toolkits, files):
+        missing = ["cusolver64_10.dll" if machine.is_windows else "libcusolver.so.10"]
+    if missing:
         toolkit = toolkits[0]
         message = (
             f"{tensorflow} loads {listed(missing)}, which CUDA {Version(toolkit.version)} in {toolkit.path} lacks."
         )
         fix = remedies.install_cuda_extra(machine, tensorflow) or remedies.install_toolkit(machine, tensorflow.cuda)
         yield Finding("library-missing", "error", message, fix, ("tensorflow",))
+
+
+def _lacks_cusolver_10(tensorflow: Framework, toolkits: list[Toolkit], files: list[str]) -> bool:
+    row = TABLES.tensorflow.build(tensorflow.version)
+    if row is None or row.no_cusolver_10_in is None or not toolkits:
+        return False
+    if files:
+        return not any(re.search(r"cusolver(\.so\.|64_)10", file) for file in files)
+    versions = [Version(toolkit.version) for toolkit in toolkits]
+    return all(len(version) > 1 and version.is_within(*row.no_cusolver_10_in) for version in versions)
 
 
 def cudnn_incomplete(machine: Machine) -> Iterator[Finding]:
@@ -78,8 +86,8 @@ def cudnn_incomplete(machine: Machine) -> Iterator[Finding]:
 
 
 def _is_judged(machine: Machine, framework: Framework) -> bool:
-    """Not if its CUDA is unknown to the tables, nor CuPy once it has run, since it has its own ways to find CUDA."""
-    return bool(machine.driver_floor(framework.cuda)) and not (framework.kind == "cupy" and framework.ran_on_gpu)
+    """Not if its CUDA is unknown to the tables, nor if it ran: conda's builds, for one, find CUDA by themselves."""
+    return bool(machine.driver_floor(framework.cuda)) and not framework.ran_on_gpu
 
 
 def _is_same_cuda(found: Version, needed: Version) -> bool:
@@ -119,12 +127,18 @@ def _runtime_missing(machine: Machine, framework: Framework) -> Finding:
     cuda = framework.cuda
     needed = f"exactly CUDA {cuda.release}" if cuda.major < 11 else f"CUDA {cuda.major}.x"
     others = listed(f"CUDA {toolkit.version}" for toolkit in machine.snapshot.toolkits)
-    found = f"there is only {others}" if others else "none are installed (the CUDA in nvidia-smi is only the driver's)"
+    found = (
+        f"there is only {others}" if others else "they are not installed (the CUDA in nvidia-smi is only the driver's)"
+    )
     fix = remedies.install_toolkit(machine, cuda)
     if framework.kind == "tensorflow":
         fix = remedies.install_cuda_extra(machine, framework) or fix
     elif framework.version.major >= 14:
         fix = steps("Let pip install them:", commands(machine.shell.pip("install", f"{framework.name}[ctk]")))
+    at_hand = max((Version(toolkit.version).major for toolkit in machine.snapshot.toolkits), default=0)
+    if framework.kind == "cupy" and at_hand in TABLES.family_drivers:
+        swap = machine.shell.pip("uninstall -y", framework.name), machine.shell.pip("install", f"cupy-cuda{at_hand}x")
+        fix = steps(f"Take the CuPy for the CUDA {at_hand} that is here:", commands(*swap), f"Or keep this one. {fix}")
     message = f"{framework} needs the libraries of {needed}, and {found}."
     return Finding("cuda-runtime-missing", "error", message, fix, (framework.kind,))
 
@@ -132,14 +146,19 @@ def _runtime_missing(machine: Machine, framework: Framework) -> Finding:
 def _not_on_path(machine: Machine, framework: Framework, what: str, folder: str) -> Finding:
     shell = machine.shell
     message = f"{framework} cannot find {what}, since {folder} is not on {shell.library_variable}."
-    if not machine.is_windows and folder in machine.snapshot.env.get("PATH", "").split(":"):
-        message = f"{message[:-1]} (it is on PATH, which Linux searches only for programs)."
-    fix = steps("Add the folder:", commands(shell.prepend(shell.library_variable, folder)), shell.how_to_keep)
+    is_on_wrong_path = not machine.is_windows and folder in machine.snapshot.env.get("PATH", "").split(":")
+    lead = "It is on PATH, which Linux searches only for programs. Add it here:" if is_on_wrong_path else "Add it:"
+    fix = steps(lead, commands(shell.prepend(shell.library_variable, folder)), shell.how_to_keep)
     return Finding("library-not-on-path", "error", message, fix, (framework.kind,))
 
 
 def _install_cudnn(machine: Machine, tensorflow: Framework) -> str:
     toolkits, shell = _suitable_toolkits(machine, tensorflow), machine.shell
+    wheel, needed = f"nvidia-cudnn-cu{tensorflow.cuda.major}", tensorflow.cudnn.release
+    if wheel in machine.packages and needed:
+        upgrade = commands(shell.pip("install", f"{wheel}>={needed},<{needed.major + 1}"))
+        apart = "torch pins its own version of that package, so better give TensorFlow an environment of its own."
+        return steps("Install the version that fits:", upgrade, apart if machine.framework("torch") else "")
     toolkit = max(toolkits, key=lambda toolkit: toolkit.on_path, default=None)
     if not machine.is_windows and toolkit is None:
         folder = f"/usr/local/cuda-{tensorflow.cuda.release}/lib64"
@@ -148,7 +167,8 @@ def _install_cudnn(machine: Machine, tensorflow: Framework) -> str:
     files = r"every bin\cudnn*.dll" if machine.is_windows else "every libcudnn*.so* (with `cp -P`, to keep the links)"
     return remedies.install_cuda_extra(machine, tensorflow) or (
         f"Download cuDNN {tensorflow.cudnn.release} for CUDA {tensorflow.cuda.release} from {TABLES.links.cudnn} and "
-        f"unpack it. Copy {files} into {folder}, which must be on {shell.library_variable}."
+        f"unpack it. Copy {files} into {folder}, which must be on {shell.library_variable}, "
+        "ahead of any other cuDNN."
     )
 
 

@@ -97,7 +97,7 @@ def verdict(machine: Machine, findings: list[Finding]) -> Iterator[Finding]:
         message = _healthy(machine, ready) + _three_cuda_versions(machine, ready)
         has_warnings = any(finding.severity == "warning" for finding in findings)
         yield Finding("healthy", "info", message, "Nothing to fix for running it." if has_warnings else _NOTHING)
-    elif machine.is_mac and machine.gpus_of("apple"):
+    elif machine.is_mac and machine.gpus_of("apple") and machine.framework("torch"):
         message = f'A Mac has no CUDA and needs none: torch\'s default build uses the {gpus} as the device "mps".'
         yield Finding("healthy", "info", message, _NOTHING)
     elif not machine.cards and not any(framework.uses_rocm for framework in machine.frameworks):
@@ -118,13 +118,14 @@ def _healthy(machine: Machine, ready: list[Framework]) -> str:
 def _three_cuda_versions(machine: Machine, ready: list[Framework]) -> str:
     if not machine.card_works:
         return ""
-    toolkit, shown = machine.compiling_toolkit, machine.driver_cuda()
-    built_for = listed(framework.cuda for framework in ready if framework.cuda)
+    toolkit = machine.compiling_toolkit
+    driver = machine.driver_cuda() or "unknown"
+    nvcc = (toolkit.version or "unknown") if toolkit else "none here"
+    built_for = listed(framework.cuda for framework in ready if framework.cuda) or "unknown"
     return (
-        f" CUDA versions need not agree: nvidia-smi shows the newest that the driver knows{f' ({shown})' if shown else ''}, "
-        f"nvcc that of the toolkit for compiling ({toolkit.version or 'unknown' if toolkit else 'none here'}), and a "
-        f"framework runs with the one it was built for ({built_for or 'unknown'}). A driver runs every older CUDA, "
-        "and from CUDA 11 on, the newer ones of its own major version too."
+        f" CUDA versions need not agree: nvidia-smi shows the newest that the driver knows ({driver}), nvcc that of "
+        f"the toolkit for compiling ({nvcc}), and a framework runs with the one it was built for ({built_for}). "
+        "A driver runs every older CUDA, and from CUDA 11 on, the newer ones of its own major version too."
     )
 
 

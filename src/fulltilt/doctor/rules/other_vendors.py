@@ -8,7 +8,7 @@ from fulltilt.doctor.machine import Machine, name_of
 from fulltilt.doctor.versions import Version
 
 _OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
-_STAND_INS = {"gfx103": ("gfx1030", "10.3.0"), "gfx110": ("gfx1100", "11.0.0")}  # one instruction set to a family
+_STAND_INS = {"gfx103": ("gfx1030", "10.3.0"), "gfx110": ("gfx1100", "11.0.0"), "gfx115": ("gfx1100", "11.0.0")}
 _OPENCL_PACKAGES = {"amd": "mesa-opencl-icd", "intel": "intel-opencl-icd"}
 
 
@@ -52,7 +52,7 @@ def _install_opencl(machine: Machine) -> str:
             ),
         )
     for_cards = [name for vendor, name in _OPENCL_PACKAGES.items() if machine.gpus_of(vendor)]
-    lead = "Install the card's" if for_cards else "Install one that runs on the CPU"
+    lead = "Install the card's OpenCL driver" if for_cards else "Install an OpenCL driver that runs on the CPU"
     command = f"sudo apt install {' '.join(for_cards) or 'pocl-opencl-icd'}"
     return steps(f"{lead}. On Ubuntu or Debian:", commands(command))
 

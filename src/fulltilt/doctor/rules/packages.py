@@ -21,7 +21,8 @@ def tensorflow_on_windows(machine: Machine) -> Iterator[Finding]:
         fix = steps(
             "Run `wsl --install`, and install TensorFlow inside WSL2:",
             commands(machine.shell.pip("install", "tensorflow[and-cuda]")),
-            f"Or stay on Windows, with Python {row.python[0]} to {row.python[1]}, CUDA {row.cuda} and cuDNN {row.cudnn}:",
+            f"Or stay on Windows, with Python {row.python[0]} to {row.python[1]}, "
+            f"CUDA {row.cuda} and cuDNN {row.cudnn}:",
             commands(machine.shell.pip("install", f"tensorflow=={last}.*", "numpy<2")),
         )
         yield Finding("tf-native-windows", "error", message, fix, ("tensorflow",))
@@ -75,7 +76,9 @@ def torchvision_mismatch(machine: Machine) -> Iterator[Finding]:
 
 def _other_release(torch: Framework, vision: str) -> str:
     found, expected = Version(vision).release, TABLES.torch.torchvision_of(torch.version)
-    if len(found) < 2 or (is_prerelease(vision) and is_prerelease(torch.package.version)):
+    if len(found) < 2:
+        return ""
+    if is_prerelease(vision) and is_prerelease(torch.package.version) and abs(found[1] - (expected or found)[1]) < 2:
         return ""  # the numbers of two nightlies need not move on the same day
     if expected:
         return "" if found == expected else f"that torch needs torchvision {expected}"
@@ -108,7 +111,8 @@ def cudnn_beside_torchs(machine: Machine) -> Iterator[Finding]:
     same_major = [copy for copy in machine.snapshot.cudnn if cudnn_version(copy.version).major == torch.cudnn.major]
     older = [copy for copy in same_major if cudnn_version(copy.version).is_below(torch.cudnn.release)]
     newer = [copy for copy in same_major if torch.cudnn.release.is_below(cudnn_version(copy.version)) and copy.on_path]
-    if shadowing := [copy for copy in older if _without(folders, [copy]) != folders]:
+    shadowing = [copy for copy in older if _without(folders, [copy]) != folders]
+    if shadowing and not torch.ran_on_gpu:
         message = f"LD_LIBRARY_PATH puts {_copies(shadowing)} ahead of the {torch.cudnn} that {torch} brings and needs."
         yield Finding("cudnn-shadowed", "error", message, _hide(machine, folders, shadowing), ("torch",))
     elif newer:

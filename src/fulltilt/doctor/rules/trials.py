@@ -15,29 +15,29 @@ _LOADING_FAULTS = {
 }
 _KERNEL_FAULTS = {"arch-unsupported", "rocm-arch-unsupported", "linux-driver-in-wsl"}
 _MISSING_LIBRARY = re.compile(
-    r"(lib[\w+-]{1,60}\.so[.0-9]*): cannot open shared object|[Cc]ould not load (?:dynamic )?library '?([\w-]{1,60}\.dll)"
+    r"(lib[\w+-]{1,60}\.so[.0-9]*): cannot open shared object"
+    r"|Could not load (?:dynamic )?library '?([\w-]{1,60}\.dll)"
 )
 
 
 def unexplained_failures(machine: Machine, findings: list[Finding]) -> list[Finding]:
+    # Where several packages provide one framework, each has the same trial.
+    tried = {_kind_of(name): (name, found.trial) for name, found in reversed(machine.packages.items()) if found.trial}
     failures: list[Finding] = []
-    for name, package in machine.packages.items():
-        if package.trial:
-            kind = _kind_of(name)
-            known = {finding.code for finding in findings if finding.stops(kind)}
-            if kind == "torchvision" and not _imports(machine, "torch"):
-                continue
-            failures += _judge(machine, name, package.trial, known)
+    for kind, (name, trial) in reversed(tried.items()):
+        stopping = [finding for finding in findings if finding.stops(kind)]
+        if kind == "torchvision" and any(failure.stops("torch") for failure in failures):
+            continue
+        if kind == "torchvision":  # it runs on torch, and shares its faults
+            stopping += [finding for finding in findings if finding.stops("torch")]
+        elif kind == "pyopencl":  # NVIDIA's driver is not the only one that it can use
+            stopping = [finding for finding in stopping if finding.about]
+        failures += _judge(machine, name, trial, {finding.code for finding in stopping})
     return failures
 
 
 def _kind_of(name: str) -> str:
-    return "tensorflow" if name.startswith("tf-") else "jax" if name == "jaxlib" else name.partition("-")[0]
-
-
-def _imports(machine: Machine, name: str) -> bool:
-    trial = machine.packages[name].trial if name in machine.packages else None
-    return trial is None or trial.outcome == "finished"
+    return "tensorflow" if name.startswith("tf-") else name.removeprefix("amd-").partition("-")[0]
 
 
 def _judge(machine: Machine, name: str, trial: Trial, known: set[str]) -> Iterator[Finding]:
@@ -60,6 +60,8 @@ def _judge(machine: Machine, name: str, trial: Trial, known: set[str]) -> Iterat
             f"{title} is built for this GPU, but does not see it.",
             bool(known),
         )
+    elif trial.error and not trial.devices:
+        code, message, is_explained = "trial-failed", f"{title} could not list its devices.", bool(known)
     else:
         return
     if is_explained:
@@ -81,6 +83,9 @@ def _should_see_a_gpu(machine: Machine, kind: str) -> bool:
 
 
 def _fix(machine: Machine, name: str, code: str, said: str) -> str:
+    for variable in ("JAX_PLATFORMS", "JAX_PLATFORM_NAME"):
+        if (name, code, machine.snapshot.env.get(variable)) == ("jax", "gpu-not-seen", "cpu"):
+            return steps(f"{variable} keeps it on the CPU. Unset that:", commands(machine.shell.unset(variable)))
     if "out of memory" in said.lower() or "busy" in said.lower():
         return "The GPU is full or taken. Find the program that holds it (nvidia-smi lists them), and try again."
     if code == "trial-timed-out":
@@ -89,12 +94,12 @@ def _fix(machine: Machine, name: str, code: str, said: str) -> str:
         files = "/dev/nvidia*" if machine.cards else "/dev/kfd and /dev/dri (the groups render and video)"
         lead = f"Check that you may read and write {files}, and reboot: a suspend can leave the driver stuck."
         return steps(lead, _reinstall(machine, name))
-    return _reinstall(machine, name)
+    return _reinstall(machine, name, "Unless the message points to another cause")
 
 
-def _reinstall(machine: Machine, name: str) -> str:
+def _reinstall(machine: Machine, name: str, lead: str = "If that does not help") -> str:
     version = machine.packages[name].version or ""
     exact = re.fullmatch(r"[0-9.]+(?:\+(cpu|xpu|cu[0-9]+|rocm[0-9.]+))?", version)
     index = f"--index-url {TABLES.links.torch_wheels}/{exact[1]}" if exact and exact[1] and "torch" in name else ""
     command = machine.shell.pip("install --force-reinstall", f"{name}=={version}" if exact else name, options=index)
-    return steps("If that names no other cause, install it again with all that it depends on:", commands(command))
+    return steps(f"{lead}, install it again with all that it depends on:", commands(command))
