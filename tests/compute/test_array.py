@@ -267,3 +267,10 @@ def test_opencl_names_what_it_cannot_compute(opencl):
     line = ft.to_device(np.zeros((1, 10**6)), opencl)
     with pytest.raises(InputError, match="in one piece"):
         line + line.T
+
+
+def test_a_comparison_is_refused_rather_than_answered_by_identity():
+    zero = ft.to_device([0], "cpu").sum()
+    for compare in (operator.eq, operator.ne):
+        with pytest.raises(InputError, match="gather"):
+            compare(0, zero)

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fulltilt as ft
-from fulltilt.compute.kernels.host.device_code import needed_tokens
+from fulltilt.compute.kernels.device_code import needed_tokens
 from fulltilt.compute.kernels.host.program import HostProgram
-from fulltilt.compute.kernels.host.tokens import tokenize
 from fulltilt.compute.kernels.prototype import read_prototype
 from fulltilt.compute.kernels.source import load_source
+from fulltilt.compute.kernels.tokens import tokenize
 from fulltilt.errors import FulltiltError, InputError
 
 FILL = "__global__ void fill(float* out, int n) { out[threadIdx.x] = n; }"
@@ -110,6 +110,11 @@ def test_what_is_outside_the_subset_is_refused_by_name(before, statement, words)
     assert words in message
     assert "<source>:3: " in message
     assert statement in message
+
+
+def test_mistakes_that_the_compiler_would_blame_on_our_code_are_named():
+    assert "<source>:1: this `{` is never closed" in refusal("__global__ void k(int* x) {\n if (x) { *x = 1;\n}")
+    assert "must return void" in refusal("__global__ int k() { return 1; }")
 
 
 def test_a_missing_header_or_definition_is_named():

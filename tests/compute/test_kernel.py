@@ -2,13 +2,14 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import fulltilt as ft
-from fulltilt.errors import InputError
+from fulltilt.errors import InputError, KernelError
 
 CUDA = """
 __global__ void axpy(float* y, const float* x, float a, int n) {
@@ -29,7 +30,8 @@ __global__ void reverse(float4* values) {
   __syncthreads();
   values[threadIdx.x] = kept[blockDim.x - 1 - threadIdx.x];
 }
-__constant__ float weights[3];
+__constant__ float weights[3], odd[true ? 1 : 2];
+__constant__ const float fixed = 1;
 __global__ void weigh(float* out) { out[threadIdx.x] = weights[threadIdx.x]; }
 """
 OPENCL = """
@@ -106,6 +108,7 @@ def test_shared_bytes_and_vectors(kernel):
 
 def test_empty_arrays_are_fine(kernel):
     assert kernel("axpy")(X[:0], X[:0], 1, 0, **ONE).shape == (0,)
+    assert kernel("axpy")(X[:0], X[:0], 1, 0, grid=0, block=32).shape == (0,)
 
 
 def test_wrong_calls_name_the_parameter_and_run_nothing(kernel, device):
@@ -118,6 +121,7 @@ def test_wrong_calls_name_the_parameter_and_run_nothing(kernel, device):
         ((y.T, X, 1, 9), {}, "parameter y .* contiguous"),
         ((y, [1.0], 1, 1), {}, "parameter x .* takes a device array"),
         ((y, X, X, 9), {}, "parameter a .* takes a number"),
+        ((y, X, y.sum(), 9), {}, r"parameter a .* Pass int\(value\)"),
         ((y, X, "1", 9), {}, "parameter a .* takes a number"),
         ((y, X, 1e39, 9), {}, "parameter a .* holds"),
         ((y, X, 1, 2**31), {}, "parameter n .* -2147483648 to 2147483647"),
@@ -158,6 +162,8 @@ def test_constant_memory_is_set_checked_and_copied(kernel, device):
     ]
     for name, values, words in [
         ("w", 1, "Choose from: weights"),
+        ("fixed", 1, "declared const"),
+        ("odd", 1, "cannot be worked out"),
         ("weights", X, "no room"),
         ("weights", np.ones(1), "float64"),
     ]:
@@ -180,6 +186,38 @@ def test_a_changed_header_is_compiled_again(device, tmp_path):
     for value in (1, 2):
         (tmp_path / "value.h").write_text(f"#define VALUE {value}")
         assert ft.gather(ft.Kernel(file, device=device)(np.zeros(1, np.int32), **ONE)) == value
+
+
+def test_headers_are_read_as_editors_save_them_and_pasted_spaces_are_spaces(device, tmp_path):
+    file = tmp_path / ("k.cl" if device.startswith("opencl") else "k.cu")
+    head = "__kernel void k(__global int* out)" if file.suffix == ".cl" else "__global__ void k(int* out)"
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts/a.h").write_text('#pragma once\n#include "b.h"\nenum { A = B };', "utf-16", newline="\r\n")
+    (tmp_path / "parts/b.h").write_text('#pragma once\n#include "a.h"\nenum\xa0{ B = 10 };', "cp1252")
+    includes = '#include "parts/a.h"\n#include "parts/b.h"'
+    file.write_text(f"{includes}\n{head}\u200b {{\xa0*out = A + __LINE__; }}", "utf-8-sig", newline="\r\n")
+    assert ft.gather(ft.Kernel(file, device=device)(np.zeros(1, np.int32), **ONE)) == 13
+
+
+def test_a_whole_program_runs_within_its_launch_bounds(device):
+    if device.startswith("opencl"):
+        pytest.skip("it is CUDA C")
+    weigh = ft.Kernel(Path(__file__).with_name("kernels") / "sample_program.cu", "weigh<3>", device=device)
+    weigh.set_constant("mask", [1, 2, 3])
+    assert ft.gather(weigh(X[:6], (1, 1, 2), grid=1, block=3)).tolist() == [0, 1, 2, 2, 4, 6]
+    with pytest.raises((InputError, KernelError), match=r"__launch_bounds__ allows|can have 3"):
+        weigh(X, (1, 1, 2), grid=1, block=(2, 2))
+
+
+def test_opencls_vectors_of_three_and_required_block(opencl):
+    source = """__attribute__((reqd_work_group_size(2, 1, 1))) kernel void k(global float3* out, float3 v) {
+      out[get_global_id(0)] = v * get_work_dim(); }"""
+    fill = ft.Kernel(source, device=opencl)
+    assert ft.gather(fill(X[:8].reshape(2, 4), (1, 2, 3), grid=1, block=2))[:, :3].tolist() == [[1, 2, 3]] * 2
+    with pytest.raises(InputError, match="rows of 4"):
+        fill(X[:12].reshape(4, 3), (1, 2, 3), grid=1, block=2)
+    with pytest.raises(InputError, match=r"block=\(2, 1, 1\)"):
+        fill(X, (1, 2, 3), **ONE)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.usefixtures("cupy")
 
 HERE = Path(__file__).parent
 SUITE = runpy.run_path(str(HERE / "test_kernel.py"))["CUDA"]
+KERNEL = r"__global__\s+void\s+(?:__launch_bounds__\([^)]*\)\s*)?(\w+)"
 NEWER_THAN_ANY = 999
 MIXED = """
 #include <cstdint>
@@ -66,8 +67,8 @@ def test_the_kernels_of_the_suite_compile(name):
 @pytest.mark.parametrize("file", sorted(HERE.glob("kernels/*.cu")), ids=lambda file: file.name)
 def test_every_kernel_file_compiles(file):
     # Compiling one kernel compiles all of its file, except for templates.
-    templates = re.findall(r"template\s*<[^;{]*?__global__\s+void\s+(\w+)", file.read_text())
-    names = re.findall(r"__global__\s+void\s+(?:__launch_bounds__\([^)]*\)\s*)?(\w+)", file.read_text())
+    templates = re.findall(rf"template\s*<[^;{{]*?{KERNEL}", file.read_text())
+    names = re.findall(KERNEL, file.read_text())
     used = "".join(test.read_text() for test in HERE.glob("test_*.py"))
     instances = {instance for name in templates for instance in re.findall(rf'"((?:\w+::)*{name}<[^"]*>)"', used)}
     for name in [*[name for name in names if name not in templates][:1], *instances]:
@@ -86,6 +87,22 @@ def test_own_headers_and_cudas_are_found(tmp_path):
     (tmp_path / "parts/inner.h").write_text("#include <cuda_fp16.h>\ntypedef __half Real;", encoding="utf-16")
     (tmp_path / "k.cu").write_text('#include "parts/outer.cuh"\n__global__ void k(Real* x) { *x = 1.f; }')
     assert compiled(tmp_path / "k.cu", None)[0].startswith(b"\x7fELF")
+
+
+def test_what_only_a_macro_a_pragma_or_the_instance_names_is_kept():
+    text = """typedef float Real; const int STEPS = 2, OTHER = 1; const float GAIN = 3;
+        #define SCALED(x) (AGAIN * x)
+        #define AGAIN GAIN
+        template <class T> __global__ void k(T* x) {
+        #pragma unroll STEPS
+          for (int i = 0; i < 8; ++i) x[i] = SCALED(i);
+        }"""
+    assert compiled(text, "k<Real>")[0].startswith(b"\x7fELF")
+
+
+def test_a_header_that_was_left_out_is_named():
+    with pytest.raises(InputError, match=r"left out: elsewhere\.h"):
+        compiled("#include <elsewhere.h>\n__global__ void k(int* x) { *x = ITS_VALUE; }", None)
 
 
 def test_an_error_shows_the_users_line(tmp_path):

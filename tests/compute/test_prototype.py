@@ -11,10 +11,23 @@ from fulltilt.compute.kernels.source import MOST_BYTES, load_source
 from fulltilt.errors import InputError
 
 TYPES = {
-    "float": ("f4", 1), "double": ("f8", 1), "bool": ("?", 1), "int": ("i4", 1), "unsigned": ("u4", 1),
-    "unsigned char": ("u1", 1), "short int": ("i2", 1), "long long unsigned int": ("u8", 1), "size_t": ("u8", 1),
-    "signed char": ("i1", 1), "std::int64_t": ("i8", 1), "uint16_t": ("u2", 1), "__half": ("f2", 1),
-    "float4": ("f4", 4), "uchar3": ("u1", 3), "double2": ("f8", 2), "longlong2": ("i8", 2),
+    "float": ("f4", 1),
+    "double": ("f8", 1),
+    "bool": ("?", 1),
+    "int": ("i4", 1),
+    "unsigned": ("u4", 1),
+    "unsigned char": ("u1", 1),
+    "short int": ("i2", 1),
+    "long long unsigned int": ("u8", 1),
+    "size_t": ("u8", 1),
+    "signed char": ("i1", 1),
+    "std::int64_t": ("i8", 1),
+    "uint16_t": ("u2", 1),
+    "__half": ("f2", 1),
+    "float4": ("f4", 4),
+    "uchar3": ("u1", 3),
+    "double2": ("f8", 2),
+    "longlong2": ("i8", 2),
 }
 # Each with whether it is a pointer, and whether what it points to is const.
 FORMS = {
@@ -56,6 +69,7 @@ NOISE = [
     "__device__ float helper(float a, int b = 1) { typedef int local; return '}' + a; }",
     "template <class T, int N = (3 > 2)> struct Box { T values[N]; __device__ T get() { return values[0]; } };",
     "__device__ float2 operator+=(float2& a, float2 b) { return a; }",
+    "Timer::Timer() : a{1}, b{2} {}",
     "int main() { first<<<1, 1>>>(0); }",
 ]
 
@@ -144,6 +158,18 @@ def test_constants_have_their_sizes():
         *[("w", np.float32, 25), ("scale", np.float32, 1), ("steps", np.int32, 4)]
     ]
     assert found.parameters[0].dtype == np.int16
+
+
+@pytest.mark.parametrize(
+    ("declarator", "size"),
+    [
+        *[("w[C]", 5), ("w[(int)Side::WIDE]", 7), ("w[n::N]", 3), ("w[64 / sizeof(float4)]", 4)],
+        *[("w[][2] = {1, 2, 3, 4}", 0), ("w[sizeof(int*)]", 0), ("w[sizeof(Unknown)]", 0)],
+    ],
+)
+def test_a_constants_size_is_right_or_unknown(declarator, size):
+    names = "enum { A, B = 1 << 2, C }; enum class Side { WIDE = C + 2 }; namespace n { constexpr int N = 3; }"
+    assert read(f"{names} __constant__ float {declarator}; __global__ void k() {{}}").constants[0].size == size
 
 
 def test_opencl_address_spaces():

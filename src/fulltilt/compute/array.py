@@ -69,6 +69,14 @@ class DeviceArray:
     __pow__, __rpow__ = _operators(np.power)
     __matmul__, __rmatmul__ = _operators(np.matmul)
 
+    def __eq__(self, other: object) -> bool:
+        """Python's own answer, by identity, would pass for a comparison of values."""
+        if isinstance(other, DeviceArray | np.ndarray | np.generic | int | float | complex):
+            raise InputError("Device arrays cannot be compared. Compare what ft.gather() gives.")
+        return NotImplemented
+
+    __hash__ = object.__hash__
+
     def __neg__(self) -> "DeviceArray":
         return _apply(np.negative, self.backend, self)
 

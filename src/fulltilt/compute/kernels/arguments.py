@@ -55,11 +55,17 @@ class Number(_Argument):
             return [value]
         if lanes == 2 and isinstance(value, Complex) and not isinstance(value, Real):
             return [value.real, value.imag]
+        if self.parameter.is_padded and isinstance(value, tuple | list | np.ndarray) and np.shape(value) == (3,):
+            return [*value, 0]
         if not isinstance(value, tuple | list) or len(value) != lanes:
-            raise self._refusal(f"takes {lanes} numbers, not {_describe(value)}. Pass a tuple.")
+            raise self._refusal(
+                f"takes {lanes - self.parameter.is_padded} numbers, not {_describe(value)}. Pass a tuple."
+            )
         return list(value)
 
     def _number(self, value: Any) -> float:
+        if (isinstance(value, DeviceArray) or is_tensor(value)) and not value.shape:
+            raise self._refusal("takes a number, not an array that holds one. Pass int(value) or float(value).")
         if not isinstance(value, Real | np.bool_):
             raise self._refusal(f"takes a number, not {_describe(value)}. Check the order of the arguments.")
         if self.parameter.dtype.kind == "f":
@@ -133,6 +139,10 @@ class Pointer(_Argument):
 
     def _check_vectors(self, native: Any) -> None:
         lanes, size = self.parameter.lanes, self._element_bytes
+        if self.parameter.is_padded and native.shape[-1:] == (3,):
+            raise self._refusal(
+                "takes rows of 4 numbers, since OpenCL pads a vector of 3. Add a column, or use vload3."
+            )
         if native.nbytes % size:
             raise self._refusal(f"takes a multiple of {lanes} numbers, not {native.size}. Pad the array.")
         # A GPU faults on a vector that is not aligned, as a slice of a tensor may be.
@@ -152,7 +162,7 @@ class Pointer(_Argument):
 
 
 def launch_shape(kernel: str, grid: Any, block: Any, shared_bytes: Any, limits: Limits) -> tuple[Dim3, Dim3, int]:
-    grid, block = _dim3(kernel, "grid", grid, limits.grid), _dim3(kernel, "block", block, limits.block)
+    grid, block = _dim3(kernel, "grid", grid, 0, limits.grid), _dim3(kernel, "block", block, 1, limits.block)
     if (threads := block[0] * block[1] * block[2]) > limits.threads:
         raise InputError(
             f"{kernel}: block {block} has {threads:,} threads, but this kernel can have {limits.threads:,} on this "
@@ -163,7 +173,7 @@ def launch_shape(kernel: str, grid: Any, block: Any, shared_bytes: Any, limits: 
     return grid, block, int(shared_bytes)
 
 
-def _dim3(kernel: str, name: str, given: Any, most: Dim3) -> Dim3:
+def _dim3(kernel: str, name: str, given: Any, least: int, most: Dim3) -> Dim3:
     try:
         sizes = (
             [*map(operator.index, given)]
@@ -175,7 +185,7 @@ def _dim3(kernel: str, name: str, given: Any, most: Dim3) -> Dim3:
     if not 1 <= len(sizes) <= 3:
         raise InputError(f"{kernel}: {name} must be one to three whole numbers, such as (8, 1), not {given!r}.")
     x, y, z = (*sizes, 1, 1)[:3]
-    if not (1 <= x <= most[0] and 1 <= y <= most[1] and 1 <= z <= most[2]):
+    if not (least <= x <= most[0] and least <= y <= most[1] and least <= z <= most[2]):
         raise InputError(f"{kernel}: {name} must be from (1, 1, 1) to {most} on this device, not {(x, y, z)}.")
     return x, y, z
 

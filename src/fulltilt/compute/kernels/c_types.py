@@ -19,13 +19,29 @@ _IGNORED = {
 _BARE_SPACES = {"global", "local", "constant", "private"}
 _WORDS = {"signed", "unsigned", "short", "long", "int", "char"}
 _NAMED = {
-    "void": "V", "bool": "?", "float": "f4", "double": "f8", "half": "f2", "__half": "f2",
-    "char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4",
-    "long": "i8", "ulong": "u8", "longlong": "i8", "ulonglong": "u8",
-    "size_t": "u8", "uintptr_t": "u8", "ptrdiff_t": "i8", "intptr_t": "i8",
+    "void": "V",
+    "bool": "?",
+    "float": "f4",
+    "double": "f8",
+    "half": "f2",
+    "__half": "f2",
+    "char": "i1",
+    "uchar": "u1",
+    "short": "i2",
+    "ushort": "u2",
+    "int": "i4",
+    "uint": "u4",
+    "long": "i8",
+    "ulong": "u8",
+    "longlong": "i8",
+    "ulonglong": "u8",
+    "size_t": "u8",
+    "uintptr_t": "u8",
+    "ptrdiff_t": "i8",
+    "intptr_t": "i8",
     **{f"{sign}int{8 * size}_t": f"{sign or 'i'}{size}" for sign in ("", "u") for size in (1, 2, 4, 8)},
 }
-_COMPLEX = {"cuComplex": "float2", "cuFloatComplex": "float2", "cuDoubleComplex": "double2"}
+_ALIASES = {"dim3": "uint3", "cuComplex": "float2", "cuFloatComplex": "float2", "cuDoubleComplex": "double2"}
 _LANES = {"cuda": {1: 1, 2: 2, 3: 3, 4: 4}, "opencl": {2: 2, 3: 4, 4: 4, 8: 8, 16: 16}}  # OpenCL pads 3 to 4
 
 
@@ -61,7 +77,8 @@ def declared(tokens: Tokens, language: Language, lookup: Lookup) -> Parameter:
     is_const = base.is_const or (not base.is_pointer and ("const" in qualifiers or "__constant" in qualifiers))
     spelling = " ".join(["const"] * ("const" in qualifiers) + names) + "*" * stars
     is_local = base.is_local or "__local" in qualifiers
-    return Parameter(name, spelling, base.dtype, base.lanes, bool(stars or base.is_pointer), is_const, is_local)
+    is_pointer = bool(stars or base.is_pointer)
+    return replace(base, name=name, spelling=spelling, is_pointer=is_pointer, is_const=is_const, is_local=is_local)
 
 
 def _built_in(names: list[str], language: Language) -> Parameter | None:
@@ -72,11 +89,11 @@ def _built_in(names: list[str], language: Language) -> Parameter | None:
         name = re.sub(r"^(::)?((cuda::)?std::)?", "", names[0])
     else:
         return None
-    vector = re.fullmatch(r"([a-z]+|__half)(\d+)", _COMPLEX.get(name, name))
+    vector = re.fullmatch(r"([a-z]+|__half)(\d+)", _ALIASES.get(name, name))
     name, lanes = (vector[1], _LANES[language].get(int(vector[2]))) if vector else (name, 1)
     if name not in _NAMED or lanes is None or (vector and name in ("void", "bool")):
         return None
     code = _NAMED[name]
     if name in ("long", "ulong") and language == "cuda" and sys.platform == "win32":
         code = f"{code[0]}4"
-    return Parameter("", name, np.dtype(code), lanes)
+    return Parameter("", name, np.dtype(code), lanes, is_padded=bool(vector and int(vector[2]) != lanes))

@@ -1,21 +1,26 @@
-"""Cuts a file's tokens into the declarations that stand outside any function."""
+"""The declarations that stand outside any function, as words, and the tools to take one apart."""
 
 import ast
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from fulltilt.compute.kernels import splitting
 from fulltilt.compute.kernels.preprocessing import Tokens
+from fulltilt.compute.kernels.tokens import Token
 
 Scope = tuple[str, ...]
 
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
-_ATTRIBUTES = {"__attribute__", "__declspec", "__launch_bounds__", "__maxnreg__", "__cluster_dims__"}
-_ATTRIBUTES |= {"__align__", "alignas", "_Pragma"}
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
-    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Mod: operator.mod,
-    ast.Div: operator.floordiv, ast.RShift: operator.rshift, ast.LShift: lambda a, b: a << min(b, 64),
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Mod: operator.mod,
+    ast.Div: operator.floordiv,
+    ast.RShift: operator.rshift,
+    ast.LShift: lambda a, b: a << min(b, 64),
 }
 
 
@@ -26,27 +31,17 @@ class Declaration:
     has_body: bool = False
 
 
-def declarations(tokens: Tokens) -> Iterator[Declaration]:
+def declarations(tokens: Sequence[Token]) -> Iterator[Declaration]:
     scopes: list[Scope] = [()]
-    head: Tokens = []
-    at = 0
-    while at < len(tokens):
-        token, after = tokens[at], closing_of(tokens, at) + 1
-        if token in _ATTRIBUTES:
-            after = closing_of(tokens, at + 1) + 1
-        elif token == "{" and ("namespace" in head[:2] or (len(head) == 2 and head[0] == "extern")):
+    for each in splitting.split(tokens):
+        *head, last = (token.text for token in each.tokens)
+        if last == "{":
             names = head[head.index("namespace") + 1 :] if "namespace" in head else []
             scopes.append(scopes[-1] + tuple(name for name in names if name != "::"))
-            head, after = [], at + 1
-        elif token == "}":
-            scopes, head = scopes[:-1] or scopes, []
-        elif token == ";" or (token == "{" and ")" in head and _is_function(head)):
-            if head:
-                yield Declaration(scopes[-1], head, token == "{")
-            head = []
-        elif tokens[at : at + 2] != ["[", "["]:
-            head += _without_attributes(tokens[at:after]) if token == "(" else tokens[at:after]
-        at = after
+        elif last == "}" and not each.is_function:
+            scopes = scopes[:-1] or scopes
+        elif head := _without_attributes(head if last == ";" else head[: len(head) - len(each.body) - 1]):
+            yield Declaration(scopes[-1], head, last != ";")
 
 
 def closing_of(tokens: Tokens, at: int) -> int:
@@ -94,7 +89,7 @@ def whole_number(tokens: Tokens, value_of: Callable[[str], int | None]) -> int |
         match node:
             case ast.Constant(int(value)):
                 return value
-            case ast.Name(name) if (known := value_of(name)) is not None:
+            case ast.Name() | ast.Attribute() if (known := value_of(ast.unparse(node).replace(".", "::"))) is not None:
                 return known
             case ast.BinOp(left, op, right):
                 return _OPERATORS[type(op)](evaluate(left), evaluate(right))
@@ -102,21 +97,16 @@ def whole_number(tokens: Tokens, value_of: Callable[[str], int | None]) -> int |
 
     text = "".join(re.sub(r"^(\d\w*?)[uUlL]+$", r"\1", token) for token in tokens)
     try:
-        return evaluate(ast.parse(text, mode="eval").body)
+        return evaluate(ast.parse(text.replace("::", "."), mode="eval").body)
     except (SyntaxError, ValueError, LookupError, ArithmeticError, RecursionError, MemoryError):
         return None
-
-
-def _is_function(head: Tokens) -> bool:
-    _, rest = template_head(head)
-    return "operator" in rest or (len(split(rest, "=")) == 1 and rest[:1] not in (["typedef"], ["enum"]))
 
 
 def _without_attributes(tokens: Tokens) -> Tokens:
     kept, at = [], 0
     while at < len(tokens):
-        if tokens[at] in _ATTRIBUTES or tokens[at : at + 2] == ["[", "["]:
-            at = closing_of(tokens, at + (tokens[at] in _ATTRIBUTES))
+        if tokens[at] in splitting.ATTRIBUTES or tokens[at : at + 2] == ["[", "["]:
+            at = closing_of(tokens, at + (tokens[at] in splitting.ATTRIBUTES))
         else:
             kept.append(tokens[at])
         at += 1

@@ -48,6 +48,8 @@ class Kernel:
         prototype: Text | None = None,
         check: bool = False,
     ) -> None:
+        if not isinstance(name, str | None):
+            raise InputError(f"`name` is the name of a kernel, not {name!r}. Give `device` and `prototype` by keyword.")
         self._source = load_source(source)
         self._backend = _backend_for(self._source, device, check)
         self._prototype, self._program = _compile(self._source, name, prototype, self._backend, check)
@@ -95,7 +97,12 @@ class Kernel:
                 if array is not given and is_tensor(given) and not given.is_inference():
                     # So that autograd refuses a backward pass which needs the old values.
                     sys.modules["torch"].autograd.graph.increment_version(given)
-        self._program.launch(values, *shape)
+        if 0 not in shape[0]:
+            self._program.launch(values, *shape)
+        elif not any(getattr(value, "size", None) == 0 for value in values):
+            raise InputError(
+                f"{self.name}: grid must be from (1, 1, 1) unless an array is empty, not {shape[0]}. Round it up."
+            )
         return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
 
     def set_constant(self, name: str, values: ArrayLike) -> None:
@@ -109,6 +116,12 @@ class Kernel:
             raise InputError(
                 f"{self._source.name} has no __constant__ numbers named {name!r}. "
                 + (known or "Declare them as in `__constant__ float weights[9];`.")
+            )
+        if constant.is_const:
+            raise InputError(f"The constant {constant.name} is declared const, so it cannot be set. Remove `const`.")
+        if not constant.size:
+            raise InputError(
+                f"The size of the constant {constant.name} cannot be worked out. Write it as plain arithmetic."
             )
         content = _content_of(constant, values)
         self._program.set_constant(constant, content)

@@ -11,42 +11,12 @@ from typing import Any
 
 from fulltilt.compute.kernels.cache import compiled_bytes
 from fulltilt.compute.kernels.host_code import without_host_code
+from fulltilt.compute.kernels.nvrtc_headers import STANDARD_HEADER, headers_for
 from fulltilt.compute.kernels.program import Prototype, Source
 from fulltilt.compute.kernels.source import name_in_messages
 from fulltilt.errors import InputError, describe
 
 _MISREAD = "fulltilt misread the prototype"
-_INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
-_SYSTEM_HEADER = re.compile(
-    r"[a-z_]+|(sys/)?(std\w+|math|float|limits|string|assert|time|unistd|windows|inttypes|types)\.h"
-    r"|(cuda|cuda_runtime|cuda_runtime_api|device_launch_parameters|device_functions|vector_types)\.h"
-)
-# NVRTC has CUDA's built-ins, but no standard library. This is the part of it that kernels use.
-_STANDARD_LIBRARY = """
-#pragma once
-typedef signed char int8_t; typedef short int16_t; typedef int int32_t; typedef long long int64_t;
-typedef unsigned char uint8_t; typedef unsigned short uint16_t; typedef unsigned uint32_t;
-typedef unsigned long long uint64_t; typedef unsigned long long uintptr_t; typedef long long intptr_t;
-typedef unsigned uint; typedef unsigned short ushort;
-namespace std {
-using ::int8_t; using ::int16_t; using ::int32_t; using ::int64_t; using ::size_t; using ::ptrdiff_t;
-using ::uint8_t; using ::uint16_t; using ::uint32_t; using ::uint64_t;
-using ::abs; using ::fabs; using ::sqrt; using ::exp; using ::log; using ::pow; using ::sin; using ::cos;
-using ::tanh; using ::floor; using ::ceil; using ::isnan; using ::isinf;
-}
-#define INT_MAX 2147483647
-#define INT_MIN (-INT_MAX - 1)
-#define UINT_MAX 4294967295u
-#define FLT_MAX 3.40282347e38f
-#define FLT_MIN 1.17549435e-38f
-#define FLT_EPSILON 1.19209290e-7f
-#define DBL_MAX 1.7976931348623157e308
-#define DBL_MIN 2.2250738585072014e-308
-#define DBL_EPSILON 2.2204460492503131e-16
-#define M_PI 3.14159265358979323846
-#define INFINITY __int_as_float(0x7f800000)
-#define NAN __int_as_float(0x7fffffff)
-"""
 # The size of a value or, negated, of what a pointer points to.
 _SIZES = """
 #line 1 "<fulltilt>"
@@ -78,8 +48,11 @@ def compile_cuda(source: Source, prototype: Prototype, capability: int) -> tuple
     is_native = capability in known
     options = ["--std=c++17", f"--gpu-architecture={'sm' if is_native else 'compute'}_{max(known)}"]
     options += [f"--include-path={folder}" for folder in _include_folders()]
-    headers = _headers(source, prototype)
-    text = without_host_code(source.text, prototype.host_functions) + _SIZES + _confirmation(prototype)
+    options += [f"--pre-include={STANDARD_HEADER}"]
+    own = without_host_code({**dict(prototype.headers), "": source.text}, prototype.name)
+    text = own.pop("")
+    headers = headers_for(source, prototype, text, own, _include_folders())
+    text += _SIZES + _confirmation(prototype)
     names = [prototype.name, *(constant.name for constant in prototype.constants)]
 
     def build() -> bytes:
@@ -89,7 +62,7 @@ def compile_cuda(source: Source, prototype: Prototype, capability: int) -> tuple
             try:
                 nvrtc.compileProgram(program, options)
             except nvrtc.NVRTCError as error:
-                raise _refusal(source, nvrtc.getProgramLog(program) or str(error)) from None
+                raise _refusal(source, nvrtc.getProgramLog(program) or str(error), headers) from None
             symbols = {name: nvrtc.getLoweredName(program, f"&{name}") for name in names}
             code: bytes = nvrtc.getCUBIN(program) if is_native else nvrtc.getPTX(program) + b"\0"
             return json.dumps(symbols).encode() + b"\n" + code
@@ -133,30 +106,20 @@ def _include_folders() -> list[Path]:
     return [folder for folder in folders if folder.is_dir()]
 
 
-def _headers(source: Source, prototype: Prototype) -> dict[str, str]:
-    """The text for each name in an #include: the user's own files as we read them, or the standard library."""
-    own, headers = dict(prototype.headers), {"fulltilt_standard.h": _STANDARD_LIBRARY}
-    for folder, text in [(source.folder or Path(), source.text), *((Path(path).parent, own[path]) for path in own)]:
-        for name in _INCLUDE.findall(text):
-            places = {(each / name).resolve() for each in (folder, source.folder or folder)}
-            if found := next((own[path] for path in own if Path(path).resolve() in places), None):
-                headers[name] = without_host_code(found, prototype.host_functions)
-            elif _SYSTEM_HEADER.fullmatch(name):
-                headers[name] = '#include "fulltilt_standard.h"'
-    return headers
-
-
 def _confirmation(prototype: Prototype) -> str:
     sizes = [each.dtype.itemsize * each.lanes * (-1 if each.is_pointer else 1) for each in prototype.parameters]
     found, read = f"decltype(fulltilt_sizes::of(&{prototype.name}))", f"fulltilt_sizes::List<{str(sizes)[1:-1]}>"
     return f'static_assert(fulltilt_sizes::same<{found}, {read}>, "{_MISREAD}");\n'
 
 
-def _refusal(source: Source, log: str) -> InputError:
+def _refusal(source: Source, log: str, headers: dict[str, str]) -> InputError:
     own_part = re.split(r"^(?:<fulltilt>|__nv_name_map)", log, maxsplit=1, flags=re.MULTILINE)[0]
     if "error" not in own_part and _MISREAD in log:
         return InputError(
             f"{source.name}: the compiler reads the kernel's parameters differently than fulltilt. "
             "Write their types without macros that depend on the device."
         )
-    return InputError(f"{source.name} does not compile:\n{(own_part if 'error' in own_part else log).strip()}")
+    message = f"{source.name} does not compile:\n{(own_part if 'error' in own_part else log).strip()}"
+    if "undefined" in log and (empty := [name for name, text in headers.items() if not text.strip()]):
+        message += f"\nThese headers are for the host or are not installed, and were left out: {', '.join(empty)}."
+    return InputError(message)

@@ -1,7 +1,6 @@
 """A kernel's source as tokens, with its comments gone and its macros and own headers expanded."""
 
 import io
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import pcpp
 
 from fulltilt.compute.kernels.program import Source
 from fulltilt.compute.kernels.source import read_text
+from fulltilt.compute.kernels.tokens import Token, tokenize
 from fulltilt.errors import InputError
 
 Tokens = list[str]
@@ -20,14 +20,13 @@ _PREDEFINED = {
     "cuda": ["__CUDACC__ 1", "__CUDA_ARCH__ 750", "__cplusplus 201703L"],
     "opencl": ["__OPENCL_VERSION__ 120", "__OPENCL_C_VERSION__ 120"],
 }
-_TOKEN = re.compile(r"""\.?\d(?:[eEpP][+-]|'\w|[\w.])*|\w+|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|::|\S""")
 
 
 def tokenise(text: str) -> Tokens:
-    return _TOKEN.findall(text)
+    return [token.text for token in tokenize(text)]
 
 
-def preprocess(source: Source, defined: Iterable[str] = ()) -> tuple[Tokens, dict[str, str]]:
+def preprocess(source: Source, defined: Iterable[str] = ()) -> tuple[list[Token], dict[str, str]]:
     """The tokens, and the text of each included file by its path. What is not beside the source is left out."""
     preprocessor = _Preprocessor(source)
     for definition in [*_PREDEFINED[source.language], *defined]:
@@ -43,7 +42,7 @@ def preprocess(source: Source, defined: Iterable[str] = ()) -> tuple[Tokens, dic
         raise InputError(f"{source.name} includes itself or nests too deeply. Add `#pragma once`.") from None
     except Exception as error:  # pcpp has no error of its own for a malformed directive
         raise InputError(f"{source.name} has a directive or macro that cannot be read ({error}). Correct it.") from None
-    return tokenise("".join(pieces)), preprocessor.headers
+    return list(tokenize("".join(pieces))), preprocessor.headers
 
 
 class _Preprocessor(pcpp.Preprocessor):  # type: ignore[misc]

@@ -29,6 +29,7 @@ class Parameter:
     is_pointer: bool = False
     is_const: bool = False  # whether what it points to is
     is_local: bool = False  # OpenCL's `__local`: it gets the launch's shared bytes, and no argument
+    is_padded: bool = False  # OpenCL's float3, which has a fourth lane
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class Constant:
 
     name: str
     dtype: np.dtype[Any]
-    size: int  # in numbers
+    size: int  # in numbers, or 0 if it cannot be worked out
+    is_const: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,6 @@ class Prototype:
     parameters: tuple[Parameter, ...]
     constants: tuple[Constant, ...] = ()
     headers: tuple[tuple[str, str], ...] = ()  # the path and the text of each of the user's files that it includes
-    host_functions: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

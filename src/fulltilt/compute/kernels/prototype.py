@@ -22,6 +22,7 @@ from fulltilt.compute.kernels.program import Constant, Parameter, Prototype, Sou
 from fulltilt.errors import InputError
 
 _MARKERS = {"cuda": {"__global__"}, "opencl": {"__kernel", "kernel"}}
+_WIDE_CAST = re.compile(r"(?:\(|static_cast <)(?: int| unsigned| long| size_t)+ [)>]")
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,7 @@ def read_prototype(source: Source, name: str | None, defined: Iterable[str] = ()
     for declaration in declarations(tokens):
         file.note(declaration)
     full_name, parameters = file.kernel_named(name)
-    return Prototype(
-        full_name, parameters, tuple(file.constants), tuple(headers.items()), frozenset(file.host_functions)
-    )
+    return Prototype(full_name, parameters, tuple(file.constants), tuple(headers.items()))
 
 
 class _File:
@@ -53,7 +52,6 @@ class _File:
 
     def __init__(self, source: Source) -> None:
         self.constants: list[Constant] = []
-        self.host_functions: set[str] = set()
         self._source = source
         self._kernels: list[_Kernel] = []
         self._types: dict[str, Parameter] = {}
@@ -73,8 +71,7 @@ class _File:
                     parameters = [part for part in parameters if part not in ([], ["void"])]
                     self._kernels.append(_Kernel(scope, tokens[start - 1], parameters, template, declaration.has_body))
             elif start and "=" not in tokens[:start] and not {"{", "[", "typedef"}.intersection(tokens[:start]):
-                if not {"__device__", "constexpr", "static_assert"}.intersection(tokens[:start]):
-                    self.host_functions.add(tokens[start - 1])
+                pass  # any other function
             elif tokens and template is None and not declaration.has_body:
                 self._note_names(scope, tokens)
 
@@ -142,6 +139,8 @@ class _File:
         def full(name: str) -> str:
             return "::".join([*scope, name])
 
+        if "enum" in tokens[:2] and "{" in tokens:
+            self._note_enumerators(scope, tokens)
         match tokens:
             case ["using", "namespace", *names]:
                 self._used_namespaces.append(tuple(name for name in names if name != "::"))
@@ -155,18 +154,34 @@ class _File:
                     alias = declare(declarator)
                     self._types[full(alias.name)] = alias
             case _ if {"__constant__", "const", "constexpr"}.intersection(tokens):
-                value_of = partial(self._number_of, scope)
                 for declarator in _declarators(tokens):
                     left, *initialiser = split(declarator, "=")
                     variable = declare(left)
                     if "__constant__" not in tokens:
-                        self._numbers[full(variable.name)] = (
-                            whole_number(initialiser[0], value_of) if initialiser else None
-                        )
-                    elif "*" not in left[: left.index(variable.name) if variable.name else 0]:
-                        extents = [whole_number(extent, value_of) for extent in _extents(left, initialiser)]
-                        if size := math.prod(extent or 0 for extent in extents) * variable.lanes:
-                            self.constants.append(Constant(full(variable.name), variable.dtype, size))
+                        self._numbers[full(variable.name)] = self._value(scope, initialiser[0]) if initialiser else None
+                    elif "*" not in left[: left.index(variable.name) if variable.name else 0] and "extern" not in left:
+                        extents = [self._value(scope, extent) for extent in _extents(left, initialiser)]
+                        size = math.prod(extent or 0 for extent in extents) * variable.lanes
+                        self.constants.append(Constant(full(variable.name), variable.dtype, size, variable.is_const))
+
+    def _note_enumerators(self, scope: Scope, tokens: Tokens) -> None:
+        opening = tokens.index("{")
+        inner = (*scope, tokens[2]) if tokens[1] in ("class", "struct") else scope
+        value: int | None = -1
+        for name, *rest in filter(None, split(tokens[opening + 1 : closing_of(tokens, opening)], ",")):
+            value = self._value(inner, rest[1:]) if rest else None if value is None else value + 1
+            self._numbers["::".join([*inner, name])] = value
+
+    def _value(self, scope: Scope, tokens: Tokens) -> int | None:
+        def size_of(found: re.Match[str]) -> str:
+            kind = declared(found[1].split(), self._source.language, partial(self._type_of, scope))
+            return "?" if kind.is_pointer or "[" in found[1] else str(kind.dtype.itemsize * kind.lanes)
+
+        try:
+            text = re.sub(r"\bsizeof \(([^()]*)\)", size_of, " ".join(tokens))
+        except UnsupportedTypeError:
+            return None
+        return whole_number(_WIDE_CAST.sub("", text).split(), partial(self._number_of, scope))
 
     def _type_of(self, scope: Scope, name: str) -> Parameter | None:
         return next((self._types[each] for each in self._candidates(scope, name) if each in self._types), None)
@@ -192,4 +207,6 @@ def _extents(declarator: Tokens, initialiser: list[Tokens]) -> Iterator[Tokens]:
     for at, token in enumerate(declarator):
         if token == "[":
             listed = [part for part in split(initialiser[0][1:-1], ",") if part] if initialiser else []
+            if declarator.count("[") > 1 and any(part[0] != "{" for part in listed):
+                listed = []  # rows without their braces
             yield declarator[at + 1 : closing_of(declarator, at)] or [str(len(listed))]

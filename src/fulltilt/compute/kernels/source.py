@@ -11,6 +11,11 @@ from fulltilt.errors import InputError
 MOST_BYTES = 4 << 20
 
 _LANGUAGE_OF: dict[str, Language] = {".cu": "cuda", ".cuh": "cuda", ".cl": "opencl", ".ptx": "ptx"}
+# Code from a web page or a PDF brings spaces that no compiler knows.
+_PASTED = {
+    **dict.fromkeys([0xA0, *range(0x2000, 0x200B), 0x202F, 0x205F, 0x3000], " "),
+    **dict.fromkeys([0x200B, 0x2060, 0xFEFF], ""),
+}
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 
 
@@ -32,7 +37,8 @@ def load_source(given: str | os.PathLike[str] | Source) -> Source:
         raise InputError(f"A kernel is made from a path or from source text, not from a {type(given).__name__}.")
     if len(given) > MOST_BYTES:
         raise _too_long("The source")
-    return Source(_with_plain_line_ends(given.removeprefix("\ufeff")), _language_of(given), "<source>", Path.cwd())
+    text = _plain(given)
+    return Source(text, _language_of(text), "<source>", Path.cwd())
 
 
 def read_text(path: Path) -> str:
@@ -45,10 +51,14 @@ def read_text(path: Path) -> str:
     if len(content) > MOST_BYTES:
         raise _too_long(str(path))
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if is_wide else "utf-8-sig", "replace").rstrip("\0\x1a")
+    try:
+        text = content.decode("utf-16" if is_wide else "utf-8")
+    except UnicodeDecodeError:
+        text = content.decode("utf-16" if is_wide else "latin-1", "replace").removeprefix("\xef\xbb\xbf")
+    text = text.rstrip("\0\x1a")
     if "\0" in text:
         raise InputError(f"{path} is not text. Give CUDA C, OpenCL C or PTX, saved as UTF-8.")
-    return _with_plain_line_ends(text)
+    return _plain(text)
 
 
 def with_own_name(source: Source, text: str) -> str:
@@ -60,8 +70,8 @@ def name_in_messages(source: Source) -> str:
     return re.sub(r'["\n]', "_", source.name.replace("\\", "/"))
 
 
-def _with_plain_line_ends(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def _plain(text: str) -> str:
+    return text.translate(_PASTED).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _language_of(text: str) -> Language:

@@ -35,8 +35,8 @@ struct Parameter {
 };
 
 struct Constant {
-  void* address;  // null if it is declared const
-  size_t bytes;
+  void* address;
+  size_t bytes;  // that may be written
 };
 
 // A `__shared__` variable of a checked kernel.

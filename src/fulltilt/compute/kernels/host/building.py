@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fulltilt.compute.kernels.cache import compiled_file
+from fulltilt.compute.kernels.device_code import needed_tokens
 from fulltilt.compute.kernels.host.compiler import Compiler, CompilerError
-from fulltilt.compute.kernels.host.device_code import needed_tokens
 from fulltilt.compute.kernels.host.messages import Listing
-from fulltilt.compute.kernels.host.preprocessing import preprocess, system_headers
+from fulltilt.compute.kernels.host.preprocessing import preprocess
 from fulltilt.compute.kernels.host.rewriting import rewrite
 from fulltilt.compute.kernels.host.subset import first_refused
-from fulltilt.compute.kernels.host.tokens import Token, line_directive, render, tokenize
+from fulltilt.compute.kernels.includes import system_headers
 from fulltilt.compute.kernels.program import Prototype, Source
+from fulltilt.compute.kernels.tokens import Token, line_directive, render, tokenize
 from fulltilt.errors import InputError
 
 _WAITS = re.compile(r"__syncthreads\w*|__syncwarp|__\w+_sync|__activemask")
@@ -33,6 +34,8 @@ def kernel_library(compiler: Compiler, source: Source, prototype: Prototype, *, 
                 preprocessed = preprocess(compiler, source, prototype, Path(scratch))
             named = " ".join([prototype.name, *(constant.name for constant in prototype.constants)])
             tokens = needed_tokens(list(tokenize(preprocessed)), re.findall(r"\w+", named))
+            if unclosed := _unclosed_brace(tokens):
+                raise InputError(listing.quote(unclosed.file, unclosed.line, "this `{` is never closed. Add a `}`."))
             if refused := first_refused(tokens):
                 raise InputError(listing.quote(refused[0].file, refused[0].line, refused[1]))
             rewrite(tokens, check=check)
@@ -42,6 +45,17 @@ def kernel_library(compiler: Compiler, source: Source, prototype: Prototype, *, 
             raise InputError(listing.explain(str(error), tokens)) from None
 
     return compiled_file(["host kernel", *compiler.key, source.name, source.text, repr(prototype), str(check)], build)
+
+
+def _unclosed_brace(tokens: Sequence[Token]) -> Token | None:
+    """The compiler would blame the code that we add after it."""
+    opened = []
+    for token in tokens:
+        if token.text == "{":
+            opened.append(token)
+        elif token.text == "}":
+            del opened[-1:]
+    return opened[0] if opened else None
 
 
 def _preamble(tokens: Sequence[Token], included: set[str], check: bool) -> str:

@@ -115,5 +115,5 @@ def _run(command: Sequence[str | Path], text: str) -> str:
 
 @functools.cache
 def _own_sources() -> list[str]:
-    files = sorted(file for file in NATIVE_FOLDER.rglob("*") if file.suffix in (".h", ".cpp", ".py"))
+    files = sorted(file for file in NATIVE_FOLDER.parent.rglob("*") if file.suffix in (".h", ".cpp", ".py"))
     return [file.read_text(encoding="utf-8") for file in files]

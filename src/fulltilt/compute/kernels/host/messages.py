@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from fulltilt.compute.kernels.host.subset import first_unknown
-from fulltilt.compute.kernels.host.tokens import Token
 from fulltilt.compute.kernels.program import Prototype, Source
+from fulltilt.compute.kernels.tokens import Token
 
 MOST_ERRORS = 5
 _DIAGNOSTIC = re.compile(

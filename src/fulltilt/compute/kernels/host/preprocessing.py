@@ -1,28 +1,16 @@
 """Runs the C preprocessor over the user's files alone. Other headers are left out, as they mostly serve host code."""
 
 import os
-import re
 from pathlib import Path
 
 from fulltilt.compute.kernels.host.compiler import Compiler
-from fulltilt.compute.kernels.host.tokens import line_directive
+from fulltilt.compute.kernels.includes import system_headers
 from fulltilt.compute.kernels.program import Prototype, Source
+from fulltilt.compute.kernels.tokens import line_directive
 
-_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*([<"])(\w[\w+-]*(?:/[\w+-]+)*(?:\.\w+)?)[>"]', re.MULTILINE)
-# A name in quotes is the user's own file, and must exist, unless it is one of these.
-_OF_THE_SYSTEM = re.compile(
-    r"(cuda|cublas|cufft|curand|cusparse|device_|vector_|math_|helper_(cuda|functions|timer)|cooperative_groups).*"
-    r"|(std\w+|math|string|time|assert|unistd|mma)\.h|(thrust|cub|sys)/.*|\w+"
-)
 _MACROS_FOR_CONDITIONS = ("float.h", "limits.h", "stdint.h")
 _DEFINED = ("__CUDACC__", "__CUDA_ARCH__=750")
 _ASSERT = "#undef assert\n#ifdef NDEBUG\n#define assert(...) void()\n#endif\n"
-
-
-def system_headers(source: Source, prototype: Prototype) -> set[str]:
-    texts = [source.text, *(text for _, text in prototype.headers)]
-    included = (found for text in texts for found in _INCLUDE.findall(text))
-    return {name for bracket, name in included if bracket == "<" or _OF_THE_SYSTEM.fullmatch(name)}
 
 
 def preprocess(compiler: Compiler, source: Source, prototype: Prototype, scratch: Path) -> str:

@@ -60,8 +60,6 @@ class HostProgram(Program):
 
     def set_constant(self, constant: Constant, content: bytes) -> None:
         compiled = self._kernel.constants[self._prototype.constants.index(constant)]
-        if compiled.address is None:
-            raise InputError(f"The constant {constant.name} is declared const, so it cannot be set. Remove `const`.")
         if len(content) > compiled.bytes:
             raise InputError(f"The constant {constant.name} has room for {compiled.bytes} bytes. Give fewer values.")
         ctypes.memmove(compiled.address, content, len(content))

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from fulltilt.compute.kernels.host.declarations import Declaration, after_group, outermost
-from fulltilt.compute.kernels.host.tokens import Token
+from fulltilt.compute.kernels.splitting import Declaration, after_group, outermost
+from fulltilt.compute.kernels.tokens import Token
 
 _REPLACEMENTS = {
     **dict.fromkeys(("__global__", "__device__", "__host__", "__constant__", "__managed__", "__grid_constant__"), ""),
@@ -22,8 +22,13 @@ def rewrite(tokens: Sequence[Token], *, check: bool) -> None:
             if token.text == "__forceinline__" and "inline" in _statement_at(tokens, position).words:
                 token.replacement = ""
         elif token.text in ("__launch_bounds__", "__maxnreg__"):
-            for each in tokens[position : after_group(tokens, position + 1)]:
+            attribute = tokens[position : after_group(tokens, position + 1)]
+            for each in attribute:
                 each.replacement = ""
+            body = next((tokens[i] for i in outermost(tokens, position) if tokens[i].text in ("{", ";")), token)
+            if token.text == "__launch_bounds__" and body.text == "{":
+                bounds = "".join(each.space + each.text for each in attribute[2:])
+                body.replacement = f"{{ fulltilt::require_bounds(__FILE__, {token.line}, {bounds};"
         elif token.text == "__align__":
             token.replacement = "__attribute__((aligned"
             tokens[after_group(tokens, position + 1) - 1].replacement = ")))"

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from fulltilt.compute.kernels.host.tokens import Token
+from fulltilt.compute.kernels.tokens import Token
 
 # These mean something to a C++ compiler too, so they are refused before it sees them.
 _MISLEADING = {

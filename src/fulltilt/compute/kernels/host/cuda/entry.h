@@ -27,15 +27,16 @@ constexpr Parameter describe_parameter(const char* name) {
   if constexpr (std::is_void_v<Target>) {
     return {name, true, std::is_const_v<Target>, 'v', 0, 0};
   } else {
-    using N = typename Number<std::remove_all_extents_t<Target>>::Type;
+    using Element = std::remove_all_extents_t<Target>;
+    using N = typename Number<Element>::Type;
     const int kind = std::is_floating_point_v<N> ? 'f' : std::is_integral_v<N> || std::is_enum_v<N> ? 'i' : '?';
-    return {name, std::is_pointer_v<T>, std::is_const_v<Target>, kind, sizeof(N), sizeof(Target)};
+    return {name, std::is_pointer_v<T>, std::is_const_v<Target>, kind, sizeof(N), sizeof(Element)};
   }
 }
 
 template <class T>
 Constant describe_constant(T& variable) {
-  return {std::is_const_v<T> ? nullptr : (void*)&variable, sizeof variable};
+  return {(void*)&variable, std::is_const_v<T> ? 0 : sizeof variable};
 }
 
 template <class T>
@@ -46,7 +47,9 @@ FULLTILT_UNCHECKED T unpack(const Argument* argument) {
 }
 
 template <auto kernel, class Signature = decltype(kernel)>
-struct Entry;
+struct Entry {
+  static_assert(sizeof(Signature) == 0, "a __global__ function must return void");
+};
 
 template <auto kernel, class... T>
 struct Entry<kernel, void (*)(T...) noexcept> : Entry<kernel, void (*)(T...)> {};

@@ -60,6 +60,13 @@ FULLTILT_UNCHECKED static inline int wait_for_block(bool vote, const char* file,
   return own->votes;
 }
 
+// Starts a kernel that has `__launch_bounds__`.
+static inline void require_bounds(const char* file, int line, unsigned threads, int = 0, int = 0) {
+  if (threads && blockDim.x * blockDim.y * blockDim.z > threads) {
+    fail(file, line, "is in a larger block than __launch_bounds__ allows, which a GPU would not launch");
+  }
+}
+
 #if FULLTILT_CHECK
 static SharedVariable* shared_variables;
 

@@ -26,6 +26,7 @@ class Token:
     file: str
     line: int
     space: str  # before it
+    span: slice  # of the text that it came from
     replacement: str | None = None  # what is compiled in its place
 
     @property
@@ -33,8 +34,8 @@ class Token:
         return self.text.isidentifier()
 
 
-def tokenize(preprocessed: str) -> Iterator[Token]:
-    file, line, space = "", 1, ""
+def tokenize(preprocessed: str, file: str = "") -> Iterator[Token]:
+    line, space = 1, ""
     for match in _TOKEN.finditer(preprocessed):
         if match["line"]:
             file, line, space = re.sub(r"\\(.)", r"\1", match["file"]), int(match["line"]), " "
@@ -42,10 +43,10 @@ def tokenize(preprocessed: str) -> Iterator[Token]:
         if match["space"]:
             space = " "
         elif not match["directive"]:
-            yield Token(match[0], file, line, space)
+            yield Token(match[0], file, line, space, slice(*match.span()))
             space = ""
         elif packing := _PACKING.match(match[0]):  # the one pragma that changes what a kernel computes
-            yield Token(";", file, line, " ", f'; _Pragma("{packing[1]}")')
+            yield Token(";", file, line, " ", slice(*match.span()), f'; _Pragma("{packing[1]}")')
         line += match[0].count("\n")
 
 

@@ -3,22 +3,28 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from fulltilt.compute.kernels.host.declarations import CLASS_KEYS, Declaration, split
-from fulltilt.compute.kernels.host.tokens import Token
+from fulltilt.compute.kernels.splitting import CLASS_KEYS, Declaration, split
+from fulltilt.compute.kernels.tokens import Token
 
-_FOR_THE_DEVICE = {"__global__", "__device__", "__constant__", "__shared__", "__managed__", "constexpr"}
+_MARKED = {"__global__", "__device__", "__constant__", "__shared__", "__managed__"}
+FOR_THE_DEVICE = {*_MARKED, "constexpr"}
 _FOR_BOTH = {*CLASS_KEYS, "typedef", "using", "namespace", "const"}
 _CALLED_BY_RANGE_FOR = ("begin", "end")
 
 
-def needed_tokens(tokens: Sequence[Token], wanted: Iterable[str]) -> list[Token]:
-    """The declarations that the wanted names lead to. They go by name alone, so every overload comes along."""
+def needed_tokens(
+    tokens: Sequence[Token], wanted: Iterable[str], *, every_kernel: bool = False, namespaces: Iterable[str] = ()
+) -> list[Token]:
+    """The declarations that the wanted names lead to. They go by name alone, so every overload comes along.
+
+    `namespaces` are those that the compiler has, apart from `std`.
+    """
     declarations = list(split(tokens))
-    namespaces = {"std"}.union(*(each.words for each in declarations if _opens_scope(each)))
+    known = {"std", *namespaces}.union(*(each.words for each in declarations if _opens_scope(each)))
     by_name: dict[str, list[Declaration]] = defaultdict(list)
     pending = []
     for declaration in declarations:
-        if _is_always_needed(declaration, namespaces):
+        if _is_always_needed(declaration, known) or (every_kernel and _is_marked(declaration)):
             pending.append(declaration)
         elif _device_may_use(declaration):
             for name in _names(declaration):
@@ -30,6 +36,11 @@ def needed_tokens(tokens: Sequence[Token], wanted: Iterable[str]) -> list[Token]
             kept.add(token)
             pending += by_name.pop(token.text, [])
     return [token for token in tokens if token in kept]
+
+
+def _is_marked(declaration: Declaration) -> bool:
+    # Braces that only balance after preprocessing can put a kernel inside what came before it.
+    return bool(declaration.words & _MARKED) or any(token.text == "__global__" for token in declaration.tokens)
 
 
 def _opens_scope(declaration: Declaration) -> bool:
@@ -46,7 +57,7 @@ def _is_always_needed(declaration: Declaration, namespaces: set[str]) -> bool:
 
 
 def _device_may_use(declaration: Declaration) -> bool:
-    allowed = _FOR_THE_DEVICE if declaration.is_function else _FOR_THE_DEVICE | _FOR_BOTH
+    allowed = FOR_THE_DEVICE if declaration.is_function else FOR_THE_DEVICE | _FOR_BOTH
     return not declaration.words.isdisjoint(allowed)
 
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from fulltilt.compute.kernels.host.tokens import Token
+from fulltilt.compute.kernels.tokens import Token
 
 CLASS_KEYS = {"struct", "class", "union", "enum"}
 ATTRIBUTES = {"__attribute__", "__align__", "alignas", "__launch_bounds__", "__maxnreg__", "__declspec"}
+ATTRIBUTES |= {"__cluster_dims__", "_Pragma"}
 _NOT_DECLARED = {*ATTRIBUTES, *CLASS_KEYS, "decltype", "template", "noexcept", "final", "const", "public", "private"}
 _AFTER_A_NAME = {";", ",", "=", "[", "(", "{", ":", "final"}
 _OPENING, _CLOSING = {"(", "[", "{"}, {")", "]", "}"}

@@ -1,0 +1,29 @@
+"""What an `#include` names: a file of the user's, or a header of the system."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from fulltilt.compute.kernels.program import Prototype, Source
+
+INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?P<bracket>[<"])(?P<name>[^>"\n]+)[>"]', re.MULTILINE)
+_PLAIN_NAME = re.compile(r"\w[\w+-]*(?:/[\w+-]+)*(?:\.\w+)?")
+# A name in quotes is the user's own file, and must exist, unless it is one of these.
+_OF_THE_SYSTEM = re.compile(
+    r"(cuda|cublas|cufft|curand|cusparse|device_|vector_|math_|helper_(cuda|functions|timer)|cooperative_groups).*"
+    r"|(std\w+|math|float|limits|string|time|assert|unistd|mma|mex|matrix|tmwtypes|gpu/mxGPUArray)\.h"
+    r"|(thrust|cub|sys|opencv2)/.*|\w+"
+)
+
+
+def system_headers(source: Source, prototype: Prototype) -> set[str]:
+    texts = [source.text, *(text for _, text in prototype.headers)]
+    included = (found for text in texts for found in INCLUDE.findall(text) if _PLAIN_NAME.fullmatch(found[1]))
+    return {name for bracket, name in included if bracket == "<" or _OF_THE_SYSTEM.fullmatch(name)}
+
+
+def own_header(name: str, includer: str | None, source: Source, paths: Iterable[str]) -> str | None:
+    """Which of `paths` the name means in the header `includer`, or in the source itself."""
+    by_place = {Path(path).resolve(): path for path in paths}
+    folders = [*([Path(includer).parent] if includer else []), source.folder or Path()]
+    return next(filter(None, (by_place.get((folder / name).resolve()) for folder in folders)), None)
