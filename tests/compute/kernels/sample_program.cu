@@ -14,6 +14,8 @@
 using namespace cv;
 using std::cout;
 
+#define N 1024
+#define T float
 #define BOTH __host__ __device__
 #define INLINE BOTH inline
 #define ALIGN(n) __align__(n)

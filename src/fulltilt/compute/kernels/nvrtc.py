@@ -17,9 +17,8 @@ from fulltilt.compute.kernels.source import name_in_messages
 from fulltilt.errors import InputError, describe
 
 _MISREAD = "fulltilt misread the prototype"
-# The size of a value or, negated, of what a pointer points to.
+# The size of a value or, negated, of what a pointer points to. It comes before the user's macros, such as N.
 _SIZES = """
-#line 1 "<fulltilt>"
 namespace fulltilt_sizes {
 template <class T> struct Element { static constexpr int size = sizeof(T); };
 template <class T, size_t N> struct Element<T[N]> : Element<T> {};
@@ -28,10 +27,13 @@ template <> struct Element<const void> : Element<void> {};
 template <class T> struct Passed : Element<T> {};
 template <class T> struct Passed<T*> { static constexpr int size = -Element<T>::size; };
 template <int... N> struct List {};
+template <class... A> __device__ List<Passed<A>::size...> of(void (*)(A...));
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
-template <class... A> __device__ List<Passed<A>::size...> of(void (*)(A...));
 }
+template <class Kernel, int... N>
+constexpr bool fulltilt_has_sizes =
+  fulltilt_sizes::same<decltype(fulltilt_sizes::of(Kernel())), fulltilt_sizes::List<N...>>;
 """
 
 
@@ -52,7 +54,8 @@ def compile_cuda(source: Source, prototype: Prototype, capability: int) -> tuple
     own = without_host_code({**dict(prototype.headers), "": source.text}, prototype.name)
     text = own.pop("")
     headers = headers_for(source, prototype, text, own, _include_folders())
-    text += _SIZES + _confirmation(prototype)
+    headers[STANDARD_HEADER] += _SIZES
+    text += _confirmation(prototype)
     names = [prototype.name, *(constant.name for constant in prototype.constants)]
 
     def build() -> bytes:
@@ -108,8 +111,8 @@ def _include_folders() -> list[Path]:
 
 def _confirmation(prototype: Prototype) -> str:
     sizes = [each.dtype.itemsize * each.lanes * (-1 if each.is_pointer else 1) for each in prototype.parameters]
-    found, read = f"decltype(fulltilt_sizes::of(&{prototype.name}))", f"fulltilt_sizes::List<{str(sizes)[1:-1]}>"
-    return f'static_assert(fulltilt_sizes::same<{found}, {read}>, "{_MISREAD}");\n'
+    arguments = ", ".join([f"decltype(&{prototype.name})", *map(str, sizes)])
+    return f'\n#line 1 "<fulltilt>"\nstatic_assert(fulltilt_has_sizes<{arguments}>, "{_MISREAD}");\n'
 
 
 def _refusal(source: Source, log: str, headers: dict[str, str]) -> InputError:

@@ -76,7 +76,7 @@ class _File:
                 self._note_names(scope, tokens)
 
     def kernel_named(self, name: str | None) -> tuple[str, tuple[Parameter, ...]]:
-        parsed = re.fullmatch(r"\s*(?:::)?([\w:$]+)\s*(?:<([\w\s:,<>*+-]*)>)?\s*", name) if name else None
+        parsed = re.fullmatch(r"\s*(?:::)?([\w:$]+)\s*(?:<([\w\s:,<>()*/+-]*)>)?\s*", name) if name else None
         kernel = self._choose(parsed[1] if parsed else name)
         arguments = split(tokenise(parsed[2]), ",") if parsed and parsed[2] else []
         lookup = self._with_template_arguments(kernel, arguments)

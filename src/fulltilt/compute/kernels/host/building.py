@@ -63,6 +63,7 @@ def _preamble(tokens: Sequence[Token], included: set[str], check: bool) -> str:
     waits = any(map(_WAITS.fullmatch, words))
     standard = sorted(_STANDARD & included) if "std" in words else []
     lines = [f"#define FULLTILT_CHECK {check:d}", f"#define FULLTILT_WAITS {waits:d}"]
+    lines.append(f"#define FULLTILT_BOUNDED {'__launch_bounds__' in words:d}")
     return "\n".join([*lines, *(f"#include <{name}>" for name in standard), '#include "cuda/prelude.h"'])
 
 

@@ -90,8 +90,15 @@ struct Entry<kernel, void (*)(T...)> {
     if constexpr (FULLTILT_CHECK || FULLTILT_WAITS) {
       kernel(unpack<T>(arguments + i)...);
     } else if ((blockIdx.x + uint64_t(blocks)) * blockDim.x <= INT_MAX) {
+      if constexpr (FULLTILT_BOUNDED) {  // one block tests `__launch_bounds__`, which would keep a loop from
+                                         // vectorising
+        is_within_bounds = false;
+        loop_over_threads(unpack<T>(arguments + i)...);
+        --blocks, ++blockIdx.x;
+      }
       loop_over_columns(blocks, unpack<T>(arguments + i)...);
     } else {
+      is_within_bounds = false;
       for (; blocks > 0; --blocks, ++blockIdx.x) loop_over_threads(unpack<T>(arguments + i)...);
     }
   }
@@ -107,6 +114,7 @@ struct Entry<kernel, void (*)(T...)> {
         for (unsigned y = 0; y < blockDim.y; ++y) {
           for (int column = first; column < end; ++column) {
             threadIdx.x = column - first, threadIdx.y = y, threadIdx.z = z;
+            if constexpr (FULLTILT_BOUNDED) is_within_bounds = true;
             kernel(values...);
           }
         }

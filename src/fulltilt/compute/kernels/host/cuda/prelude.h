@@ -1,4 +1,5 @@
-// CUDA C, for a C++ compiler. FULLTILT_CHECK asks for a checked kernel; FULLTILT_WAITS says that its threads may wait.
+// CUDA C, for a C++ compiler. FULLTILT_CHECK asks for a checked kernel; FULLTILT_WAITS says that its threads may wait,
+// and FULLTILT_BOUNDED that it has `__launch_bounds__`.
 #pragma once
 
 #include "atomics.h"

@@ -60,9 +60,11 @@ FULLTILT_UNCHECKED static inline int wait_for_block(bool vote, const char* file,
   return own->votes;
 }
 
+FULLTILT_PER_CORE bool is_within_bounds;
+
 // Starts a kernel that has `__launch_bounds__`.
 static inline void require_bounds(const char* file, int line, unsigned threads, int = 0, int = 0) {
-  if (threads && blockDim.x * blockDim.y * blockDim.z > threads) {
+  if (!is_within_bounds && threads && blockDim.x * blockDim.y * blockDim.z > threads) {
     fail(file, line, "is in a larger block than __launch_bounds__ allows, which a GPU would not launch");
   }
 }
