@@ -256,3 +256,21 @@ def test_a_model_in_ddp_keeps_its_own_exchange_under_torchrun(network, points, t
         assert len(ft.fit(nn.parallel.DistributedDataParallel(network()), points, steps=2, device="cpu").losses) == 2
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_a_function_with_pytorchs_decorators_can_be_sent(tmp_path):
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+        @staticmethod
+        @torch.autograd.function.once_differentiable
+        def backward(ctx, upstream):
+            return 2 * upstream
+
+    shipping.pack([Twice, torch._C._functions], tmp_path)
+    function, module = shipping.unpack(tmp_path)
+    assert module is torch._C._functions
+    function.apply(x := torch.ones((), requires_grad=True)).backward()
+    assert x.grad == 2

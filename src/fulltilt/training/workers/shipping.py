@@ -5,6 +5,7 @@ Large arrays go into a file that every worker maps, so that the host holds them 
 
 import mmap
 import pickle
+import pkgutil
 import sys
 from functools import cache
 from pathlib import Path
@@ -62,6 +63,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._storages: dict[tuple[int, int], Array] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType) and _is_part_of_extension(value):
+            return pkgutil.resolve_name, (value.__name__,)
         if isinstance(value, type | FunctionType | ModuleType):
             self._send_whole_if_needed(value.__name__ if isinstance(value, ModuleType) else value.__module__)
         elif type(value) is np.memmap and value.mode == "r" and value.filename and Path(value.filename).is_file():
@@ -104,6 +107,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not self._can_import(name):
             cloudpickle.register_pickle_by_value(module)
             self.sent_whole.append(module)
+
+
+def _is_part_of_extension(module: ModuleType) -> bool:
+    """Such as torch._C._functions, which no import has listed, so that cloudpickle would try to copy it."""
+    parent, _, name = module.__name__.rpartition(".")
+    return module.__name__ not in sys.modules and getattr(sys.modules.get(parent), name, None) is module
 
 
 def _can_import(name: str) -> bool:
