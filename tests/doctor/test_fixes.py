@@ -100,10 +100,71 @@ def test_a_real_shell_takes_a_folder_as_text(folder, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def after_running(fix, *variables, **env):
+    script = [*commands_in(fix), *(f'echo "${name}"' for name in variables)]
+    done = subprocess.run(["/bin/sh", "-c", "\n".join(script)], env=env, capture_output=True, text=True, check=True)
+    return dict(zip(variables, done.stdout.splitlines(), strict=True))
+
+
+def test_a_fix_works_although_the_snapshot_has_no_names():
+    snapshot = set_up({"cupy-cuda12x": "13.3.0"}, toolkits=[toolkit("12.4", on_path=False, path="/scratch/<user>/cu")])
+    fix = findings_of(snapshot)["library-not-on-path"].fix
+    assert after_running(fix, "LD_LIBRARY_PATH", USER="ada") == {"LD_LIBRARY_PATH": "/scratch/ada/cu/lib64"}
+
+    snapshot = set_up(cudnn=[cudnn("9.0.0", path="~/dnn")], env={"LD_LIBRARY_PATH": "/home/<user>/lib:~/dnn/:/x"})
+    fix = findings_of(snapshot)["cudnn-shadowed"].fix
+    left = after_running(fix, "LD_LIBRARY_PATH", HOME="/home/ada", LD_LIBRARY_PATH="/home/bob/lib:/home/ada/dnn/:/x")
+    assert left == {"LD_LIBRARY_PATH": "/home/bob/lib:/x"}
+
+
+def test_leaving_out_an_old_card_clears_the_finding():
+    snapshot = set_up(gpus=[card("8.6"), card("3.5"), card("7.5")])
+    env = after_running(findings_of(snapshot)["arch-unsupported"].fix, "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+    assert env == {"CUDA_VISIBLE_DEVICES": "0,2", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    assert faults_of(snapshot | {"env": env}) == []
+
+
+@pytest.mark.parametrize(
+    ("snapshot", "wanted", "unwanted"),
+    [
+        (
+            set_up({"cupy-cuda12x": "13.3.0"}, toolkits=[toolkit("13.0")]),
+            "Install the CUDA 12.4 toolkit",
+            "cupy-cuda13x",
+        ),
+        (set_up({"cupy-cuda13x": "14.0.1"}, toolkits=[toolkit("13.0")]), '"cupy-cuda12x[ctk]"', "cupy-cuda11x"),
+        (
+            set_up({"jax-cuda13-plugin": "0.8.0", "nvidia-cudnn-cu13": "9.13.0"}),
+            "uninstall -y jax-cuda13-plugin nvidia-cudnn-cu13",
+            "jax[cuda13]",
+        ),
+        (set_up({"tensorflow": "2.16.0rc0"}), "tensorflow[and-cuda]==2.16.*", "2.16.0"),
+        (tensorflow_2_3_on_windows(toolkits=[], cudnn=[]), r"into C:\Program Files\NVIDIA GPU", "/usr"),
+        (
+            set_up(os=LINUX | {"distribution": "arch"}, gpus=[card("6.1")], driver=driver("470.86")),
+            "branch 580 at most",
+            "nvidia-open",
+        ),
+        (
+            set_up(
+                {"torch": "2.5.1+cu118"}, toolkits=[toolkit("11.8")], host_compiler={"name": "gcc", "version": "13"}
+            ),
+            "g++-11",
+            "CUDA 12",
+        ),
+    ],
+)
+def test_a_fix_does_not_lead_to_the_next_fault(snapshot, wanted, unwanted):
+    fixes = "\n".join(finding.fix for finding in findings_of(snapshot).values())
+    assert wanted in fixes
+    assert unwanted not in fixes
+
+
 def test_powershell_gets_literal_strings():
     quote = Shell(is_windows=True).quote
     assert quote("C:\\$(calc) it's \u2019") == "'C:\\$(calc) it''s \u2019\u2019'"
     assert quote(r"%USERPROFILE%\cuda") == r"($env:USERPROFILE + '\cuda')"
+    assert quote(r"D:\<user>\cuda") == r"('D:\' + $env:USERNAME + '\cuda')"
 
 
 def places_in(value, path=()):

@@ -94,7 +94,15 @@ FAULTY = {
         set_up({"jax": "0.4.13", "jaxlib": "0.4.13+cuda12.cudnn89"}, driver=driver("470.86")),
         tensorflow("2.3.0", "10.1", "7.6.5", driver=driver("410.104")),
     ],
-    "devices-hidden": [hidden(""), hidden("-1"), hidden("1"), hidden("2,0", cards=2), hidden("<uuid of no card>")],
+    "devices-hidden": [
+        hidden(""),
+        hidden("-1"),
+        hidden("1"),
+        hidden("2,0", cards=2),
+        hidden("<uuid of no card>"),
+        hidden('"0"'),
+        hidden("NoDevFiles"),
+    ],
     "cpu-only-build": [
         set_up({"torch": CPU_TORCH, "torchvision": "0.20.1+cpu"}),
         set_up({"torch": "2.5.1", "jax": "0.5.3", "jaxlib": "0.5.3"}),
@@ -106,6 +114,7 @@ FAULTY = {
         built_for("12.0", "sm_90", "sm_100", "compute_90a"),
         built_for("10.3", "sm_100a"),
         set_up(gpus=[card("8.6"), card("3.5")]),
+        set_up(gpus=[card("8.6"), card("3.5")], env={"CUDA_VISIBLE_DEVICES": "1"}),
         set_up(torch_with(trial=tried(cpu=None, cuda="no kernel image")), gpus=[card("12.0")]),
     ],
     "tf-native-windows": [
@@ -119,6 +128,7 @@ FAULTY = {
         set_up({"cupy-cuda102": "10.6.0"}, toolkits=[toolkit("10.1")]),
     ],
     "library-not-on-path": [
+        tensorflow(toolkits=[toolkit("11.2", runtime_on_path=False)]),
         tensorflow(toolkits=[toolkit("12.2"), toolkit("11.8", on_path=False)]),
         tensorflow(cudnn=[cudnn("9.1.0"), cudnn("8.9.7", on_path=False)]),
         set_up({"cupy-cuda12x": "13.3.0"}, toolkits=[toolkit("12.2", on_path=False)]),
@@ -144,6 +154,7 @@ FAULTY = {
     "host-compiler-too-new": [
         compiling("11.4.0", "gcc", "11.1.0"),
         compiling("12.1", "msvc", "19.40.33811"),
+        compiling("10.0", "msvc", "19.26"),
         compiling("13.9", "clang", "23.1", newest_compiler={"clang": "21"}),
     ],
     "vs-integration-missing": [
@@ -159,6 +170,7 @@ FAULTY = {
     ],
     "cudnn-mixed": [beside_cudnn("9.23.0", NEWER_CUDNN)],
     "import-failed": [
+        set_up({"torch": {"version": "2.5.1", "trial": tried("import-failed", "No module named 'torch.version'")}}),
         set_up({name: {"trial": tried("import-failed", "DLL load failed")} for name in ("torch", "torchvision")}),
     ],
     "trial-crashed": [set_up(torch_with(trial=tried("crashed", "Killed by SIGILL")))],

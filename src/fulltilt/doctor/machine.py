@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 
 from fulltilt.doctor.frameworks import Framework, find_frameworks
 from fulltilt.doctor.plain_text import printable
@@ -22,7 +23,8 @@ class Machine:
         self.python = Version(snapshot.python).release
 
         self.cards = self.gpus_of("nvidia")
-        self.capabilities = [found for card in self.cards if (found := Version(card.compute_capability))]
+        self.visible_cards = _visible(self.cards, snapshot.env.get("CUDA_VISIBLE_DEVICES", ""))
+        self.capabilities = [found for card in self.visible_cards if (found := Version(card.compute_capability))]
         self.driver = snapshot.driver or Driver()
         self.driver_version = Version(self.driver.version)
         self.card_works = bool(self.cards and self.driver.version) and not self.is_mac
@@ -51,13 +53,30 @@ class Machine:
 
     def last_cudas(self) -> list[Version]:
         """The last CUDA for each card that newer ones have dropped."""
-        return [last for capability in self.capabilities if (last := TABLES.last_cuda(capability))]
+        return [row.last_cuda for capability in self.capabilities if (row := TABLES.retired(capability))]
+
+    def last_driver(self) -> Version:
+        """The newest branch that drives every card. Empty if none has been dropped."""
+        rows = map(TABLES.retired, self.capabilities)
+        return min((row.last_driver for row in rows if row), default=Version())
 
     def nvidia_wheels(self) -> Iterator[tuple[str, str, int | None]]:
         """Each one's name, its component, and the CUDA major in its suffix. From CUDA 13 most have no suffix."""
         for name in self.packages:
             if match := re.fullmatch(r"nvidia-([a-z0-9-]+?)(?:-cu([0-9]{2}))?", name):
                 yield name, match[1], int(match[2]) if match[2] else None
+
+    def wheels_left_behind(self, kind: str, cuda: Version) -> list[str]:
+        """If that framework moves to this CUDA. They would share files with the new ones."""
+        needed = {None, cuda.major, *(other.cuda.major for other in self.cuda_frameworks if other.kind != kind)}
+        return [name for name, _, major in self.nvidia_wheels() if major not in needed]
+
+
+def _visible(cards: list[Gpu], selection: str) -> list[Gpu]:
+    """The list ends at its first invalid entry. Where it picks no card, all count: that is a fault of its own."""
+    by_number = {str(number): card for number, card in enumerate(cards)}
+    entries = takewhile(by_number.__contains__, map(str.strip, selection.split(",")))
+    return [by_number[entry] for entry in entries] or cards
 
 
 def name_of(gpu: Gpu) -> str:

@@ -20,14 +20,24 @@ _TOOLKIT_VARIABLES = "CUDA_PATH", "CUDA_HOME", "CUDA_TOOLKIT_ROOT_DIR", "CUDA_SD
 def install_driver(machine: Machine, floor: Version | None = None) -> str:
     floor = floor or max((machine.driver_floor(framework.cuda) for framework in machine.cuda_frameworks), default=None)
     driver = f"NVIDIA driver {floor} or newer" if floor else "the NVIDIA driver"
+    if last := machine.last_driver():
+        driver += f" (branch {last} at most, the last for this card)"
+    if machine.is_mac:
+        return "NVIDIA makes no CUDA driver for macOS any more. Use the CPU, or run Linux or Windows on this machine."
     if machine.os.wsl:
         return f"Install {driver} in Windows, never inside WSL, from {TABLES.links.driver} and run `wsl --shutdown`."
     if machine.os.container:
         return f"Install {driver} on the host, not in the container, and reboot the host."
     if machine.is_windows:
         return f"Install {driver} from {TABLES.links.driver} and restart Windows."
-    if command := _DRIVER_COMMANDS.get(machine.os.distribution or ""):
-        return steps(f"Install {driver}, and reboot:", commands(command))
+    distribution = machine.os.distribution or ""
+    if last and distribution != "ubuntu":  # only Ubuntu's tool chooses the branch by the card
+        return f"Install {driver} from your distribution or from {TABLES.links.driver} and reboot."
+    if command := _DRIVER_COMMANDS.get(distribution):
+        lagging = f"If that gives one below {floor}, take it from {TABLES.links.driver} instead."
+        return steps(
+            f"Install {driver}, and reboot:", commands(command), lagging if floor and distribution == "debian" else ""
+        )
     return f"Install {driver} from your distribution (on Ubuntu: `sudo ubuntu-drivers install`), and reboot."
 
 
@@ -35,16 +45,17 @@ def install_toolkit(machine: Machine, cuda: Version) -> str:
     if len(cuda) == 1:
         family = [release for release in map(Version, TABLES.release_drivers) if release.major == cuda.major]
         cuda = max(family[:1] + [known for known in family if known <= machine.driver_cuda()], default=cuda)
-    usual = (
-        rf"C:\Program Files\NVIDIA GPU Computing Toolkit\CUDA\v{cuda.release}"
-        if machine.is_windows
-        else f"/usr/local/cuda-{cuda.release}"
-    )
     return steps(
         f"Install the CUDA {cuda.release} toolkit from {TABLES.links.toolkit} and leave out its driver. "
         "It can stand beside other versions. Then select it:",
-        select_toolkit(machine, Toolkit(usual, str(cuda))),
+        select_toolkit(machine, usual_toolkit(machine, cuda)),
     )
+
+
+def usual_toolkit(machine: Machine, cuda: Version) -> Toolkit:
+    """Where NVIDIA's installer puts it."""
+    stem = r"C:\Program Files\NVIDIA GPU Computing Toolkit\CUDA\v" if machine.is_windows else "/usr/local/cuda-"
+    return Toolkit(f"{stem}{cuda.release}", str(cuda))
 
 
 def select_toolkit(machine: Machine, toolkit: Toolkit) -> str:
@@ -73,8 +84,16 @@ def install_cuda_extra(machine: Machine, tensorflow: Framework) -> str:
     """Empty where TensorFlow cannot bring CUDA and cuDNN as wheels."""
     if machine.is_windows or tensorflow.version < TABLES.tensorflow.first_with_cuda_extra:
         return ""
-    wanted = "tf-nightly[and-cuda]" if "nightly" in tensorflow.name else f"tensorflow[and-cuda]=={tensorflow.version}"
-    return steps("Let pip install the CUDA and cuDNN that it needs:", commands(machine.shell.pip("install", wanted)))
+    release = tensorflow.version.release  # not the three numbers, which for 2.16.0rc0 name no release
+    wanted = "tf-nightly[and-cuda]" if "nightly" in tensorflow.name else f"tensorflow[and-cuda]=={release}.*"
+    install = commands(machine.shell.pip("install", wanted))
+    return steps("Let pip install the CUDA and cuDNN that it needs:", install, keep_apart_from_torch(machine))
+
+
+def keep_apart_from_torch(machine: Machine) -> str:
+    if any(framework.kind == "torch" for framework in machine.cuda_frameworks):
+        return "torch pins its own versions of NVIDIA's packages, so better give TensorFlow an environment of its own."
+    return ""
 
 
 def install_cuda_torch(machine: Machine) -> str:
@@ -105,12 +124,13 @@ def install_cuda_jax(machine: Machine) -> str:
     if not suitable:
         return f"JAX needs a card of compute capability {TABLES.jax.plugins[0].oldest_card} or more. Use the CPU."
     cuda = Version(str(suitable[0].cuda.major))  # the oldest asks least of the driver
-    other_plugins = [name for name in machine.packages if name.startswith("jax-cuda") and f"cuda{cuda}" not in name]
+    stale = [name for name in machine.packages if name.startswith("jax-cuda") and f"cuda{cuda}" not in name]
+    stale += machine.wheels_left_behind("jax", cuda)
     return steps(
         "" if machine.driver_runs(cuda) else install_driver(machine, machine.driver_floor(cuda)),
         f"Install JAX's plugin for CUDA {cuda}, which brings its own CUDA and cuDNN:",
         commands(
-            machine.shell.pip("uninstall -y", *other_plugins) if other_plugins else "",
+            machine.shell.pip("uninstall -y", *stale) if stale else "",
             machine.shell.pip("install --upgrade", f"jax[cuda{cuda}]"),
         ),
     )

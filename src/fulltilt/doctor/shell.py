@@ -4,7 +4,10 @@ import re
 import shlex
 from dataclasses import dataclass
 
-_POSIX_HOME = re.compile(r"(?<![^:])~(?![^/:])")
+# What a snapshot has in place of private names. Right under /home or Users, <user> is somebody else.
+_OWN_NAME = r"(?<!/home/)(?<![\\/]Users[\\/])<user>"
+_POSIX_STAND_INS = re.compile(rf"((?<![^:])~(?![^/:])|{_OWN_NAME})")
+_WINDOWS_STAND_INS = re.compile(rf"(^%USERPROFILE%|{_OWN_NAME})")
 _POWERSHELL_QUOTES = re.compile("['\u2018-\u201b]")  # it takes the typographic ones for quotes too
 
 
@@ -23,12 +26,17 @@ class Shell:
         return "That is for this terminal. To keep it, put the same in ~/.bashrc."
 
     def quote(self, text: str) -> str:
-        """Only the home folder is expanded, for which a snapshot has ~ or %USERPROFILE%."""
+        """Only the home folder and the user's name are expanded."""
         if not self.is_windows:
-            return '"$HOME"'.join(part and shlex.quote(part) for part in _POSIX_HOME.split(text)) or "''"
-        rest = text.removeprefix("%USERPROFILE%")
-        quoted = "'" + _POWERSHELL_QUOTES.sub(r"\g<0>\g<0>", rest) + "'"
-        return quoted if rest == text else f"($env:USERPROFILE + {quoted})"
+            variables = {"~": '"$HOME"', "<user>": '"$USER"'}
+            parts = filter(None, _POSIX_STAND_INS.split(text))
+            return "".join(variables.get(part) or shlex.quote(part) for part in parts) or "''"
+        variables = {"%USERPROFILE%": "$env:USERPROFILE", "<user>": "$env:USERNAME"}
+        terms = [
+            variables.get(part) or "'" + _POWERSHELL_QUOTES.sub(r"\g<0>\g<0>", part) + "'"
+            for part in filter(None, _WINDOWS_STAND_INS.split(text))
+        ]
+        return f"({' + '.join(terms)})" if len(terms) > 1 else "".join(terms) or "''"
 
     def join(self, folder: str, *parts: str) -> str:
         return ("\\" if self.is_windows else "/").join([folder.rstrip("/\\"), *parts])

@@ -32,6 +32,7 @@ class Drivers:
 class RetiredCards:
     capability: Range
     last_cuda: Version
+    last_driver: Version
 
 
 @dataclass(frozen=True)
@@ -134,9 +135,8 @@ class Tables:
         rows = self.release_drivers.items()
         return max((Version(cuda) for cuda, row in rows if driver.major >= row.on(windows).major), default=Version())
 
-    def last_cuda(self, capability: Version) -> Version:
-        """Empty for a card that is still supported."""
-        return next((row.last_cuda for row in self.cards.retired if capability.is_within(*row.capability)), Version())
+    def retired(self, capability: Version) -> RetiredCards | None:
+        return next((row for row in self.cards.retired if capability.is_within(*row.capability)), None)
 
     def newest_compiler(self, name: str, cuda: Version) -> Version:
         """Where a version such as 11.4 fits two rows, the more lenient."""

@@ -46,13 +46,8 @@ def fitting_build(machine: Machine, *, any_driver: bool = False) -> TorchBuild |
 
 
 def switch_to(machine: Machine, build: TorchBuild) -> str:
-    torch, needs = (
-        machine.framework("torch"),
-        {other.cuda.major for other in machine.cuda_frameworks if other.kind != "torch"},
-    )
-    # NVIDIA's wheels for another CUDA would be left behind, and share files with the new ones.
-    stale = [name for name, _, cuda in machine.nvidia_wheels() if cuda not in (None, build.cuda.major, *needs)]
-    lead = "Replace it with" if torch else "Install"
+    stale = machine.wheels_left_behind("torch", build.cuda)
+    lead = "Replace it with" if machine.framework("torch") else "Install"
     return steps(
         f"{lead} torch {build.release.version} for CUDA {build.cuda}, which brings its own CUDA and cuDNN:",
         install_torch(machine, build.release.version, build.variant, also_remove=stale),

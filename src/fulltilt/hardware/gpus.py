@@ -8,8 +8,9 @@ from pathlib import Path
 
 NVIDIA, AMD, INTEL = 0x10DE, 0x1002, 0x8086
 
-# AMD numbers its discrete and compute cards in this range, and the graphics inside its CPUs outside it.
-_AMD_DISCRETE = range(0x6600, 0x8000)
+# AMD numbers its discrete and compute cards in this range, and the graphics inside its CPUs outside it: see vendor
+# 1002 in pci.ids, and libdrm's amdgpu.ids.
+_AMD_DISCRETE = range(0x6600, 0x7800)
 _STRIX_HALO = 0x1586  # inside the CPU, but made for computing
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from fulltilt.doctor import remedies
-from fulltilt.doctor.finding import Finding, listed, steps
+from fulltilt.doctor.finding import Finding, commands, listed, steps
 from fulltilt.doctor.frameworks import Framework
 from fulltilt.doctor.machine import Machine, name_of
 from fulltilt.doctor.snapshot import Gpu
@@ -18,7 +18,7 @@ def cpu_only_build(machine: Machine) -> Iterator[Finding]:
         return
     works = f"so it cannot use the {listed(map(name_of, machine.cards))}, although the driver works."
     torch, jax = machine.framework("torch"), machine.framework("jax")
-    if torch and torch.package.version and not torch.uses_cuda and not torch.ran_on_gpu:
+    if torch and _is_build_known(torch) and not torch.uses_cuda and not torch.ran_on_gpu:
         why = " On Windows, a plain `pip install torch` gives such a build." if machine.is_windows else ""
         message = f"{torch} is built without CUDA, {works}{why}"
         yield Finding("cpu-only-build", "error", message, remedies.install_cuda_torch(machine), ("torch",))
@@ -27,23 +27,37 @@ def cpu_only_build(machine: Machine) -> Iterator[Finding]:
         yield Finding("cpu-only-build", "error", message, remedies.install_cuda_jax(machine), ("jax",))
 
 
+def _is_build_known(torch: Framework) -> bool:
+    """An install that was cut short says nothing of its CUDA, unless by the tag in its version."""
+    version, trial = torch.package.version or "", torch.package.trial
+    return bool(version) and ("+" in version or trial is None or trial.outcome != "import-failed")
+
+
 def arch_unsupported(machine: Machine) -> Iterator[Finding]:
     for framework in machine.cuda_frameworks:
         if left_out := cards_without_kernels(machine, framework):
             cards = listed(f"{name_of(card)} (compute capability {card.compute_capability})" for card in left_out)
             built_for = listed(framework.package.archs or [])
             message = f"{framework} has no kernels for the {cards}. It was built for {built_for}."
-            hide = "Or leave that card out, by naming the others in CUDA_VISIBLE_DEVICES."
-            fix = steps(_another_build(machine, framework), hide if len(left_out) < len(machine.cards) else "")
+            fix = steps(_another_build(machine, framework), _use_the_others(machine, framework))
             yield Finding("arch-unsupported", "error", message, fix, (framework.kind,))
 
 
 def cards_without_kernels(machine: Machine, framework: Framework) -> list[Gpu]:
+    return [] if framework.ran_on_gpu else [card for card in machine.visible_cards if _lacks_kernels(framework, card)]
+
+
+def _lacks_kernels(framework: Framework, card: Gpu) -> bool:
     archs = [match for arch in framework.package.archs or [] if (match := _ARCH.fullmatch(arch))]
-    if not archs or framework.ran_on_gpu:
-        return []
-    capabilities = [(card, Version(card.compute_capability).release) for card in machine.cards]
-    return [card for card, found in capabilities if len(found) == 2 and not any(_runs(arch, found) for arch in archs)]
+    capability = Version(card.compute_capability).release
+    return bool(archs) and len(capability) == 2 and not any(_runs(arch, capability) for arch in archs)
+
+
+def _use_the_others(machine: Machine, framework: Framework) -> str:
+    others = ",".join(str(number) for number, card in enumerate(machine.cards) if not _lacks_kernels(framework, card))
+    # Left to itself, CUDA numbers the cards by speed, and not as nvidia-smi does.
+    settings = machine.shell.set("CUDA_DEVICE_ORDER", "PCI_BUS_ID"), machine.shell.set("CUDA_VISIBLE_DEVICES", others)
+    return others and steps("Or leave that card out, and use the others:", commands(*settings))
 
 
 def _runs(arch: re.Match[str], card: Version) -> bool:

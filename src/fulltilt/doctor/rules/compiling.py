@@ -42,7 +42,9 @@ def host_compiler_too_new(machine: Machine) -> Iterator[Finding]:
     if newest.is_below(version):
         message = f"nvcc from CUDA {toolkit.version} accepts {name} up to {newest}, and will refuse this {version}."
         later = next((row.cuda[0] for row in TABLES.compilers.get(name, []) if not row.newest.is_below(version)), None)
-        upgrade = f"Or move to CUDA {later} or later, which accepts {name} {version}." if later else ""
+        torch = machine.framework("torch")
+        is_a_way_out = later and (not torch or torch.cuda.major in (0, later.major))  # torch refuses another major
+        upgrade = f"Or move to CUDA {later}, which accepts {name} {version}." if is_a_way_out else ""
         yield Finding("host-compiler-too-new", "warning", message, steps(_older(machine, name, newest), upgrade))
 
 
@@ -77,7 +79,7 @@ def visual_studio(machine: Machine) -> Iterator[Finding]:
         yield Finding("vs-integration-missing", "warning", message, steps("In PowerShell, as administrator:", copying))
     elif machine.is_windows and not studios and not machine.snapshot.host_compiler:
         newest = TABLES.newest_compiler("msvc", cuda)
-        year = "2019" if newest and newest < (19, 30) else "2022"
+        year = "2022" if not newest or newest >= (19, 30) else "2019" if newest >= (19, 20) else "2017"
         message = f"Visual Studio is not installed, so nvcc from CUDA {cuda} cannot compile. Wheels run without it."
         fix = (
             f'To compile CUDA code, install Visual Studio {year} with "Desktop development with C++". '

@@ -72,7 +72,7 @@ def _driver_not_loaded(machine: Machine) -> Finding:
         fix = [remedies.remove_linux_driver(machine)]
     elif machine.os.container:
         fix[:0] = ["If nvidia-smi works on the host, start the container anew with `--gpus all`. If it does not:"]
-    elif not machine.has_windows_driver:
+    elif not machine.has_windows_driver and not machine.is_mac:
         if machine.snapshot.driver is not None:
             fix += ["If it stopped working after a kernel update, rebuild its module instead, and reboot:"]
             fix += [commands("sudo dkms autoinstall")]
@@ -135,6 +135,9 @@ def driver_too_old(machine: Machine) -> Iterator[Finding]:
         alternative = switch_to(machine, build)
     elif kinds == ("jax",) and machine.driver_runs(Version("12")):
         alternative = remedies.install_cuda_jax(machine)
+    elif kinds == ("cupy",) and machine.driver_runs(Version("12")) and stopped[0].version.major >= 14:
+        swap = machine.shell.pip("uninstall -y", stopped[0].name), machine.shell.pip("install", "cupy-cuda12x[ctk]")
+        alternative = steps("Take the CuPy for CUDA 12, with its libraries:", commands(*swap))
     if kinds == ("torch",) and cards_without_kernels(machine, stopped[0]):
         fix = remedies.install_cuda_torch(machine)
     elif any(last < newest.release for last in machine.last_cudas()):
@@ -157,6 +160,8 @@ def devices_hidden(machine: Machine) -> Iterator[Finding]:
         reason = "but the only card is number 0" if count == 1 else f"but the cards are numbered 0 to {count - 1}"
     elif first == "<uuid of no card>":  # as the probe writes it
         reason = "which names none of the cards"
+    elif not re.match(r"[+-]?[0-9]|GPU-|MIG-", first) and not any(found.ran_on_gpu for found in machine.frameworks):
+        reason = "which starts with neither a card's number nor its UUID"
     else:
         return
     fix = steps(

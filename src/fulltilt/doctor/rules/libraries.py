@@ -11,6 +11,8 @@ from fulltilt.doctor.snapshot import Cudnn, Toolkit
 from fulltilt.doctor.tables import TABLES
 from fulltilt.doctor.versions import Version, cudnn_version
 
+_FIRST_CUPY_FOR_A_FAMILY = Version("11.2")  # before it, each CUDA release had a wheel of its own
+
 
 def cuda_runtime(machine: Machine) -> Iterator[Finding]:
     has_rival_cupys = sum(framework.kind == "cupy" for framework in machine.frameworks) > 1
@@ -22,7 +24,7 @@ def cuda_runtime(machine: Machine) -> Iterator[Finding]:
         toolkits = _suitable_toolkits(machine, framework)
         if not toolkits and not (framework.kind == "cupy" and has_rival_cupys):
             yield _runtime_missing(machine, framework)
-        elif toolkits and not any(toolkit.on_path for toolkit in toolkits):
+        elif toolkits and not any(map(_is_loaded, toolkits)):
             toolkit = max(toolkits, key=lambda toolkit: Version(toolkit.version).release == framework.cuda.release)
             what = f"CUDA {Version(toolkit.version)}"
             yield _not_on_path(machine, framework, what, remedies.library_folder(machine, toolkit))
@@ -49,7 +51,7 @@ def toolkit_incomplete(machine: Machine) -> Iterator[Finding]:
     tensorflow = machine.framework("tensorflow")
     if tensorflow is None or not _is_judged(machine, tensorflow) or _has_runtime_wheel(machine, tensorflow):
         return
-    toolkits = [toolkit for toolkit in _suitable_toolkits(machine, tensorflow) if toolkit.on_path]
+    toolkits = [toolkit for toolkit in _suitable_toolkits(machine, tensorflow) if _is_loaded(toolkit)]
     files = [name for toolkit in toolkits for name in toolkit.libraries or []]
     missing = _absent(TABLES.tensorflow.libraries, files) if files else []
     if _lacks_cusolver_10(tensorflow, toolkits, files):
@@ -88,6 +90,12 @@ def cudnn_incomplete(machine: Machine) -> Iterator[Finding]:
 def _is_judged(machine: Machine, framework: Framework) -> bool:
     """Not if its CUDA is unknown to the tables, nor if it ran: conda's builds, for one, find CUDA by themselves."""
     return bool(machine.driver_floor(framework.cuda)) and not framework.ran_on_gpu
+
+
+def _is_loaded(toolkit: Toolkit) -> bool:
+    """Its nvcc can be on PATH while the loader finds none of its libraries. A runtime that is gone is another fault."""
+    lacks_runtime = toolkit.libraries is not None and bool(_absent(["cudart"], toolkit.libraries))
+    return toolkit.on_path and (toolkit.runtime_on_path is not False or lacks_runtime)
 
 
 def _is_same_cuda(found: Version, needed: Version) -> bool:
@@ -135,7 +143,8 @@ def _runtime_missing(machine: Machine, framework: Framework) -> Finding:
         fix = remedies.install_cuda_extra(machine, framework) or fix
     elif framework.version.major >= 14:
         fix = steps("Let pip install them:", commands(machine.shell.pip("install", f"{framework.name}[ctk]")))
-    at_hand = max((Version(toolkit.version).major for toolkit in machine.snapshot.toolkits), default=0)
+    versions = [Version(toolkit.version) for toolkit in machine.snapshot.toolkits]
+    at_hand = max((v.major for v in versions if v >= _FIRST_CUPY_FOR_A_FAMILY and machine.driver_runs(v)), default=0)
     if framework.kind == "cupy" and at_hand in TABLES.family_drivers:
         swap = machine.shell.pip("uninstall -y", framework.name), machine.shell.pip("install", f"cupy-cuda{at_hand}x")
         fix = steps(f"Take the CuPy for the CUDA {at_hand} that is here:", commands(*swap), f"Or keep this one. {fix}")
@@ -147,8 +156,10 @@ def _not_on_path(machine: Machine, framework: Framework, what: str, folder: str)
     shell = machine.shell
     message = f"{framework} cannot find {what}, since {folder} is not on {shell.library_variable}."
     is_on_wrong_path = not machine.is_windows and folder in machine.snapshot.env.get("PATH", "").split(":")
-    lead = "It is on PATH, which Linux searches only for programs. Add it here:" if is_on_wrong_path else "Add it:"
-    fix = steps(lead, commands(shell.prepend(shell.library_variable, folder)), shell.how_to_keep)
+    lead = "It is on PATH, which Linux searches only for programs. Add it here:" if is_on_wrong_path else ""
+    fix = steps(
+        lead or f"Add the folder of {what}:", commands(shell.prepend(shell.library_variable, folder)), shell.how_to_keep
+    )
     return Finding("library-not-on-path", "error", message, fix, (framework.kind,))
 
 
@@ -157,13 +168,9 @@ def _install_cudnn(machine: Machine, tensorflow: Framework) -> str:
     wheel, needed = f"nvidia-cudnn-cu{tensorflow.cuda.major}", tensorflow.cudnn.release
     if wheel in machine.packages and needed:
         upgrade = commands(shell.pip("install", f"{wheel}>={needed},<{needed.major + 1}"))
-        apart = "torch pins its own version of that package, so better give TensorFlow an environment of its own."
-        return steps("Install the version that fits:", upgrade, apart if machine.framework("torch") else "")
-    toolkit = max(toolkits, key=lambda toolkit: toolkit.on_path, default=None)
-    if not machine.is_windows and toolkit is None:
-        folder = f"/usr/local/cuda-{tensorflow.cuda.release}/lib64"
-    else:
-        folder = remedies.library_folder(machine, toolkit) if toolkit else "the toolkit's bin folder"
+        return steps("Install the version that fits:", upgrade, remedies.keep_apart_from_torch(machine))
+    toolkit = max(toolkits, key=_is_loaded, default=remedies.usual_toolkit(machine, tensorflow.cuda))
+    folder = remedies.library_folder(machine, toolkit)
     files = r"every bin\cudnn*.dll" if machine.is_windows else "every libcudnn*.so* (with `cp -P`, to keep the links)"
     return remedies.install_cuda_extra(machine, tensorflow) or (
         f"Download cuDNN {tensorflow.cudnn.release} for CUDA {tensorflow.cuda.release} from {TABLES.links.cudnn} and "

@@ -141,6 +141,11 @@ def _hide(machine: Machine, folders: list[str], copies: list[Cudnn]) -> str:
         return f"Uninstall the system's cuDNN, or move its libcudnn* files out of {copies[0].path}. torch has its own."
     rest = ":".join(filter(None, kept))
     command = shell.set("LD_LIBRARY_PATH", rest) if rest else shell.unset("LD_LIBRARY_PATH")
+    if "<" in rest:  # a private name was taken out, so the value cannot be written anew
+        unwanted = " ".join(f"-e {shell.quote(folder)}" for folder in folders if folder not in kept)
+        command = (
+            f'''export LD_LIBRARY_PATH="$(echo "$LD_LIBRARY_PATH" | tr : '\\n' | grep -vxF {unwanted} | paste -sd:)"'''
+        )
     return steps("Take it off LD_LIBRARY_PATH, here and in the profile or module that adds it:", commands(command))
 
 
