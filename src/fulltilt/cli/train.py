@@ -55,7 +55,7 @@ def train(
         Literal["float32", "bfloat16", "float16"], typer.Option(help="The last two are mixed precision, for GPUs.")
     ] = "float32",
     workers: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Processes that train together. Default: one for each GPU.")
+        int | None, typer.Option(min=1, metavar="N", help="Processes that train together. Default: 1, or one per GPU.")
     ] = None,
     strategy: Annotated[
         Literal["sync", "local-sgd", "hogwild", "parameter-server"],
@@ -70,7 +70,7 @@ def train(
     ] = None,
     label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column or array to predict.")] = None,
     use: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN", help="Keep a column that looks like an id.")
+        list[str] | None, typer.Option(metavar="COLUMN", help="Keep a column that would be left out.")
     ] = None,
     ignore: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Leave a column out.")] = None,
     separator: Annotated[str | None, typer.Option(metavar="CHAR", help="What divides a text file's cells.")] = None,

@@ -26,6 +26,11 @@ class System:
     release: str | None = None
     secure_boot: bool | None = None
 
+    def __post_init__(self) -> None:
+        # Or an edited "windows" would silently get Linux's rules.
+        if (usual := self.system.strip().capitalize()) in ("Linux", "Windows", "Darwin"):
+            object.__setattr__(self, "system", usual)
+
 
 @dataclass(frozen=True)
 class Cpu:
