@@ -11,6 +11,7 @@ from pathlib import Path
 
 from machine import describe_machine, print_row
 
+STEPS_PER_CHECKPOINT = 5
 SETTINGS = {
     "1 worker, 1 thread": ["--threads", 1],
     "1 worker, all threads": [],
@@ -18,27 +19,38 @@ SETTINGS = {
 }
 
 
-def train(flags: list[object], out: Path, seconds: float | None = None) -> float:
-    """How long it took. It is killed after `seconds`."""
-    start, command = time.perf_counter(), [sys.executable, "-m", "fulltilt", "train", *flags, "--out", out, "--resume"]
-    subprocess.run(list(map(str, command)), check=True, capture_output=True, timeout=seconds)
+def command(flags: list[object], out: Path) -> list[str]:
+    return list(map(str, [sys.executable, "-m", "fulltilt", "train", *flags, "--out", out, "--resume"]))
+
+
+def train(flags: list[object], out: Path) -> float:
+    """How long it took."""
+    start = time.perf_counter()
+    subprocess.run(command(flags, out), check=True, capture_output=True)
     return time.perf_counter() - start
 
 
+def saved_step(run: Path) -> int:
+    return max((int(path.stem.removeprefix("step-")) for path in run.glob("checkpoints/step-*.safetensors")), default=0)
+
+
 def survives_kills(flags: list[object], scratch: Path, kills: int) -> bool:
-    """Each kill comes at a random moment, up to a fair share of the training after the time that starting takes."""
-    whole, start = train(flags, scratch / "unbroken"), train(flags, scratch / "unbroken")
-    moments = random.Random(0)
+    """Each kill waits for a new checkpoint, then for a random time, so that they spread over the run on any machine."""
+    flags = [*flags, "--checkpoint-every", STEPS_PER_CHECKPOINT]
+    unbroken, killed, moments = scratch / "unbroken", scratch / "killed", random.Random(0)
+    seconds = train(flags, unbroken)
     for kill in range(kills):
-        try:
-            train(flags, scratch / "killed", moments.uniform(0.7 * start, start + 1.5 * whole / kills))
-        except subprocess.TimeoutExpired:
-            newest = max((scratch / "killed").glob("checkpoints/*.safetensors"), default=None)
-            print(f"kill {kill + 1}: {newest and newest.stem}", flush=True)
-        else:
-            raise SystemExit(f"The run ended after {kill} kills. Give it more steps.")
-    train(flags, scratch / "killed")
-    return len({(scratch / run / "weights.safetensors").read_bytes() for run in ("killed", "unbroken")}) == 1
+        before = saved_step(killed)
+        with subprocess.Popen(command(flags, killed), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+            while saved_step(killed) == before and process.poll() is None:
+                time.sleep(0.01)
+            time.sleep(moments.uniform(0, seconds / kills / 2))
+            process.kill()
+        if process.returncode >= 0 or saved_step(killed) == saved_step(unbroken):
+            raise SystemExit(f"The run ended with status {process.returncode} after {kill} kills. Give it more steps.")
+        print(f"kill {kill + 1}: the newest checkpoint is of step {saved_step(killed)}", flush=True)
+    train(flags, killed)
+    return len({(run / "weights.safetensors").read_bytes() for run in (killed, unbroken)}) == 1
 
 
 def main() -> None:

@@ -325,6 +325,11 @@ def test_each_missing_piece_of_it_has_its_own_finding(changes, code, fix):
     assert fix in findings[code].fix
 
 
+@pytest.mark.parametrize("system", ["Windows", "windows", "WINDOWS "])
+def test_an_edited_snapshot_may_spell_its_system_in_any_case(system):
+    assert faults_of(set_up({"tensorflow": "2.15.0"}, os={"system": system})) == ["tf-native-windows"]
+
+
 def test_faults_that_do_not_depend_on_each_other_are_all_reported():
     old = set_up({"torch": TORCH, "jax": "0.5.3"}, driver=driver("470.86"), env={"CUDA_VISIBLE_DEVICES": ""})
     assert faults_of(old) == ["cpu-only-build", "devices-hidden", "driver-too-old"]
