@@ -36,7 +36,8 @@ def build(folder, instruction_sets, flags, *options):
 def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     """With 16 lanes on any processor, and with this one's widest vectors."""
     sets = ["portable16", _native.usable_kernels()[0].name]
-    program = build(tmp_path, sets, "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all")
+    # Forced inlining would copy every check many times over, and double the time to compile.
+    program = build(tmp_path, sets, "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -Dalways_inline=")
     assert sorted(run(program, 100, "large")) == sorted(sets)
 
 
