@@ -26,7 +26,7 @@ def bench(
     peers: Annotated[bool, typer.Option("--peers", help="Also time TensorFlow and JAX, where installed.")] = False,
     chart: Annotated[Path, typer.Option(metavar="FILE", help="Where the chart goes.")] = Path("fulltilt-bench.png"),
 ) -> None:
-    """Measure every device in about a minute, or compare earlier reports."""
+    """Measure every device in a minute, or compare reports."""
     if compare != bool(reports):
         raise InputError("--compare and reports go together, as in `fulltilt bench --compare old.json new.json`.")
     if compare and (device or peers):

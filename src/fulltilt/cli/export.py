@@ -15,7 +15,7 @@ def export(
     file: Annotated[Path, typer.Argument(metavar="FILE.onnx", help="The file to write.")],
     trust_code: TrustCode = False,
 ) -> None:
-    """Write a run as ONNX, with its labels and preprocessing described in the file."""
+    """Write a run as ONNX, with its labels and preprocessing."""
     if file.suffix.lower() != ".onnx" or file.is_dir():
         raise InputError(f"{file} is not the name of an ONNX file. Give one that ends in .onnx.")
     if not file.parent.is_dir():

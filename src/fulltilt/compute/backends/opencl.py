@@ -83,7 +83,7 @@ class OpenClBackend(Backend):
     def versions(self) -> dict[str, str]:
         return super().versions() | {
             "pyopencl": self.cl.VERSION_TEXT,
-            "opencl": self.cl_device.platform.version.strip(),
+            "opencl": self.cl_device.platform.version.strip().partition("  ")[0],  # PoCL goes on to its build options
             "opencl driver": self.cl_device.driver_version.strip(),
         }
 
