@@ -9,6 +9,7 @@ import io
 import os
 import statistics
 import time
+from typing import get_args
 from unittest.mock import patch
 
 import torch
@@ -18,9 +19,10 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 import fulltilt as ft
+from fulltilt.training.job import StrategyName
 from fulltilt.training.progress import ProgressReport
 
-STRATEGIES = "sync", "local-sgd", "hogwild", "parameter-server"
+STRATEGIES = get_args(StrategyName)
 UNTIMED_STEPS, STEPS = 32, 96  # whole rounds of every strategy
 
 

@@ -36,7 +36,7 @@ def build(folder, instruction_sets, flags, *options):
 def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     """With 16 lanes on any processor, and with this one's widest vectors."""
     sets = ["portable16", _native.usable_kernels()[0].name]
-    # Forced inlining would copy every check many times over, and double the time to compile.
+    # Forced inlining would copy every check many times over, which is slow to compile.
     program = build(tmp_path, sets, "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -Dalways_inline=")
     assert sorted(run(program, 100, "large")) == sorted(sets)
 
