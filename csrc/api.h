@@ -81,7 +81,8 @@ struct EpilogueTensors {
 
 struct EpilogueGradients {
   const float* output;
-  float *input, *residual, *weight, *bias;
+  float *input, *residual, *weight;
+  float* bias;  // without a norm, that of a bias which was added just before
 };
 
 // Those up to `sum` touch an operand. Each instruction's result is the register that has its own number.
@@ -118,11 +119,32 @@ struct Pointwise {
   std::vector<Index> shape, strides, offsets;
 };
 
-// Layer norm, or RMS norm if it does not centre. Its statistics are each row's mean and inverse deviation.
+// Layer norm, or RMS norm if it does not centre, of an input to which a branch may first be added.
 struct RowNorm {
   Index rows, columns;
   float epsilon;
   bool centres;
+};
+
+// Of the branch. In the whole batch, whose places fix the mask, its rows lie in runs that are `run_stride` apart.
+struct RowDropout {
+  double probability;
+  std::uint64_t seed;
+  Index first_place, run_rows, run_stride;
+};
+
+// Null where absent. The backward pass reads only the sum, the weight and the statistics.
+struct RowNormTensors {
+  const float *input, *branch, *weight, *bias;
+  float* sum;  // what is normalised. Without a branch, it is the input itself.
+  float* output;
+  float* statistics;  // each row's mean and inverse deviation
+};
+
+struct RowNormGradients {
+  const float *output, *sum;     // the latter from the sum's other readers
+  float *input, *weight, *bias;  // without dropout, the input's is also the branch's
+  float* dropped_branch;
 };
 
 // Its statistics are each row's largest score and the inverse of its sum of weights. Targets must be in range.
@@ -225,6 +247,9 @@ struct Kernels {
   // These two return whether Winograd went direct.
   bool (*convolve)(const Convolution&, const Method&, const float* input, const float* weight, const float* bias,
                    float* output);
+  // A direct convolution, and its activation while it is in cache. `activated` may be `output`.
+  void (*convolve_and_activate)(const Convolution&, const Activation&, const float* input, const float* weight,
+                                const float* bias, float* output, float* activated);
   // Also a transposed convolution, hence the bias.
   bool (*input_gradient)(const Convolution&, const Method&, const float* upstream, const float* weight,
                          const float* bias, float* result);
@@ -241,10 +266,8 @@ struct Kernels {
   void (*epilogue_backward)(const Epilogue&, const EpilogueTensors&, const EpilogueGradients&);
   void (*transpose)(Index batch, Index rows, Index columns, const float* source, float* target);
   void (*pointwise)(const Pointwise&, std::span<const std::uintptr_t> operands);
-  void (*row_norm_forward)(const RowNorm&, const float* input, const float* weight, const float* bias, float* output,
-                           float* statistics);
-  void (*row_norm_backward)(const RowNorm&, const float* input, const float* weight, const float* statistics,
-                            const float* upstream, float* of_input, float* of_weight, float* of_bias);
+  void (*row_norm_forward)(const RowNorm&, const RowDropout&, const RowNormTensors&);
+  void (*row_norm_backward)(const RowNorm&, const RowDropout&, const RowNormTensors&, const RowNormGradients&);
   void (*cross_entropy_forward)(const CrossEntropy&, const float* scores, const Index* targets, float* losses,
                                 float* statistics);
   void (*cross_entropy_backward)(const CrossEntropy&, const float* scores, const Index* targets,

@@ -89,6 +89,20 @@ class PythonPeers : Peers {
 void bind_sequence_kernels(nb::class_<Kernels>& kernels) {
   kernels
       .def(
+          "row_norm_forward",
+          [](const Kernels& k, const RowNorm& norm, const RowDropout& dropout, Fields<RowNormTensors> tensors) {
+            k.row_norm_forward(norm, dropout, std::bit_cast<RowNormTensors>(tensors));
+          },
+          WithoutGil())
+      .def(
+          "row_norm_backward",
+          [](const Kernels& k, const RowNorm& norm, const RowDropout& dropout, Fields<RowNormTensors> tensors,
+             Fields<RowNormGradients> gradients) {
+            k.row_norm_backward(norm, dropout, std::bit_cast<RowNormTensors>(tensors),
+                                std::bit_cast<RowNormGradients>(gradients));
+          },
+          WithoutGil())
+      .def(
           "attention_forward",
           [](const Kernels& k, const Attention& attention, Fields<AttentionTensors> tensors) {
             k.attention_forward(attention, std::bit_cast<AttentionTensors>(tensors));
@@ -192,6 +206,7 @@ void bind_descriptions(nb::module_& m) {
   nb::class_<Pointwise>(m, "Pointwise")
       .def(nb::init<std::vector<Instruction>, std::vector<Index>, std::vector<Index>, std::vector<Index>>());
   nb::class_<RowNorm>(m, "RowNorm").def(nb::init<Index, Index, float, bool>());
+  nb::class_<RowDropout>(m, "RowDropout").def(nb::init<double, std::uint64_t, Index, Index, Index>());
   nb::class_<CrossEntropy>(m, "CrossEntropy").def(nb::init<Index, Index, Index, double>());
   nb::class_<Adam>(m, "Adam").def(nb::init<double, double, double, double, double, bool, bool>());
   nb::class_<Sgd>(m, "Sgd").def(nb::init<double, double, double, double, bool, bool>());
@@ -213,6 +228,7 @@ void bind_kernels(nb::module_& m) {
       .def_ro("name", &Kernels::name)
       .def_ro("lanes", &Kernels::lanes)
       .def("convolve", method(&Kernels::convolve), WithoutGil())
+      .def("convolve_and_activate", method(&Kernels::convolve_and_activate), WithoutGil())
       .def("input_gradient", method(&Kernels::input_gradient), WithoutGil())
       .def("weight_gradient", method(&Kernels::weight_gradient), WithoutGil())
       .def("sum_rows", method(&Kernels::sum_rows), WithoutGil())
@@ -221,8 +237,6 @@ void bind_kernels(nb::module_& m) {
           "pointwise",
           [](const Kernels& k, const Pointwise& p, const std::vector<Address>& operands) { k.pointwise(p, operands); },
           WithoutGil())
-      .def("row_norm_forward", method(&Kernels::row_norm_forward), WithoutGil())
-      .def("row_norm_backward", method(&Kernels::row_norm_backward), WithoutGil())
       .def("cross_entropy_forward", method(&Kernels::cross_entropy_forward), WithoutGil())
       .def("cross_entropy_backward", method(&Kernels::cross_entropy_backward), WithoutGil())
       .def("adam", update_method(&Kernels::adam), WithoutGil())

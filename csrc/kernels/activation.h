@@ -140,6 +140,10 @@ struct AnyActivation {
   }
 };
 
+// Over a run of floats that is in cache. The result may take the place of an argument.
+void activate(const Activation&, const float* x, float* result, Index size);
+void activate_backward(const Activation&, const float* x, const float* upstream, float* result, Index size);
+
 template <class Use>
 void with_activation(const Activation& activation, Use use) {
   activation.kind == ActivationKind::clamp ? use(Clamp{activation.first, activation.second})

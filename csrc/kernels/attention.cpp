@@ -60,9 +60,9 @@ struct Head {
 };
 
 // The dropout factors along one row of scores.
-class RowDropout {
+class ScoreDropout {
  public:
-  RowDropout(const Head& h, Index query, Index first_key) : factor_(h.a.dropout) {
+  ScoreDropout(const Head& h, Index query, Index first_key) : factor_(h.a.dropout) {
     const auto row = static_cast<std::uint32_t>(h.a.first_sample * h.a.heads * h.a.queries + h.flat(query));
     places_ = (lane_places() + static_cast<std::uint32_t>(first_key)) * kStep + random_bits(h.a.seed, row);
   }
@@ -90,7 +90,7 @@ float weigh(const Head& h, Index query, Range keys, float* scores, float& larges
   for (Index at = 0; at < width; at += kLanes) most = maximum(most, load(scores + at));
   const float before = std::exchange(largest, largest_lane(most)), shift = shift_for(largest);
   if (h.a.dropout > 0) {
-    RowDropout dropout(h, query, keys.begin);
+    ScoreDropout dropout(h, query, keys.begin);
     for (Index at = 0; at < width; at += kLanes) {
       const Vec weight = exp_of_negative(load(scores + at) - shift);
       total += weight;
@@ -112,7 +112,7 @@ float weigh(const Head& h, Index query, Range keys, float* scores, float& larges
 void differentiate(const Head& h, Index query, Range keys, float mean_slope, float* scores, float* slopes) {
   const float shift = h.statistics(query)[0], inverse = h.statistics(query)[1];
   const bool drops = h.a.dropout > 0;
-  RowDropout dropout(h, query, keys.begin);
+  ScoreDropout dropout(h, query, keys.begin);
   for (Index at = 0; at < keys.size(); at += kLanes) {
     const Vec weight = exp_of_negative(load(scores + at) - shift) * inverse;
     const Vec kept = drops ? weight * dropout.next() : weight;

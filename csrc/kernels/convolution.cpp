@@ -102,6 +102,14 @@ bool convolve(const Convolution& shape, const Method& method, const float* input
   return compute_target(correlation(shape, Direction::forward, input, weight, bias, output), method);
 }
 
+void convolve_and_activate(const Convolution& shape, const Activation& activation, const float* input,
+                           const float* weight, const float* bias, float* output, float* activated) {
+  Correlation problem = correlation(shape, Direction::forward, input, weight, bias, output);
+  problem.activation = activation;
+  problem.activated = activated;
+  direct_target(problem);
+}
+
 bool input_gradient(const Convolution& shape, const Method& method, const float* upstream, const float* weight,
                     const float* bias, float* result) {
   return compute_target(correlation(shape, Direction::backward, result, weight, bias, upstream), method);

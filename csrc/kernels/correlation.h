@@ -43,6 +43,9 @@ struct Correlation {
   const float* bias;
   std::vector<Phase> phases;
   std::vector<Index> slots;  // each tap's place when taps are ordered by phase, then as its sweeps visit them
+  // With one phase, `direct_target` can also write the activated target.
+  Activation activation = {};
+  float* activated = nullptr;
 
   Index source_channels() const { return source.channels / groups; }
   Index target_channels() const { return target.channels / groups; }

@@ -1,5 +1,6 @@
 // Convolution as a matrix product. The windows of a few dozen pixels at a time are copied into rows ("patches") that
 // stay in cache; a 1x1 convolution or a linear layer is multiplied where it lies.
+#include "kernels/activation.h"
 #include "kernels/correlation.h"
 #include "kernels/matmul.h"
 #include "kernels/operators.h"
@@ -168,16 +169,21 @@ void direct_target(const Correlation& c) {
     for (Index first = 0; first < c.source_channels(); first += block) {
       const Range in_group = Range{0, c.source_channels()}.block(first, block);
       const Range sources = in_group.shifted(task.layer * c.source_channels());
+      const bool activates = c.activated && in_group.end == c.source_channels();
       pack_filters(c.filters.of_group(task.layer), in_group, task.channels, c.slots, filters,
                    sources.size() * filter_stride, filter_stride);
       for (const Phase& phase : c.phases) {
         const Range share = Range{0, c.pixels(phase)}.part(task.part, grid.parts);
         for (Index start = share.begin; start < share.end; start += chunk) {
           const Range pixels = share.block(start, chunk), next = share.block(start + chunk, chunk);
+          const Index corner = start * c.target.channels + targets.begin;
           if (!in_place) gather_patches(c.source, phase, pixels, sources, patches, patch_stride);
           lookahead.clear();
           fetch_windows(c, phase, next, sources, lookahead);
           if (!scattered) fetch_pixels(c.target, next, targets, lookahead);
+          if (activates && c.activated != c.target.data) {
+            lookahead.add(c.activated + corner, pixels.size(), c.target.channels, targets.size());
+          }
           if (next.size() == 0 && &phase == &c.phases.back()) {
             fetch_filters(c.filters.of_group(task.layer), Range{0, c.source_channels()}.block(in_group.end, block),
                           task.channels, lookahead);
@@ -190,12 +196,15 @@ void direct_target(const Correlation& c) {
                     .left_depth_stride = 1,
                     .right = filters + phase.first_slot * sources.size() * filter_stride,
                     .right_stride = filter_stride,
-                    .out = scattered ? results : c.target.data + start * c.target.channels + targets.begin,
+                    .out = scattered ? results : c.target.data + corner,
                     .out_stride = scattered ? filter_stride : c.target.channels,
                     .accumulate = first > 0 && !scattered,
                     .bias = first == 0 && c.bias ? c.bias + targets.begin : nullptr},
                    lookahead);
           if (scattered) scatter(c.target, phase, pixels, targets, results, filter_stride, first > 0);
+          for (Index row = 0, at = corner; activates && row < pixels.size(); ++row, at += c.target.channels) {
+            activate(c.activation, c.target.data + at, c.activated + at, targets.size());
+          }
         }
       }
     }

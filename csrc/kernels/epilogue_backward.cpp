@@ -22,6 +22,12 @@ struct Site {
   FULLTILT_INLINE Vec read(const void* tensor) const { return load(static_cast<const float*>(tensor) + at, lanes); }
 };
 
+struct KeptGate {
+  const float* gated;
+
+  FULLTILT_INLINE Vec operator()(const Site& site, Vec) const { return site.read(gated); }
+};
+
 struct Plane {
   const float* values;  // the norm's inputs
   Index batch, height, width, channels;
@@ -157,18 +163,21 @@ class Backward {
     };
   }
 
-  // A residual's gradient is the gated one, so the first pass keeps it and the second reads it back.
+  // The first pass keeps the gated gradient for the second if it is the residual's, or if it is costly to compute.
   template <class Gate>
   void both_passes(const Gate& gate, bool gate_reads_input) {
-    float* const kept = gradients_.residual;
-    if (is_measured(epilogue_) || kept || gradients_.weight || gradients_.bias) {
+    const bool needs_sums = is_measured(epilogue_) || gradients_.weight || gradients_.bias;
+    const bool is_costly = !std::is_same_v<Activate, Clamp>;
+    float* const kept = gradients_.residual       ? gradients_.residual
+                        : needs_sums && is_costly ? gradients_.input
+                                                  : nullptr;
+    if (needs_sums || kept) {
       const Plane plane{t_.input, epilogue_.batch, epilogue_.y.input, epilogue_.x.input, epilogue_.channels};
       absorb(sum_gated(plane, norm_, gate, kept));
     }
     if (!gradients_.input) return;
-    if (!kept) return write_input_gradient(epilogue_, t_.input, norm_, gate, gate_reads_input, gradients_.input);
-    const auto read_back = [kept](const Site& site, Vec) FULLTILT_INLINE_LAMBDA { return site.read(kept); };
-    write_input_gradient(epilogue_, t_.input, norm_, read_back, false, gradients_.input);
+    if (kept) return write_input_gradient(epilogue_, t_.input, norm_, KeptGate{kept}, false, gradients_.input);
+    write_input_gradient(epilogue_, t_.input, norm_, gate, gate_reads_input, gradients_.input);
   }
 
   // Only the picked inputs have a gated gradient, so the first pass runs over the smaller, pooled tensor.
@@ -203,7 +212,8 @@ class Backward {
   }
 
   void absorb(std::span<const SumPair> sums) {
-    if (epilogue_.norm != Norm::none) norm_.absorb_gradient_sums(sums, gradients_);
+    if (epilogue_.norm != Norm::none) return norm_.absorb_gradient_sums(sums, gradients_);
+    if (gradients_.bias) std::ranges::transform(sums, gradients_.bias, &SumPair::first);
   }
 
   const Epilogue& epilogue_;

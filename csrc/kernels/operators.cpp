@@ -9,6 +9,7 @@ extern constexpr Kernels kernels{
     FULLTILT_NAME(FULLTILT_ISA),
     kLanes,
     convolve,
+    convolve_and_activate,
     input_gradient,
     weight_gradient,
     gemm,

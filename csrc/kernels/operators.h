@@ -7,6 +7,8 @@ namespace fulltilt::FULLTILT_ISA {
 
 bool convolve(const Convolution&, const Method&, const float* input, const float* weight, const float* bias,
               float* output);
+void convolve_and_activate(const Convolution&, const Activation&, const float* input, const float* weight,
+                           const float* bias, float* output, float* activated);
 bool input_gradient(const Convolution&, const Method&, const float* upstream, const float* weight, const float* bias,
                     float* result);
 void weight_gradient(const Convolution&, const Method&, const float* upstream, const float* input, float* result);
@@ -21,10 +23,8 @@ void epilogue_forward(const Epilogue&, const EpilogueTensors&);
 void epilogue_backward(const Epilogue&, const EpilogueTensors&, const EpilogueGradients&);
 void transpose_batch(Index batch, Index rows, Index columns, const float* source, float* target);
 void pointwise(const Pointwise&, std::span<const std::uintptr_t> operands);
-void row_norm_forward(const RowNorm&, const float* input, const float* weight, const float* bias, float* output,
-                      float* statistics);
-void row_norm_backward(const RowNorm&, const float* input, const float* weight, const float* statistics,
-                       const float* upstream, float* of_input, float* of_weight, float* of_bias);
+void row_norm_forward(const RowNorm&, const RowDropout&, const RowNormTensors&);
+void row_norm_backward(const RowNorm&, const RowDropout&, const RowNormTensors&, const RowNormGradients&);
 void cross_entropy_forward(const CrossEntropy&, const float* scores, const Index* targets, float* losses,
                            float* statistics);
 void cross_entropy_backward(const CrossEntropy&, const float* scores, const Index* targets, const float* statistics,

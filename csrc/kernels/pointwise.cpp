@@ -121,12 +121,10 @@ void compute(const Instruction& i, const float* a, const float* b, const float* 
       return each([=](Index at) { return sqrt(load(a + at)); });
     case Opcode::select:
       return each([=](Index at) { return load(a + at) != 0 ? load(b + at) : load(c + at); });
+    case Opcode::activate:
+      return activate({i.kind, factor, addend}, a, to, floats);
     default:
-      with_activation({i.kind, factor, addend}, [&](auto activate) {
-        i.opcode == Opcode::activate
-            ? each([=](Index at) FULLTILT_INLINE_LAMBDA { return activate(load(a + at)); })
-            : each([=](Index at) FULLTILT_INLINE_LAMBDA { return activate.backward(load(a + at), load(b + at)); });
-      });
+      return activate_backward({i.kind, factor, addend}, a, b, to, floats);
   }
 }
 

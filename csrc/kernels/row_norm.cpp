@@ -1,6 +1,8 @@
-// Layer norm and RMS norm. A row stays in cache, so each direction is one pass through memory.
+// Layer norm and RMS norm, with the residual sum and dropout before them. A row stays in cache, so each direction is
+// one pass through memory.
 #include "kernels/channel_sums.h"
 #include "kernels/operators.h"
+#include "kernels/random.h"
 
 namespace fulltilt::FULLTILT_ISA {
 namespace {
@@ -24,22 +26,42 @@ FULLTILT_INLINE Vec weighted(Vec value, const float* weight, Index at, int lanes
   return weight ? value * load(weight + at, lanes) : value;
 }
 
+// Calls visit(offset, lanes, dropout's factors) along a row.
+template <class Visit>
+FULLTILT_INLINE void for_each_factor(const RowDropout& dropout, Index row, Index size, Visit visit) {
+  const DropoutFactor factor(dropout.probability);
+  const Index place = dropout.first_place + row / dropout.run_rows * dropout.run_stride + row % dropout.run_rows * size;
+  for_each_vector(size, [=, seed = dropout.seed](Index at, int lanes) FULLTILT_INLINE_LAMBDA {
+    visit(at, lanes, factor(random_bits(seed, lane_places() + static_cast<std::uint32_t>(place + at))));
+  });
+}
+
+void add_branch(const RowDropout& dropout, const RowNormTensors& t, Index row, Index size) {
+  const float *input = t.input + row * size, *branch = t.branch + row * size;
+  const auto add = [=, sum = t.sum + row * size](Index at, int lanes, Vec factor) FULLTILT_INLINE_LAMBDA {
+    store(sum + at, load(input + at, lanes) + factor * load(branch + at, lanes), lanes);
+  };
+  if (dropout.probability > 0) return for_each_factor(dropout, row, size, add);
+  for_each_vector(size, [=](Index at, int lanes) { add(at, lanes, splat(1)); });
+}
+
 }  // namespace
 
-void row_norm_forward(const RowNorm& norm, const float* input, const float* weight, const float* bias, float* output,
-                      float* statistics) {
-  parallel_rows(norm.rows, norm.columns, [=](Range rows) {
+void row_norm_forward(const RowNorm& norm, const RowDropout& dropout, const RowNormTensors& t) {
+  parallel_rows(norm.rows, norm.columns, [&](Range rows) {
     const Index size = norm.columns;
+    const float *const weight = t.weight, *const bias = t.bias;
     for (Index row = rows.begin; row < rows.end; ++row) {
-      const float* x = input + row * size;
-      float* y = output + row * size;
+      if (t.branch) add_branch(dropout, t, row, size);
+      const float* x = t.sum + row * size;
+      float* y = t.output + row * size;
       const float mean = norm.centres ? mean_of(size, [=](Index at, int lanes) { return load(x + at, lanes); }) : 0;
       const float variance = mean_of(size, [=](Index at, int lanes) {
         const Vec distance = load(x + at, lanes) - mean;
         return distance * distance;
       });
       const float inverse = 1 / std::sqrt(variance + norm.epsilon);
-      statistics[2 * row] = mean, statistics[2 * row + 1] = inverse;
+      t.statistics[2 * row] = mean, t.statistics[2 * row + 1] = inverse;
       for_each_vector(size, [=](Index at, int lanes) {
         const Vec scaled = weighted((load(x + at, lanes) - mean) * inverse, weight, at, lanes);
         store(y + at, bias ? scaled + load(bias + at, lanes) : scaled, lanes);
@@ -48,34 +70,39 @@ void row_norm_forward(const RowNorm& norm, const float* input, const float* weig
   });
 }
 
-void row_norm_backward(const RowNorm& norm, const float* input, const float* weight, const float* statistics,
-                       const float* upstream, float* of_input, float* of_weight, float* of_bias) {
+void row_norm_backward(const RowNorm& norm, const RowDropout& dropout, const RowNormTensors& t,
+                       const RowNormGradients& g) {
   const Index size = norm.columns;
-  const auto sums =
-      sum_channels(1, norm.rows, size, [=](Index, Range rows, float* of_biases, float* of_weights, SumPair*) {
-        for (Index row = rows.begin; row < rows.end; ++row) {
-          const float *x = input + row * size, *g = upstream + row * size;
-          const float mean = statistics[2 * row], inverse = statistics[2 * row + 1];
-          const auto normalised = [=](Index at, int lanes) { return (load(x + at, lanes) - mean) * inverse; };
-          const auto slope = [=](Index at, int lanes) { return weighted(load(g + at, lanes), weight, at, lanes); };
-          const float variance_term = mean_of(size, [=](Index at, int lanes) {
-            const Vec gradient = load(g + at, lanes), product = gradient * normalised(at, lanes);
-            add_to(of_biases + at, gradient);
-            add_to(of_weights + at, product);
-            return weighted(product, weight, at, lanes);
-          });
-          if (!of_input) continue;
-          const float offset = norm.centres ? mean_of(size, slope) : 0;
-          for_each_vector(size, [=](Index at, int lanes) {
-            store(of_input + row * size + at,
-                  (slope(at, lanes) - offset - variance_term * normalised(at, lanes)) * inverse, lanes);
-          });
-        }
+  const auto add_run = [&, size, weight = t.weight](Index, Range rows, float* of_biases, float* of_weights, SumPair*) {
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      const float *x = t.sum + row * size, *upstream = g.output + row * size;
+      const float mean = t.statistics[2 * row], inverse = t.statistics[2 * row + 1];
+      const auto normalised = [=](Index at, int lanes) { return (load(x + at, lanes) - mean) * inverse; };
+      const auto slope = [=](Index at, int lanes) { return weighted(load(upstream + at, lanes), weight, at, lanes); };
+      const float variance_term = mean_of(size, [=](Index at, int lanes) {
+        const Vec gradient = load(upstream + at, lanes), product = gradient * normalised(at, lanes);
+        add_to(of_biases + at, gradient);
+        add_to(of_weights + at, product);
+        return weighted(product, weight, at, lanes);
       });
-  for (Index c = 0; c < size; ++c) {
-    if (of_bias) of_bias[c] = static_cast<float>(sums[c].first);
-    if (of_weight) of_weight[c] = static_cast<float>(sums[c].second);
-  }
+      if (!g.input) continue;
+      const float offset = norm.centres ? mean_of(size, slope) : 0;
+      const float* const of_sum = g.sum ? g.sum + row * size : nullptr;
+      float* const of_input = g.input + row * size;
+      for_each_vector(size, [=](Index at, int lanes) {
+        const Vec own = (slope(at, lanes) - offset - variance_term * normalised(at, lanes)) * inverse;
+        store(of_input + at, of_sum ? own + load(of_sum + at, lanes) : own, lanes);
+      });
+      if (!g.dropped_branch) continue;
+      float* const of_branch = g.dropped_branch + row * size;
+      for_each_factor(dropout, row, size, [=](Index at, int lanes, Vec factor) {
+        store(of_branch + at, factor * load(of_input + at, lanes), lanes);
+      });
+    }
+  };
+  const auto sums = sum_channels(1, norm.rows, size, add_run);
+  if (g.bias) std::ranges::transform(sums, g.bias, &SumPair::first);
+  if (g.weight) std::ranges::transform(sums, g.weight, &SumPair::second);
 }
 
 }  // namespace fulltilt::FULLTILT_ISA

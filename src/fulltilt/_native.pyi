@@ -105,6 +105,9 @@ class Pointwise:
 class RowNorm:
     def __init__(self, rows: int, columns: int, epsilon: float, centres: bool, /) -> None: ...
 
+class RowDropout:
+    def __init__(self, probability: float, seed: int, first_place: int, run_rows: int, run_stride: int, /) -> None: ...
+
 class CrossEntropy:
     def __init__(self, rows: int, classes: int, ignored: int, smoothing: float, /) -> None: ...
 
@@ -149,6 +152,9 @@ class Kernels:
     name: str
     lanes: int
     def convolve(self, shape: Convolution, method: Method, x: int, weight: int, bias: int, out: int, /) -> bool: ...
+    def convolve_and_activate(
+        self, shape: Convolution, activation: Activation, x: int, weight: int, bias: int, out: int, activated: int, /
+    ) -> None: ...
     def input_gradient(
         self, shape: Convolution, method: Method, upstream: int, weight: int, bias: int, out: int, /
     ) -> bool: ...
@@ -195,18 +201,9 @@ class Kernels:
         upstream: int,
         /,
     ) -> None: ...
-    def row_norm_forward(self, norm: RowNorm, x: int, weight: int, bias: int, out: int, statistics: int, /) -> None: ...
+    def row_norm_forward(self, norm: RowNorm, dropout: RowDropout, tensors: Sequence[int], /) -> None: ...
     def row_norm_backward(
-        self,
-        norm: RowNorm,
-        x: int,
-        weight: int,
-        statistics: int,
-        upstream: int,
-        of_x: int,
-        of_weight: int,
-        of_bias: int,
-        /,
+        self, norm: RowNorm, dropout: RowDropout, tensors: Sequence[int], gradients: Sequence[int], /
     ) -> None: ...
     def cross_entropy_forward(
         self, loss: CrossEntropy, scores: int, targets: int, losses: int, statistics: int, /

@@ -4,7 +4,7 @@ import torch
 from fulltilt import _native
 from fulltilt.engine import entry, extension
 from fulltilt.engine.lazy import deferring, routing, trace, whole_calls
-from fulltilt.engine.ops import attention, convolution, copies, epilogue, linear, pointwise, postponed, row_norm
+from fulltilt.engine.ops import attention, convolution, copies, epilogue, linear, pointwise, postponed, row_norm, volume
 
 LIMITS = [
     (convolution, "NARROWEST_GROUP"),
@@ -20,6 +20,7 @@ LIMITS = [
             pointwise,
             postponed,
             row_norm,
+            volume,
             whole_calls,
         )
         for name in vars(module)

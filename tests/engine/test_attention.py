@@ -185,7 +185,13 @@ def test_multihead_attention(need_weights):
         torch.randn(3, 9, 16),
         None,
     )
-    assert (log.kernels.count("linear"), log.kernels.count(SDPA)) == (2, not need_weights)
+    attention = "baddbmm+softmax+bmm" if need_weights else SDPA  # the weights are dropped, so they are never made
+    assert (log.kernels.count("linear"), log.kernels.count(attention)) == (2, 1)
+
+
+def test_multihead_attention_gives_the_weights_to_a_model_that_reads_them():
+    model = Call(lambda x, attention: attention(x, x, x)[1], nn.MultiheadAttention(16, 2, bias=False))
+    assert "mean" in dict(check_pass(*accelerated_and_exact(model), torch.randn(9, 3, 16), None).fallbacks)
 
 
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor")
@@ -197,4 +203,4 @@ def test_a_whole_transformer(training):
 
     model = Call(forward, nn.Transformer(16, 2, 1, 1, 24, dropout=0.0)).train(training)
     log = check_pass(*accelerated_and_exact(copy.deepcopy(model)), torch.randn(9, 3, 16), None)
-    assert (log.kernels.count(SDPA), log.kernels.count("layer_norm")) == (3, 7)
+    assert [log.kernels.count(ops) for ops in (SDPA, "add+layer_norm", "layer_norm")] == [3, 5, 2]

@@ -116,7 +116,7 @@ BLOCKS = {
     "doubled": (lambda: Call(lambda x, a: (y := a(x)).add(y).sigmoid(), norm()), "batch_norm add+sigmoid"),
     "gated": (
         lambda: Call(lambda x, a: x * a(x.mean((2, 3), keepdim=True)).sigmoid(), conv(1)),
-        "mean conv2d sigmoid mul",
+        "mean conv2d+sigmoid mul",
     ),
     "joined": (
         lambda: Call(lambda x, a, b: b(torch.cat([x, a(x)], 1)), conv(), nn.Conv2d(2 * WIDTH, WIDTH, 1)),

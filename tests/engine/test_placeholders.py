@@ -196,7 +196,7 @@ def test_running_statistics_move_before_they_are_read_and_even_if_the_result_is_
         first(x)
         return x * first[1].running_mean.view(-1, 1, 1)
 
-    check_pass(*accelerated_and_exact(Call(forward, block())), images(), BLOCK + "mul")
+    check_pass(*accelerated_and_exact(Call(forward, block())), images(), "conv2d batch_norm mul")
 
 
 def overwrite_the_input(x, conv):

@@ -69,10 +69,6 @@ def gelu_as_gpt2_has_it(x):
     return 0.5 * x * (1.0 + torch.tanh(0.7978845608 * (x + 0.044715 * torch.pow(x, 3.0))))
 
 
-def rotate(x, cos, sin):
-    return x * cos + torch.cat((-x[..., 8:], x[..., :8]), dim=-1) * sin
-
-
 @pytest.mark.parametrize(
     ("function", "shapes", "ops"),
     [
@@ -83,7 +79,6 @@ def rotate(x, cos, sin):
             [(3, 9, 5, 5), (3, 9, 5, 5), (9, 1, 1), (3, 1, 1, 1)],
             "mul+mul+add",
         ),
-        (rotate, [(2, 3, 7, 16), (7, 16), (7, 16)], "neg cat mul+mul+add"),
     ],
 )
 def test_what_models_spell_out_takes_one_pass(function, shapes, ops):

@@ -72,6 +72,23 @@ def test_dropout_between_layers_gives_a_shard_its_own_rows():
     assert not torch.allclose(whole, model.eval()(x)[0], atol=1e-3)
 
 
+@pytest.mark.parametrize("lengths", [[9, 8, 7, 7, 3, 2, 2], [2, 9, 5, 7, 3, 1, 2]])
+def test_dropout_in_a_packed_sequence_follows_each_sample(lengths):
+    model, x = ft.accelerate(nn.GRU(5, 30, 3, dropout=0.5)), torch.randn(9, 7, 5)
+    is_sorted = lengths == sorted(lengths, reverse=True)
+
+    def final_states(first, last):
+        torch.manual_seed(0)
+        packed = nn.utils.rnn.pack_padded_sequence(x[:, first:last], lengths[first:last], enforce_sorted=is_sorted)
+        with working_on(Shard(first, last - first, 7)):
+            return model(packed)[1]
+
+    whole = final_states(0, 7)
+    assert_close(torch.cat([final_states(0, 4), final_states(4, 7)], 1), whole)
+    model.eval()
+    assert not torch.allclose(whole, final_states(0, 7), atol=1e-3)
+
+
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_projections_are_left_to_pytorch():
     plain, x = nn.LSTM(5, 8, proj_size=3), torch.randn(9, 4, 5)

@@ -36,8 +36,8 @@ def test_convolution(lengths, taps, stride, padding, dilation, groups, twice):
         (nn.AdaptiveAvgPool3d(1), "+adaptive_avg_pool3d"),
         (nn.MaxPool3d((1, 2, 2)), "+max_pool3d"),
         (nn.AvgPool3d((2, 6, 1)), "+avg_pool3d"),
-        (nn.MaxPool3d(2), ""),
-        (nn.MaxPool3d(3, 2, 1), ""),
+        (nn.MaxPool3d(2), " max_pool3d"),
+        (nn.MaxPool3d(3, 2, 1), " max_pool3d"),
     ],
 )
 @pytest.mark.parametrize(
@@ -50,3 +50,23 @@ def test_norms_and_pools_keep_the_kernels_layout(name, norm, pool, ops):
         *accelerated_and_exact(copy.deepcopy(model)), torch.randn(2, 3, 4, 6, 6), f"conv3d {name}+tanh{ops} conv3d"
     )
     assert log.copies <= 1
+
+
+@given(
+    triples(3, 7),
+    triples(1, 3),
+    triples(1, 3),
+    st.booleans(),
+    st.sampled_from(["max", "padded", "unpadded"]),
+    st.data(),
+)
+def test_pools_with_any_window(lengths, size, stride, ceil_mode, kind, data):
+    padding = tuple(data.draw(st.integers(0, each // 2)) for each in size)
+
+    def pool(x):
+        if kind == "max":
+            return F.max_pool3d(x, size, stride, padding, ceil_mode=ceil_mode)
+        return F.avg_pool3d(x, size, stride, padding, ceil_mode, kind == "padded")
+
+    ties = torch.randint(4, (2, 11, *lengths)).float().requires_grad_()
+    assert len(check_function(pool, ties, twice=data.draw(st.booleans())).kernels) == 1

@@ -57,6 +57,11 @@ void check(const Kernels& kernels, const Convolution& c) {
     of_input[in] += double{t.upstream[out]} * t.weight[w];
     of_weight[w] += double{t.upstream[out]} * t.input[in];
   });
+  Floats product = unwritten(output.size()), activated = product;
+  kernels.convolve_and_activate(c, {ActivationKind::leaky_relu, -1, 0}, t.input.data(), t.weight.data(), t.bias.data(),
+                                product.data(), activated.data());
+  require(std::ranges::equal(product, activated, [](float a, float b) { return std::abs(a) == b; }),
+          "activated product");
   for (const Method& method : possible_methods(c)) {
     Floats found = unwritten(output.size());
     kernels.convolve(c, method, t.input.data(), t.weight.data(), t.bias.data(), found.data());

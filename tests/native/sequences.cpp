@@ -122,10 +122,16 @@ void test_rows(const Kernels& kernels) {
     return v;
   };
   Floats output = unwritten(x.size()), statistics = unwritten(2 * rows), gradient = output, of_weight = unwritten(size);
-  kernels.row_norm_forward(norm, &x[0], &weight[0], nullptr, &output[0], &statistics[0]);
+  const Floats zeros(x.size());
+  Floats sum = output, of_branch = output;
+  const RowDropout dropout{0.5, 1, 0, rows, 0};
+  const RowNormTensors tensors{&x[0], &zeros[0], &weight[0], nullptr, &sum[0], &output[0], &statistics[0]};
+  kernels.row_norm_forward(norm, dropout, tensors);
   require_close(output, normalise(exactly(x)), "row norm");
-  kernels.row_norm_backward(norm, &x[0], &weight[0], &statistics[0], &upstream[0], &gradient[0], &of_weight[0],
-                            nullptr);
+  kernels.row_norm_backward(norm, dropout, tensors,
+                            {&upstream[0], &zeros[0], &gradient[0], &of_weight[0], nullptr, &of_branch[0]});
+  require(std::ranges::equal(gradient, of_branch, [](float a, float b) { return b == 0 || b == 2 * a; }),
+          "a branch's gradient is neither dropped nor scaled up");
   require_gradient(normalise, x, upstream, gradient, "row norm's gradient");
 
   std::vector<Index> targets(rows);

@@ -13,11 +13,13 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence
 
 from fulltilt.engine import context, internals
 from fulltilt.engine.lazy import session
 from fulltilt.engine.lazy.calls import Function
 from fulltilt.engine.lazy.trace import Choices
+from fulltilt.engine.lazy.whole_calls import packing_order
 from fulltilt.engine.nested import tensors_in
 
 
@@ -60,6 +62,18 @@ def _forward_with_fast_path(original: Function) -> Function:
         ):
             return original(self, *args, **kwargs)
         return _run_as_a_whole(type(self).__name__, "its own path for inference", original, self, *args, **kwargs)
+
+    return forward
+
+
+def _recurrent_forward(original: Function) -> Function:
+    @functools.wraps(original)
+    def forward(self: nn.Module, input: Any, *args: Any, **kwargs: Any) -> Any:
+        token = packing_order.set(input.sorted_indices if isinstance(input, PackedSequence) else None)
+        try:
+            return original(self, input, *args, **kwargs)
+        finally:
+            packing_order.reset(token)
 
     return forward
 
@@ -170,6 +184,7 @@ PATCHES = _Patches(
         (layer, "forward", functools.cache(_forward_with_fast_path))
         for layer in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
     ),
+    *((layer, "forward", functools.cache(_recurrent_forward)) for layer in (nn.RNN, nn.GRU, nn.LSTM)),
     (torch.utils.checkpoint.CheckpointFunction, "forward", functools.cache(_reentrant_forward)),
     (torch.utils.checkpoint, internals.CHECKPOINT_FRAME, lambda _: _new_checkpoint_frame),
     (torch.utils.checkpoint, internals.CHECKPOINT_HOOKS, lambda _: _CheckpointHooks),

@@ -63,7 +63,7 @@ _RULES: list[tuple[strides.Rule, list[Any]]] = [
     (strides.of_unary, spellings(*_UNARY, "clamp", "prelu", "pow", "__pow__", "square", "sqrt", "rsqrt")),
     (strides.of_choice, [torch.where]),
     (strides.of_attention, [F.scaled_dot_product_attention]),
-    (strides.always_contiguous, spellings("masked_fill", "softmax", "matmul", "bmm", "addmm", "rms_norm")),
+    (strides.always_contiguous, spellings("masked_fill", "softmax", "matmul", "bmm", "baddbmm", "addmm", "rms_norm")),
     (strides.like_input, [F.relu6, F.hardtanh]),
     (strides.of_dropout, [F.dropout]),
     (strides.of_channel_dropout, [F.dropout1d, F.dropout2d]),
@@ -87,7 +87,9 @@ IN_PLACE = frozenset(spellings(*(f"{name}_" for name in (*_BINARY, *_UNARY, "cla
 # channels-last tensors, its group norm loses the variance of values with a large mean.
 LAYOUT_BLIND = (STRIDE_RULES.keys() | IN_PLACE) - {
     *(F.dropout, F.group_norm, F.scaled_dot_product_attention),
-    *spellings("linear", "matmul", "bmm", "addmm", "rms_norm", "where", "pow", "__pow__", "masked_fill", "softmax"),
+    *spellings(
+        "linear", "matmul", "bmm", "baddbmm", "addmm", "rms_norm", "where", "pow", "__pow__", "masked_fill", "softmax"
+    ),
 }
 
 

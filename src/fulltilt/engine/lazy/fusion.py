@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fulltilt._native import Norm
-from fulltilt.engine.lazy import patterns
+from fulltilt.engine.lazy import neighbours, patterns
 from fulltilt.engine.lazy.nodes import Fused, Node
 from fulltilt.engine.lazy.values import Value
 from fulltilt.engine.ops import formulas
@@ -25,7 +25,8 @@ LONGEST_CHAIN = 24  # the registers of a longer one's backward pass would not fi
 
 def fuse(nodes: list[Node], is_held: IsHeld) -> list[Fused]:
     """In an order in which they can run: each group takes the place of its last node."""
-    makers = {node.output: node for node in nodes}
+    nodes = _needed(nodes, is_held)
+    makers = {output: node for node in nodes for output in node.outputs}
     groups: dict[Node, Fused] = {}
     taken: set[Node] = set()
 
@@ -50,7 +51,21 @@ def fuse(nodes: list[Node], is_held: IsHeld) -> list[Fused]:
     for chain in _chains(nodes, taken, is_held):
         short = _epilogue(chain, maker_of, is_held) if isinstance(chain[0].does, PARTS) else None
         take(short if short and len(short.nodes) == len(chain) else _pointwise(chain))
-    return [groups.get(node) or _alone(node) for node in nodes if node in groups or node not in taken]
+    in_order = [groups.get(node) or _alone(node) for node in nodes if node in groups or node not in taken]
+    return neighbours.merge(in_order, lambda value: not may_change(value, is_held))
+
+
+def _needed(nodes: list[Node], is_held: IsHeld) -> list[Node]:
+    """Without the calls whose results nothing will ever read."""
+    needed = []
+    for node in reversed(nodes):
+        if node.output.uses or writes(node) or any(output.uses or is_held(output) for output in node.outputs):
+            needed.append(node)
+            continue
+        for operand in node.inputs:
+            if type(operand) is Value:
+                operand.uses -= 1
+    return needed[::-1]
 
 
 def may_change(operand: object, is_held: IsHeld) -> bool:

@@ -29,3 +29,4 @@ class Fused(NamedTuple):
     nodes: list[Node]
     copied: tuple[int, ...] = ()  # the inputs that the op saves, though PyTorch may not
     keeps_output: bool = False  # likewise
+    first_result: Value | None = None  # if the op has two. The last node's output is always its last.

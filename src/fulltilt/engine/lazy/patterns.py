@@ -4,28 +4,34 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fulltilt.engine.fallback import FallbackError
 from fulltilt.engine.lazy.nodes import Fused, Node
 from fulltilt.engine.lazy.readers.pools import ROW_MEAN
-from fulltilt.engine.lazy.readers.products import MATMUL, SOFTMAX
+from fulltilt.engine.lazy.readers.products import BIASED_MATMUL, MATMUL, SOFTMAX
 from fulltilt.engine.lazy.values import Value
+from fulltilt.engine.lazy.views import View
 from fulltilt.engine.ops import formulas
 from fulltilt.engine.ops.attention import Attention
+from fulltilt.engine.ops.copies import Concatenate
 from fulltilt.engine.ops.epilogue import ADD
+from fulltilt.engine.ops.rotary import Rotate
 from fulltilt.engine.ops.row_norm import RowNorm
 
 # The node that makes an operand, if only one call reads it and the model has let go of it.
 MakerOf = Callable[[Any], Node | None]
 
-ENDS = {id(MATMUL), id(formulas.PRODUCT)}
+ENDS = {id(MATMUL), id(formulas.PRODUCT), id(ADD)}
 
 
 def match(last: Node, maker_of: MakerOf) -> Fused | None:
     """The pattern that ends with this node, which is one of `ENDS`."""
     if last.does is MATMUL:
         return _attention(last, maker_of)
+    if last.does is ADD:
+        return _rotary(last, maker_of)
     return _weighted_rms_norm(last, maker_of) or _rms_norm(last, maker_of)
 
 
@@ -62,14 +68,54 @@ def _attention(last: Node, maker_of: MakerOf) -> Fused | None:
     while node and _name(node) == "times":
         op = replace(op, scale=op.scale * node.does.number)
         node = step_back(node.inputs[0])
-    if node is None or node.does is not MATMUL or node.output.shape != scores:
+    if node and node.does is BIASED_MATMUL and bias is None and op.scale == 1:
+        bias = node.inputs[2]
+    elif node is None or node.does is not MATMUL:
         return None
-    inputs: tuple[Any, ...] = (*node.inputs, last.inputs[1], bias, mask, seed)
+    if node.output.shape != scores:
+        return None
+    inputs: tuple[Any, ...] = (*node.inputs[:2], last.inputs[1], bias, mask, seed)
     try:
         op.output_shape(*inputs)
     except FallbackError:
         return None
     return Fused(op, inputs, [node, *reversed(nodes)], copied=(0, 1, 2, 3), keeps_output=True)
+
+
+def _rotary(last: Node, maker_of: MakerOf) -> Fused | None:
+    """x * cos + cat(-second half of x, first half of x) * sin."""
+    straight, crossed = map(maker_of, last.inputs)
+    if not (straight and crossed and straight.does is crossed.does is formulas.PRODUCT):
+        return None
+    (x, cos), (turned, sin) = straight.inputs, crossed.inputs
+    nodes = _half_turn(x, maker_of(turned), maker_of)
+    if not nodes or getattr(cos, "dtype", None) is torch.bool or getattr(sin, "dtype", None) is torch.bool:
+        return None
+    try:
+        Rotate().output_shape(x, cos, sin)
+    except FallbackError:
+        return None
+    return Fused(Rotate(), (x, cos, sin), [straight, *nodes, crossed, last])
+
+
+def _half_turn(x: Any, cat: Node | None, maker_of: MakerOf) -> list[Node]:
+    """The nodes that lead from `x` to this concatenation, if it is cat(-second half, first half)."""
+    if type(x) is not Value or cat is None or type(cat.does) is not Concatenate or len(cat.inputs) != 2:
+        return []
+    negation = maker_of(cat.inputs[0])
+    if negation is None or negation.does is not formulas.times(-1.0) or cat.output.shape != x.shape:
+        return []
+    width, halves = x.shape[-1] // 2, (cat.inputs[1], negation.inputs[0])
+    views = []
+    for index, half in enumerate(halves):
+        view = maker_of(half)
+        if view is None or type(view.does) is not View or view.inputs[0] is not x or not set(view.outputs) <= {*halves}:
+            return []
+        place = (*x.shape[:-1], width), x.strides, x.offset + index * width * x.strides[-1]
+        if (half.shape, half.strides, half.offset) != place:
+            return []
+        views.append(view)
+    return [*dict.fromkeys(views), negation, cat]
 
 
 def _rms_norm(last: Node, maker_of: MakerOf) -> Fused | None:

@@ -165,7 +165,7 @@ class Trace:
             self._run(groups.pop())
 
     def _run(self, fused: Fused) -> None:
-        op, inputs, nodes, copied, keeps_output = fused
+        op, inputs, nodes, copied, keeps_output, first_result = fused
         outputs = nodes[-1].outputs
         if type(op) is View:
             results = self._observed(nodes, None, "a view", partial(op.take, inputs[0], outputs), inputs[0].tensor)
@@ -189,6 +189,8 @@ class Trace:
                 raise
             result = op.reference(*tensors)
             report_fault(error)
+        if first_result is not None:
+            first_result.tensor, result = result
         is_exposed = keeps_output and output.requires_grad and fusion.may_change(output, self._is_held)
         output.tensor = result.clone() if is_exposed else result
         if not self.keeps_layouts and output.is_held():

@@ -1,6 +1,7 @@
 """Views of placeholders. They are taken of the tensor as the kernels left it, so that they need no change of layout."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -29,11 +30,19 @@ class View:
         if self.func not in calls.RESHAPES:
             result = self.func(source.tensor, *self.args, **self.kwargs)
             return tuple(result) if isinstance(result, tuple | list) else (result,)
-        try:
-            return (source.tensor.view(outputs[0].shape),)
-        except RuntimeError:  # it joins dimensions that are neighbours only in PyTorch's layout
-            source.restore_strides()
-            return (source.tensor.view(outputs[0].shape),)
+        if not _can_view(source.shape, source.tensor.stride(), outputs[0].shape):
+            source.restore_strides()  # it joins dimensions that are neighbours only in PyTorch's layout
+        return (source.tensor.view(outputs[0].shape),)
+
+
+@lru_cache(4096)
+def _can_view(shape: Shape, strides: Shape, new_shape: Shape) -> bool:
+    """Remembered, because PyTorch takes a millisecond to raise its error."""
+    try:
+        torch.empty_strided(shape, strides, device="meta").view(new_shape)
+    except RuntimeError:
+        return False
+    return True
 
 
 class _Split(KernelFunction):

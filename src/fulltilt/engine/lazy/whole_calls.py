@@ -3,8 +3,8 @@
 Each reader has the signature of PyTorch's function. It returns the kernel's name and the work, or raises FallbackError.
 """
 
-import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -14,10 +14,10 @@ from torch import Tensor
 
 from fulltilt._native import Cell
 from fulltilt.engine.fallback import NO_KERNEL, TOO_SMALL, WRONG_SHAPES, FallbackError, require
-from fulltilt.engine.ops import formulas, layout, vocabulary
+from fulltilt.engine.ops import layout, vocabulary
 from fulltilt.engine.ops.base import is_float_array, why_unreadable
-from fulltilt.engine.ops.pointwise import chain_of, draw_seed, pays_to_drop
-from fulltilt.engine.ops.recurrent import GATES, RecurrentLayer
+from fulltilt.engine.ops.pointwise import draw_seed, dropping, pays_to_drop
+from fulltilt.engine.ops.recurrent import GATES, RecurrentLayer, drop_packed
 
 Work = tuple[str, Callable[[], Any]]
 
@@ -25,6 +25,9 @@ SMALLEST_TABLE = 65_536
 FEWEST_CLASSES, FEWEST_SCORES = 64, 65_536
 FEWEST_STEPS = 4  # fewer do not pay for packing the weights
 MOST_RECURRENT_WEIGHTS = 1_100_000  # each thread reads them all at every step
+
+# The `sorted_indices` of the packed sequence that a recurrent module is running on, which it does not pass on.
+packing_order: ContextVar[Tensor | None] = ContextVar("packing_order", default=None)
 
 
 def _require_floats(*tensors: Any) -> None:
@@ -89,7 +92,7 @@ def _dropout_in_place(input: Tensor, p: float = 0.5, training: bool = True, inpl
     require(inplace and training and 0 < p < 1 and pays_to_drop(input.shape), TOO_SMALL)
     _require_floats(input)
     require(0 not in input.stride() and not (input.is_leaf and input.requires_grad), "it cannot be changed")
-    return "dropout", lambda: input.copy_(_drop(input, p, None))
+    return "dropout", lambda: input.copy_(_drop(input, p))
 
 
 def _recurrent(cell: Cell, input: Tensor, *arguments: Any) -> Work:
@@ -105,7 +108,8 @@ def _recurrent(cell: Cell, input: Tensor, *arguments: Any) -> Work:
         batch_sizes = [input.shape[not batch_first]] * input.shape[batch_first]
     states = list(states) if cell == Cell.lstm else [states]
     _require_floats(input, *states, *weights)
-    require(len(batch_sizes) >= FEWEST_STEPS and input.numel(), TOO_SMALL)
+    drops = training and dropout and layers > 1  # if so, a shard of short sequences must draw as the others do
+    require((drops or len(batch_sizes) >= FEWEST_STEPS) and input.numel(), TOO_SMALL)
     require(0 <= dropout < 1, "it drops everything")
     directions, size = 1 + both_ways, states[0].shape[-1]
     width, per_direction = GATES[cell] * size, 4 if biased else 2
@@ -125,8 +129,12 @@ def _recurrent(cell: Cell, input: Tensor, *arguments: Any) -> Work:
         by_step = input.transpose(0, 1) if batch_first else input
         rows = layout.rearranged(by_step, layout.contiguous(input.dim())).flatten(0, -2)
         for layer, own in enumerate(by_layer):
-            if layer and training and dropout:
-                rows = _drop(rows, dropout, None if is_packed else batch_sizes[0])
+            if layer and drops and is_packed:
+                rows = drop_packed(rows, batch_sizes, packing_order.get(), dropout, draw_seed())
+            elif layer and drops:
+                # With the samples first, so that a shard of the batch cannot mistake the steps for them.
+                by_sample = rows.view(len(batch_sizes), batch_sizes[0], -1).transpose(0, 1)
+                rows = _drop(by_sample, dropout).transpose(0, 1).flatten(0, 1)
             initial: list[Any] = [state[layer * directions : (layer + 1) * directions] for state in states]
             rows, *last = op(rows, *[*initial, None][:2], *own)  # type: ignore[arg-type]
             finals.append(last[: len(states)])
@@ -136,13 +144,8 @@ def _recurrent(cell: Cell, input: Tensor, *arguments: Any) -> Work:
     return "recurrence", work
 
 
-def _drop(rows: Tensor, probability: float, batch: int | None) -> Tensor:
-    chain = chain_of(((formulas.dropout(probability), (0, 1)),))
-    if batch is None:
-        return chain(rows, draw_seed())
-    # With the samples first, so that a shard of the batch cannot mistake the steps for them.
-    by_sample = rows.view(math.ceil(len(rows) / batch), batch, -1).transpose(0, 1)
-    return chain(by_sample, draw_seed()).transpose(0, 1).flatten(0, 1)
+def _drop(x: Tensor, probability: float) -> Tensor:
+    return dropping(probability)(x, draw_seed())
 
 
 READERS: dict[Any, Callable[..., Work]] = {

@@ -9,6 +9,7 @@ from torch import Tensor
 from fulltilt.engine import extension
 from fulltilt.engine.fallback import TOO_SMALL, WRONG_SHAPES, require
 from fulltilt.engine.ops import layout
+from fulltilt.engine.ops.copies import Margins, Pad
 from fulltilt.engine.ops.geometry import Axis, as_plane, reach, slide
 from fulltilt.engine.ops.layout import Shape
 from fulltilt.engine.ops.methods import Problem, has_narrow_groups
@@ -25,9 +26,11 @@ class Convolve(Product):
     dilation: Shape
     groups: int
     output_padding: Shape | None = None  # set for a transposed convolution
+    margins: Margins = ()  # further zeros around the input of one that is not transposed
 
     def reference(self, x: Tensor, /, *parameters: Any) -> Tensor:
         weight, bias = parameters
+        x = Pad(self.margins).reference(x) if self.margins else x
         # oneDNN crashes on some channels-last images of one column.
         x, flat = x.contiguous() if x.shape[-1] == 1 else x, len(self.stride) == 1
         if self.output_padding is None or isinstance(self.padding, str):
@@ -35,6 +38,9 @@ class Convolve(Product):
             return convolve(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
         spread = torch.conv_transpose1d if flat else torch.conv_transpose2d
         return spread(x, weight, bias, self.stride, self.padding, self.output_padding, self.groups, self.dilation)
+
+    def is_plain_matrix_product(self, weight_shape: Shape) -> bool:
+        return self.groups == 1 and self.output_padding is None and max(weight_shape[2:]) == 1
 
     def measure(self, input_shape: Shape, weight_shape: Shape, differentiated: bool) -> Sizes:
         require(len(weight_shape) == len(self.stride) + 2 and min(weight_shape) > 0, WRONG_SHAPES)
@@ -57,6 +63,11 @@ class Convolve(Product):
         return Sizes(problem, output, layout.channels_last(len(output)), transposed)
 
     def _axis(self, dim: int, length: int, taps: int) -> Axis:
+        before, after = self.margins[dim] if self.margins else (0, 0)
+        padded = self._axis_without_margins(dim, before + length + after, taps)
+        return padded._replace(input=padded.input - before - after, padding=padded.padding + before)
+
+    def _axis_without_margins(self, dim: int, length: int, taps: int) -> Axis:
         stride, dilation = self.stride[dim], self.dilation[dim]
         if isinstance(self.padding, str):
             return Axis(length, length, taps, 1, (reach(taps, dilation) - 1) // 2, dilation)

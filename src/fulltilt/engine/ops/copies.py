@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fulltilt.engine.fallback import TOO_SMALL, WRONG_SHAPES, require
@@ -14,13 +15,15 @@ from fulltilt.engine.ops.layout import Order, Shape
 
 FEWEST_VALUES = 16_384
 
+Margins = tuple[tuple[int, int], ...]  # before and after each of the last dimensions
+
 
 @dataclass(frozen=True)
 class Concatenate(Op):
     dim: int
 
     def __call__(self, x: Tensor, /, *others: Any) -> Tensor:
-        largest = max((x, *others), key=Tensor.numel)
+        largest = max((x, *others), key=lambda part: 0 if 0 in part.stride() else part.numel())
         order = layout.order_of(largest.shape, largest.stride())
         output: Tensor = _concatenate(self.dim % x.dim(), order, x, *others)
         return output
@@ -47,7 +50,7 @@ class _Concatenate(KernelFunction):
     @staticmethod
     def forward(ctx: Any, dim: int, order: Order, *parts: Tensor) -> Tensor:
         ctx.dim, ctx.sizes = dim, [part.shape[dim] for part in parts]
-        ctx.orders = [layout.order_of(part.shape, part.stride()) for part in parts]
+        ctx.orders = [order if 0 in part.stride() else layout.order_of(part.shape, part.stride()) for part in parts]
         output = layout.empty_in((*parts[0].shape[:dim], sum(ctx.sizes), *parts[0].shape[dim + 1 :]), order)
         # PyTorch copies many small parts in one call, but only those that are all in one of its formats.
         if len(parts) > 2 and all(each == order for each in ctx.orders) and order == layout.channels_last(4):
@@ -64,6 +67,52 @@ class _Concatenate(KernelFunction):
 
 
 _concatenate = applier(_Concatenate)
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    """With zeros."""
+
+    margins: Margins
+
+    def __call__(self, x: Tensor, /, *others: Any) -> Tensor:
+        output: Tensor = _pad(x, self)
+        return output
+
+    def reference(self, x: Tensor, /, *others: Any) -> Tensor:
+        return F.pad(x, [width for margin in reversed(self.margins) for width in margin])
+
+    def output_shape(self, x: Tensor, /, *others: Any) -> Shape:
+        require(0 not in x.shape and 0 < len(self.margins) <= x.dim(), WRONG_SHAPES)
+        last = zip(x.shape[-len(self.margins) :], self.margins, strict=True)
+        return (*x.shape[: -len(self.margins)], *(size + sum(margin) for size, margin in last))
+
+    def pays(self, x: Tensor, /, *others: Any, beside_kernels: bool) -> bool:
+        return beside_kernels or x.numel() >= FEWEST_VALUES
+
+    def describe(self, x: Tensor, /, *others: Any) -> str:
+        return "copy"
+
+
+class _Pad(KernelFunction):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, op: Pad) -> Tensor:
+        output, inside = layout.empty_in(op.output_shape(x), layout.order_of(x.shape, x.stride())), []
+        for dim, (before, after) in enumerate(op.margins, -len(op.margins)):
+            inside.append(slice(before, before + x.shape[dim]))
+            for start, width in ((0, before), (inside[-1].stop, after)):
+                if width:
+                    output.narrow(dim, start, width).zero_()
+        ctx.inside = (..., *inside)
+        layout.copy(x, output[ctx.inside])
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Gradients:
+        return upstream[ctx.inside], None
+
+
+_pad = applier(_Pad)
 
 
 @dataclass(frozen=True)

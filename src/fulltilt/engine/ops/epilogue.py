@@ -194,15 +194,19 @@ def _plan_epilogue(epilogue: Epilogue, shape: Shape, order: Order) -> _Plan:
     )
 
 
-def _flattened(axes: list[Axis]) -> list[Axis]:
-    """A volume's slices lie one below the other. A norm cannot tell, and nor can some pools."""
-    if len(axes) < 3:
-        return axes
-    depth, height, *rest = axes
+def pools_as_a_plane(depth: Axis, height: Axis) -> bool:
+    """Whether a volume's windows stay whole when its slices are laid one below the other."""
     takes_all_rows = height.taps == height.input and height.output == 1
     is_tiled = all(each.input == each.output * each.taps and each.taps == each.stride for each in (depth, height))
     is_plain = not (depth.padding or height.padding) and depth.dilation == height.dilation == 1
-    require(is_tiled and is_plain and (depth.taps == 1 or takes_all_rows), "no kernel for such windows in a volume")
+    return is_tiled and is_plain and (depth.taps == 1 or takes_all_rows)
+
+
+def _flattened(axes: list[Axis]) -> list[Axis]:
+    if len(axes) < 3:
+        return axes
+    depth, height, *rest = axes
+    require(pools_as_a_plane(depth, height), "no kernel for such windows in a volume")
     taps = depth.taps * height.taps
     return _flattened([Axis(depth.input * height.input, depth.output * height.output, taps, taps), *rest])
 

@@ -134,6 +134,12 @@ def copy_in(tensor: Tensor, order: Order) -> Tensor:
     return result
 
 
+def reshaped(result: Tensor, shape: Shape) -> Tensor:
+    """For an op's result that nothing else holds. Autograd sees no view, so it can still be given other strides."""
+    output: Tensor = _reshape(result, shape)
+    return output
+
+
 def gradient_in(gradient: Tensor, order: Order) -> Tensor:
     """For a backward pass, which may itself be differentiated, or carry more than floats in memory."""
     if not is_float_array(gradient):
@@ -144,7 +150,7 @@ def gradient_in(gradient: Tensor, order: Order) -> Tensor:
 class _Rearrange(KernelFunction):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, order: Order) -> Tensor:
-        ctx.order = order_of(tensor.shape, tensor.stride())
+        ctx.order = order if 0 in tensor.stride() else order_of(tensor.shape, tensor.stride())
         return copied_into(tensor, order)
 
     @staticmethod
@@ -152,4 +158,15 @@ class _Rearrange(KernelFunction):
         return gradient_in(upstream, ctx.order), None
 
 
-_rearrange = applier(_Rearrange)
+class _Reshape(KernelFunction):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, shape: Shape) -> Tensor:
+        ctx.shape = tensor.shape
+        return tensor.reshape(shape).data
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Gradients:
+        return upstream.reshape(ctx.shape), None
+
+
+_rearrange, _reshape = applier(_Rearrange), applier(_Reshape)

@@ -29,6 +29,9 @@ class Linear(Product):
     def pays(self, x: Tensor, /, *parameters: Any, beside_kernels: bool) -> bool:
         return beside_kernels or x.numel() * parameters[0].shape[self.transposed] >= FEWEST_MULTIPLICATIONS
 
+    def is_plain_matrix_product(self, weight_shape: Shape) -> bool:
+        return not self.transposed
+
     def measure(self, input_shape: Shape, weight_shape: Shape, differentiated: bool) -> Sizes:
         require(len(weight_shape) == 2, WRONG_SHAPES)
         outputs, inputs = weight_shape[:: -1 if self.transposed else 1]

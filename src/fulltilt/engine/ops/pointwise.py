@@ -14,7 +14,7 @@ from fulltilt.engine.fallback import TOO_SMALL, WRONG_SHAPES, require
 from fulltilt.engine.ops import layout
 from fulltilt.engine.ops.activations import Activation
 from fulltilt.engine.ops.base import Gradients, KernelFunction, Op, applier, needs_reference, reference_gradients
-from fulltilt.engine.ops.formulas import Formula
+from fulltilt.engine.ops.formulas import Formula, dropout
 from fulltilt.engine.ops.layout import Order, Shape
 from fulltilt.engine.ops.program import Instruction, Program, broadcast_strides, fitted, is_repeated
 from fulltilt.engine.sharding import shard
@@ -94,6 +94,11 @@ class Chain(Op):
 @lru_cache(4096)
 def chain_of(links: tuple[Link, ...], masks: frozenset[int] = frozenset()) -> Chain:
     return Chain(links, masks)
+
+
+def dropping(probability: float) -> Chain:
+    """Called with a tensor and a seed."""
+    return chain_of(((dropout(probability), (0, 1)),))
 
 
 @lru_cache(4096)

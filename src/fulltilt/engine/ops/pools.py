@@ -20,7 +20,7 @@ class WindowPool:
     dilation: Shape
     round_up: bool
 
-    def axes(self, lengths: Shape) -> list[Axis] | None:
+    def axes(self, lengths: Shape) -> list[Axis]:
         settings = zip(lengths, self.size, self.stride, self.padding, self.dilation, strict=True)
         return [slide(*along, round_up=self.round_up) for along in settings]
 

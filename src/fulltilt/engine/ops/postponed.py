@@ -1,4 +1,4 @@
-"""Calls that have no kernel of their own. They are deferred only because they may turn out to be part of a pattern."""
+"""Calls that have no kernel of their own. They are deferred in case they are part of a pattern, or never read."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fulltilt.engine.fallback import TOO_SMALL, WRONG_SHAPES, require
+from fulltilt.engine.fallback import TOO_SMALL, require
 from fulltilt.engine.ops.base import Op
 from fulltilt.engine.ops.layout import Shape
 from fulltilt.engine.sharding import shard
@@ -17,11 +17,11 @@ FEWEST_VALUES = 8192  # at most those of a dropout on the kernels
 
 @dataclass(frozen=True, eq=False)
 class Postponed(Op):
-    """A product of two batches of matrices, or a function of each row of one tensor."""
+    """`func` runs it. `shape_of` gives its result's shape from those of its inputs, or raises FallbackError."""
 
     func: Callable[..., Tensor]
+    shape_of: Callable[..., Shape]
     reason: str
-    reduces: bool = False
 
     def __call__(self, x: Tensor, /, *others: Any) -> Tensor:
         return self.func(x, *others)
@@ -30,10 +30,7 @@ class Postponed(Op):
 
     def output_shape(self, x: Tensor, /, *others: Any) -> Shape:
         require(x.dim() and all(0 not in each.shape for each in (x, *others)), TOO_SMALL)
-        if not others:
-            return (*x.shape[:-1], 1) if self.reduces else x.shape
-        require(x.shape[-1] == others[0].shape[-2], WRONG_SHAPES)
-        return (*x.shape[:-1], others[0].shape[-1])
+        return self.shape_of(x.shape, *(each.shape for each in others))
 
     def pays(self, x: Tensor, /, *others: Any, beside_kernels: bool) -> bool:
         """It goes by the whole batch, so that every shard of it fuses a dropout of the scores in the same way."""

@@ -41,15 +41,22 @@ class Product(Op):
     def measure(self, input_shape: Shape, weight_shape: Shape, differentiated: bool) -> Sizes:
         """The work for the kernels, or FallbackError. `differentiated`: the input needs a gradient."""
 
+    @abstractmethod
+    def is_plain_matrix_product(self, weight_shape: Shape) -> bool:
+        """Whether each output pixel is one input pixel times the whole of an (outputs, inputs) matrix."""
+
     def __call__(self, x: Tensor, /, *parameters: Any) -> Tensor:
-        weight, bias = parameters
+        output: Tensor = _multiply(*self.prepare(x, *parameters))
+        return output
+
+    def prepare(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> "tuple[Tensor, Tensor, Tensor | None, Plan]":
+        """The tensors in the orders that the kernels read, and the plan."""
         plan = self._plan(x, weight)
         if x.stride() != plan.input[1]:
             x = layout.rearranged(x, plan.order)
         if weight.stride() != plan.weight[1]:
             weight = layout.rearranged(weight, plan.weight_order)
-        output: Tensor = _multiply(x, weight, bias, plan)
-        return output
+        return x, weight, bias, plan
 
     def output_shape(self, x: Tensor, /, *parameters: Any) -> Shape:
         weight, bias = parameters
@@ -60,12 +67,12 @@ class Product(Op):
     def describe(self, x: Tensor, /, *parameters: Any) -> str:
         return self._plan(x, parameters[0]).description
 
-    def _plan(self, x: Tensor, weight: Tensor) -> "_Plan":
+    def _plan(self, x: Tensor, weight: Tensor) -> "Plan":
         lanes = extension.kernels.lanes
-        return self.planned(_Plan, x.shape, weight.shape, x.requires_grad, not weight.is_contiguous(), lanes)
+        return self.planned(Plan, x.shape, weight.shape, x.requires_grad, not weight.is_contiguous(), lanes)
 
 
-class _Plan:
+class Plan:
     """All that can be worked out once for a shape."""
 
     def __init__(
@@ -100,47 +107,57 @@ class _Plan:
 _DIRECT = DIRECT.native()
 
 
+def save_operands(ctx: Any, x: Tensor, weight: Tensor, plan: Plan, *more: Tensor) -> None:
+    """For an autograd function whose first inputs are those of a product."""
+    # Each is needed only for the other's gradient, so a frozen layer keeps no activation.
+    wants_x, wants_weight = ctx.needs_input_grad[:2]
+    ctx.save_for_backward(x if wants_weight else None, weight if wants_x else None, *more)
+    ctx.plan, ctx.went_direct = plan, False
+    ctx.weight_strides = weight.stride()  # a gradient with these very strides becomes `grad` without a copy
+
+
+def product_gradients(ctx: Any, x: Any, weight: Any, upstream: Tensor, of_bias: Tensor | None = None) -> Gradients:
+    """From what `save_operands` kept. `of_bias` is the bias's gradient, if that is known already."""
+    plan: Plan = ctx.plan
+    wants_x, wants_weight, wants_bias = needed = ctx.needs_input_grad[:3]
+    if needs_reference(upstream):
+        shapes = (plan.input[0], plan.weight[0], (plan.channels,))
+        # The op is linear in each input, so zeros can stand in for those that were not kept.
+        inputs = [
+            torch.zeros(shape, dtype=torch.float32, requires_grad=need) if kept is None else kept
+            for kept, shape, need in zip((x, weight, None), shapes, needed, strict=True)
+        ]
+        return reference_gradients(plan.op.reference, inputs, needed, upstream)
+    upstream = layout.arranged(upstream, plan.order)
+    of_x = of_weight = None
+    if wants_bias and of_bias is None:
+        of_bias = layout.empty((plan.channels,), (1,))
+        extension.kernels.sum_rows(plan.pixels, plan.channels, upstream.data_ptr(), of_bias.data_ptr())
+    # Hooks on saved tensors, such as save_on_cpu, may hand them back in another layout.
+    if wants_weight:
+        x, of_weight = layout.arranged(x, plan.order), layout.empty(plan.weight[0], ctx.weight_strides)
+        target, source = (x, upstream) if plan.transposed else (upstream, x)
+        method = _DIRECT if ctx.went_direct else plan.forward
+        addresses = target.data_ptr(), source.data_ptr(), of_weight.data_ptr()
+        extension.kernels.weight_gradient(plan.shape, method, *addresses)
+    if wants_x:
+        weight, of_x = layout.arranged(weight, plan.weight_order), layout.empty(*plan.input)
+        plan.slide(upstream, weight, None, of_x, backward=True)
+    return of_x, of_weight, of_bias
+
+
 class _Multiply(KernelFunction):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, plan: _Plan) -> Tensor:
-        ctx.plan = plan
-        # Each is needed only for the other's gradient, so a frozen layer keeps no activation.
-        wants_x, wants_weight = ctx.needs_input_grad[:2]
-        ctx.save_for_backward(x if wants_weight else None, weight if wants_x else None)
-        ctx.weight_strides = weight.stride()  # a gradient with these very strides becomes `grad` without a copy
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
+        save_operands(ctx, x, weight, plan)
         output = layout.empty(*plan.output)
         ctx.went_direct = plan.slide(x, weight, bias, output, backward=False)
         return output
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Gradients:
-        plan: _Plan = ctx.plan
         x, weight = ctx.saved_tensors
-        wants_x, wants_weight, wants_bias = needed = ctx.needs_input_grad[:3]
-        if needs_reference(upstream):
-            shapes = (plan.input[0], plan.weight[0], (plan.channels,))
-            # The op is linear in each input, so zeros can stand in for those that were not kept.
-            inputs = [
-                torch.zeros(shape, dtype=torch.float32, requires_grad=need) if kept is None else kept
-                for kept, shape, need in zip((x, weight, None), shapes, needed, strict=True)
-            ]
-            return *reference_gradients(plan.op.reference, inputs, needed, upstream), None
-        upstream = layout.arranged(upstream, plan.order)
-        of_x = of_weight = of_bias = None
-        if wants_bias:
-            of_bias = layout.empty((plan.channels,), (1,))
-            extension.kernels.sum_rows(plan.pixels, plan.channels, upstream.data_ptr(), of_bias.data_ptr())
-        # Hooks on saved tensors, such as save_on_cpu, may hand them back in another layout.
-        if wants_weight:
-            x, of_weight = layout.arranged(x, plan.order), layout.empty(plan.weight[0], ctx.weight_strides)
-            target, source = (x, upstream) if plan.transposed else (upstream, x)
-            method = _DIRECT if ctx.went_direct else plan.forward
-            addresses = target.data_ptr(), source.data_ptr(), of_weight.data_ptr()
-            extension.kernels.weight_gradient(plan.shape, method, *addresses)
-        if wants_x:
-            weight, of_x = layout.arranged(weight, plan.weight_order), layout.empty(*plan.input)
-            plan.slide(upstream, weight, None, of_x, backward=True)
-        return of_x, of_weight, of_bias, None
+        return *product_gradients(ctx, x, weight, upstream), None
 
 
 _multiply = applier(_Multiply)

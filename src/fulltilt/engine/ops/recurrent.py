@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulltilt._native import Cell
+from fulltilt._native import Cell, Opcode
 from fulltilt.engine import extension
 from fulltilt.engine.ops import layout
 from fulltilt.engine.ops.base import Gradients, KernelFunction, address, applier, needs_reference
+from fulltilt.engine.ops.program import Instruction, fitted
+from fulltilt.engine.sharding import shard
 
 GATES = {Cell.tanh: 1, Cell.relu: 1, Cell.gru: 3, Cell.lstm: 4}
 
@@ -34,6 +36,18 @@ class RecurrentLayer:
         given, states = [each for each in weights if each is not None], hidden if memory is None else (hidden, memory)
         settings = weights[2] is not None, 1, 0.0, False, len(hidden) == 2
         return (*run[self.cell](rows, torch.tensor(self.batch_sizes), states, given, *settings), None)[:3]
+
+
+def drop_packed(rows: Tensor, batch_sizes: list[int], samples: Tensor | None, probability: float, seed: int) -> Tensor:
+    """Dropout whose mask follows each sequence's place in the whole batch. `samples` is the packing's order, if any."""
+    shape = _, batch, width = len(batch_sizes), batch_sizes[0], rows.shape[1]
+    own = shard.current if shard.current and shard.current.rows == batch else shard.Shard(0, batch, batch)
+    factors, places = layout.empty_in(shape), (own.batch_size * width, width, 1)
+    draw = [Instruction(Opcode.dropout, first=probability), Instruction(Opcode.store, operand=1)]
+    program = fitted(draw, shape, (0, 1, 2), [places, factors.stride()], [own.start * width, 0])
+    extension.kernels.pointwise(program, [seed, factors.data_ptr()])
+    is_running = torch.arange(batch, device="cpu") < torch.tensor(batch_sizes, device="cpu")[:, None]
+    return rows * (factors if samples is None else factors[:, samples])[is_running]
 
 
 def _multiply(left: Tensor, right: Tensor, out: Tensor | None = None, bias: Tensor | None = None) -> Tensor:

@@ -1,10 +1,8 @@
-"""3-D convolution, as the 2-D convolution of slices in which each channel is followed by its neighbours in depth.
-
-PyTorch's weights are already in that order, and Winograd's algorithm comes with it.
-"""
+"""3-D convolutions and pools, on the 2-D kernels."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,14 +12,21 @@ from fulltilt.engine.fallback import WRONG_SHAPES, require
 from fulltilt.engine.ops import layout
 from fulltilt.engine.ops.base import Gradients, KernelFunction, Op, applier, is_channel_vector, needs_reference
 from fulltilt.engine.ops.convolution import Convolve
+from fulltilt.engine.ops.epilogue import FEWEST_VALUES, Epilogue
 from fulltilt.engine.ops.geometry import Axis, slide
 from fulltilt.engine.ops.layout import Shape
+from fulltilt.engine.ops.pools import WindowPool
 
 _SLICES = (0, 1, 4, 5, 2, 3)  # the order of (batch, depth, channel, tap, row, column) in which slices are channels-last
 
 
 @dataclass(frozen=True)
 class ConvolveVolume(Op):
+    """The 2-D convolution of slices in which each channel is followed by its neighbours in depth.
+
+    PyTorch's weights are already in that order, and Winograd's algorithm comes with it.
+    """
+
     plane: Convolve
     stride: int
     padding: int
@@ -62,6 +67,42 @@ def _output_shape(op: ConvolveVolume, shape: Shape, weight_shape: Shape, differe
     slices = (shape[0] * depth.output, shape[1] * taps, *shape[3:])
     _, channels, *plane = op.plane.measure(slices, (filters, sources * taps, *window), differentiated).output
     return (shape[0], channels, depth.output, *plane)
+
+
+@dataclass(frozen=True)
+class PoolVolume(Op):
+    """Pools each slice, and then across the slices. In that order, the first of equal maxima wins, as in PyTorch."""
+
+    pool: WindowPool
+
+    @cached_property
+    def _halves(self) -> tuple[Epilogue, Epilogue]:
+        pool = self.pool
+        size, stride, padding, dilation = pool.size, pool.stride, pool.padding, pool.dilation
+        within = WindowPool(pool.kind, size[1:], stride[1:], padding[1:], dilation[1:], pool.round_up)
+        across = WindowPool(pool.kind, (size[0], 1), (stride[0], 1), (padding[0], 0), (dilation[0], 1), pool.round_up)
+        return Epilogue(pool=within), Epilogue(pool=across)
+
+    def __call__(self, x: Tensor, /, *others: Any) -> Tensor:
+        (within, across), absent = self._halves, (None,) * 5
+        slices = within(layout.rearranged(x, layout.channels_last(5)).transpose(1, 2).flatten(0, 1), *absent)
+        pooled = across(slices.view(len(x), x.shape[2], x.shape[1], -1).transpose(1, 2), *absent)
+        return layout.reshaped(pooled, (*pooled.shape[:3], *slices.shape[2:]))
+
+    def reference(self, x: Tensor, /, *others: Any) -> Tensor:
+        return self.pool.reference(x)
+
+    def output_shape(self, x: Tensor, /, *others: Any) -> Shape:
+        axes = self.pool.axes(x.shape[2:])
+        fits = all(axis.output > 0 and axis.input >= axis.taps for axis in axes)
+        require(fits and 0 not in x.shape, WRONG_SHAPES)
+        return (*x.shape[:2], *(axis.output for axis in axes))
+
+    def pays(self, x: Tensor, /, *others: Any, beside_kernels: bool) -> bool:
+        return beside_kernels or x.numel() >= FEWEST_VALUES
+
+    def describe(self, x: Tensor, /, *others: Any) -> str:
+        return "2-D pools within the slices and across them"
 
 
 def _taps(depth: Axis) -> Iterator[tuple[int, slice, slice]]:

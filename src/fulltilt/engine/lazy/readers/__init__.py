@@ -4,7 +4,7 @@ Each reader has the signature of the PyTorch functions it stands for, so Python 
 reader accepts nothing that PyTorch would refuse, since a deferred call could raise its error only too late.
 """
 
-from fulltilt.engine.lazy.readers import norms, pointwise, pools, products
+from fulltilt.engine.lazy.readers import copies, norms, pointwise, pools, products
 
-_SPELLINGS = [*products.SPELLINGS, *norms.SPELLINGS, *pools.SPELLINGS, *pointwise.SPELLINGS]
+_SPELLINGS = [*products.SPELLINGS, *norms.SPELLINGS, *pools.SPELLINGS, *pointwise.SPELLINGS, *copies.SPELLINGS]
 READERS = {func: reader for reader, funcs in _SPELLINGS for func in funcs}

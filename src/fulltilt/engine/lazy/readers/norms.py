@@ -77,7 +77,7 @@ def _layer_norm(input: Tensor, normalized_shape: Any, weight: Any = None, bias: 
 def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Stage:
     require(input.is_contiguous(), "its input is not contiguous")
     epsilon = torch.finfo(torch.float32).eps if eps is None else plain_number(eps)
-    return Stage(shared(RowNorm, _row(normalized_shape), epsilon, False), (input, weight, None))
+    return Stage(shared(RowNorm, shared(_row, *frozen(normalized_shape)), epsilon, False), (input, weight, None))
 
 
 SPELLINGS: Spellings = [

@@ -1,4 +1,4 @@
-"""Arithmetic, masks, activations, dropout and concatenation."""
+"""Arithmetic, masks, activations and dropout."""
 
 import math
 from collections.abc import Callable
@@ -20,7 +20,6 @@ from fulltilt.engine.lazy.readers.stage import (
 )
 from fulltilt.engine.ops import formulas
 from fulltilt.engine.ops.activations import RELU, Activation
-from fulltilt.engine.ops.copies import Concatenate
 from fulltilt.engine.ops.epilogue import ADD
 
 
@@ -71,16 +70,6 @@ def _dropout(input: Tensor, p: Any = 0.5, training: Any = True, inplace: bool = 
     return Stage(formulas.dropout(p), (input,), inplace, seed=True) if training and p else Stage(None, (input,))
 
 
-def _concatenation(tensors: Any, dim: Any = 0) -> Stage:
-    require(type(dim) is int and type(tensors) in (list, tuple) and tensors, NO_KERNEL)
-    # PyTorch skips an empty vector, which is what a transformer's cache starts from.
-    parts = tuple(
-        part for part in tensors if part.shape != (0,) or part.dtype is not torch.float32 or part.requires_grad
-    )
-    require(parts, NO_KERNEL)
-    return Stage(shared(Concatenate, dim), parts)
-
-
 def _activation(activation: Activation, input: Tensor, inplace: bool = False) -> Stage:
     return Stage(activation, (input,), inplace)
 
@@ -119,7 +108,6 @@ _ARITHMETIC: list[tuple[str, formulas.Formula, Callable[[float], formulas.Formul
 
 SPELLINGS: Spellings = [
     (_dropout, [F.dropout]),
-    (_concatenation, spellings("cat", "concat")),
     *(
         (partial(_arithmetic, of_tensors, of_number, in_place), spellings(name + "_" * in_place))
         for name, of_tensors, of_number in _ARITHMETIC

@@ -20,14 +20,30 @@ from fulltilt.engine.lazy.readers.stage import (
 )
 from fulltilt.engine.lazy.values import value_of
 from fulltilt.engine.ops import formulas
+from fulltilt.engine.ops.epilogue import pools_as_a_plane
+from fulltilt.engine.ops.layout import Shape
 from fulltilt.engine.ops.pools import AdaptivePool, Pooling, WindowPool
 from fulltilt.engine.ops.postponed import Postponed
+from fulltilt.engine.ops.volume import PoolVolume
 
-ROW_MEAN = Postponed(partial(torch.mean, dim=-1, keepdim=True), NO_KERNEL, reduces=True)
+
+def _mean_along(dim: int, keepdim: bool) -> Postponed:
+    """`dim` is counted from the end."""
+
+    def shape_of(shape: Shape) -> Shape:
+        return (*shape[:dim], *(1,) * keepdim, *shape[dim:][1:])
+
+    return Postponed(partial(torch.mean, dim=dim, keepdim=keepdim), shape_of, NO_KERNEL)
+
+
+ROW_MEAN = _mean_along(-1, keepdim=True)
+HEAD_MEAN = _mean_along(-3, keepdim=False)  # of attention's weights, which most callers drop
 
 
 def _pool(pool: Pooling, input: Tensor) -> Stage:
     require(input.dim() == len(pool.size) + 2, "the input has no batch dimension")
+    if type(pool) is WindowPool and input.dim() == 5 and not pools_as_a_plane(*pool.axes(input.shape[2:])[:2]):
+        return Stage(shared(PoolVolume, pool), (input,))
     return Stage(pool, (input,))
 
 
@@ -78,12 +94,11 @@ def _adaptive_pool(kind: Pool, dims: int, input: Tensor, output_size: Any, retur
 def _mean(input: Tensor, dim: Any = None, keepdim: bool = False) -> Stage:
     rank = input.dim()
     dims = list(dim) if isinstance(dim, tuple | list) else [dim]
-    is_of_squares = is_deferred(input) and getattr(value_of(input), "does", None) in (
-        formulas.SQUARE,
-        formulas.PRODUCT,
-    )
-    if is_of_squares and keepdim and dims in ([-1], [rank - 1]):
+    value = value_of(input) if is_deferred(input) else None
+    if value and value.does in (formulas.SQUARE, formulas.PRODUCT) and keepdim and dims in ([-1], [rank - 1]):
         return Stage(ROW_MEAN, (input,))
+    if value and value.base and rank == 4 and dims == [1] and not keepdim:
+        return Stage(HEAD_MEAN, (input,))
     over_pixels = (
         all(type(axis) is int for axis in dims) and sorted(a + rank * (a < 0) for a in dims) == [2, 3, 4][: rank - 2]
     )

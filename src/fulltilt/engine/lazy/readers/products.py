@@ -22,14 +22,24 @@ from fulltilt.engine.lazy.readers.stage import (
 )
 from fulltilt.engine.ops.attention import Attention
 from fulltilt.engine.ops.convolution import Convolve
+from fulltilt.engine.ops.layout import Shape
 from fulltilt.engine.ops.linear import Linear
+from fulltilt.engine.ops.pointwise import broadcast_shape
 from fulltilt.engine.ops.postponed import Postponed
 from fulltilt.engine.ops.volume import ConvolveVolume
 
-MATMUL = Postponed(torch.matmul, "it is not part of an attention that can be fused")
+
+def _product_shape(left: Shape, right: Shape, bias: Shape = ()) -> Shape:
+    require(left[:-2] == right[:-2], NO_KERNEL)
+    shape = (*left[:-1], right[-1])
+    require(left[-1] == right[-2] and broadcast_shape(shape, bias) == shape, WRONG_SHAPES)
+    return shape
 
 
-SOFTMAX = Postponed(partial(torch.softmax, dim=-1), MATMUL.reason)
+_NOT_ATTENTION = "it is not part of an attention that can be fused"
+MATMUL = Postponed(torch.matmul, _product_shape, _NOT_ATTENTION)
+BIASED_MATMUL = Postponed(lambda left, right, bias: torch.baddbmm(bias, left, right), _product_shape, _NOT_ATTENTION)
+SOFTMAX = Postponed(partial(torch.softmax, dim=-1), tuple, _NOT_ATTENTION)
 
 
 def _convolve(dims: int, stride: Any, padding: Any, dilation: Any, groups: Any, output_padding: Any) -> Convolve:
@@ -108,10 +118,13 @@ def _matmul(input: Tensor, other: Tensor, *, rank: int | None = None) -> Stage:
     if other.dim() == 2 and rank is None:
         require(other.is_contiguous(), "its second matrix is transposed")
         return Stage(shared(Linear, True), (input, other, None), copied=first_if(not input.is_contiguous()))
-    require(
-        input.dim() == other.dim() in ((rank,) if rank else (3, 4)) and input.shape[:-2] == other.shape[:-2], NO_KERNEL
-    )
+    require(input.dim() == other.dim() in ((rank,) if rank else (3, 4)), NO_KERNEL)
     return Stage(MATMUL, (input, other))
+
+
+def _baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor) -> Stage:
+    require(batch1.dim() == batch2.dim() == 3, WRONG_SHAPES)
+    return Stage(BIASED_MATMUL, (batch1, batch2, input))
 
 
 def _softmax(input: Tensor, dim: Any = None, dtype: Any = None, **others: Any) -> Stage:
@@ -152,6 +165,7 @@ SPELLINGS: Spellings = [
     (_addmm, [torch.addmm]),
     (_matmul, spellings("matmul")),
     (partial(_matmul, rank=3), spellings("bmm")),
+    (_baddbmm, spellings("baddbmm")),
     (_softmax, spellings("softmax")),
     (_attention, [F.scaled_dot_product_attention]),
 ]

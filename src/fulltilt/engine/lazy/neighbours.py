@@ -1,0 +1,107 @@
+"""Lets an op take over the work just before it: a residual sum, a padding, an upsampling or a product."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from fulltilt.engine.lazy.nodes import Fused
+from fulltilt.engine.lazy.readers.stage import shared
+from fulltilt.engine.lazy.values import Value
+from fulltilt.engine.ops import formulas
+from fulltilt.engine.ops.activated import Activated
+from fulltilt.engine.ops.convolution import Convolve
+from fulltilt.engine.ops.copies import Concatenate, Margins, Pad
+from fulltilt.engine.ops.epilogue import ADD, Epilogue
+from fulltilt.engine.ops.pointwise import Chain, chain_of
+from fulltilt.engine.ops.product import Product
+from fulltilt.engine.ops.row_norm import ResidualNorm, RowNorm
+from fulltilt.engine.ops.upsampling import Upsample, WithUpsampling
+
+# Whether the model has let go of a value, and of all that shares its memory.
+IsPrivate = Callable[[Value], bool]
+
+_SUM = chain_of(((formulas.SUM, (0, 1)),))
+
+
+def merge(groups: list[Fused], is_private: IsPrivate) -> list[Fused]:
+    merged: list[Fused] = []
+    for group in groups:
+        joined = _join(merged[-1], group, is_private) if merged else None
+        if joined:
+            merged.pop()
+        merged.append(joined or group)
+    return merged
+
+
+def _join(first: Fused, second: Fused, is_private: IsPrivate) -> Fused | None:
+    between = first.nodes[-1].output
+    if type(second.op) is RowNorm:
+        joined = _residual_norm(first, second) if second.inputs[0] is between else None
+    elif between.uses > 1:
+        return None
+    elif type(first.op) is Upsample:
+        joined = _with_upsampling(first, second, between)
+    elif second.inputs[0] is not between:
+        return None
+    elif type(first.op) is Pad:
+        joined = _padded_convolution(first, second)
+    else:
+        joined = _activated(first, second) if isinstance(first.op, Product) else None
+    # Only values with a gradient are sure to be judged alike in a checkpoint's two runs.
+    is_alike = between.requires_grad == second.nodes[-1].output.requires_grad
+    return joined if joined and is_alike and is_private(between) else None
+
+
+def _residual_norm(first: Fused, second: Fused) -> Fused | None:
+    *before, addition = first.nodes
+    norm, total = second.op, addition.output
+    if addition.does is not ADD or len(before) > 1 or any(each is total for each in second.inputs[1:]):
+        return None
+    (x, branch), probability, seed = addition.inputs, 0.0, None
+    if before:
+        (dropout,) = before
+        if type(dropout.does) is not formulas.Formula or dropout.does.name != "dropout" or x is branch:
+            return None
+        x, (branch, seed), probability = branch if x is dropout.output else x, dropout.inputs, dropout.does.number
+    op = shared(ResidualNorm, norm, probability)
+    if probability and op.mask_runs(total.shape) is None:
+        return None
+    return Fused(op, (x, branch, *second.inputs[1:], seed), first.nodes + second.nodes, first_result=total)
+
+
+def _with_upsampling(first: Fused, second: Fused, upsampled: Value) -> Fused | None:
+    op, operands = second.op, second.inputs
+    if type(op) is Epilogue and len(second.nodes) == 1 and op.adds:
+        op, operands = _SUM, second.nodes[0].inputs
+    places = [at for at, each in enumerate(operands) if each is upsampled]
+    if not places or len(operands) < 2 or any(type(each) is int for each in operands):
+        return None
+    if type(op) is Concatenate:
+        fits = op.dim in (0, 1)
+    else:  # a chain that saves no operand, since the model could change the coarse one
+        is_linear = type(op) is Chain and all(formula in (formulas.SUM, formulas.DIFFERENCE) for formula, _ in op.links)
+        fits = is_linear and all(each.shape == upsampled.shape for each in operands)
+    inputs = tuple(first.inputs[0] if each is upsampled else each for each in operands)
+    return Fused(WithUpsampling(op, first.op, places[0]), inputs, first.nodes + second.nodes) if fits else None
+
+
+def _padded_convolution(first: Fused, second: Fused) -> Fused | None:
+    op, margins = second.op, first.op.margins
+    if type(op) is not Convolve or op.output_padding is not None or len(margins) > len(op.stride):
+        return None
+    inputs = (first.inputs[0], *second.inputs[1:])
+    return Fused(_with_margins(op, margins), inputs, first.nodes + second.nodes, copied=(0,))
+
+
+@lru_cache(4096)
+def _with_margins(op: Convolve, margins: Margins) -> Convolve:
+    return replace(op, margins=((0, 0),) * (len(op.stride) - len(margins)) + margins)
+
+
+def _activated(first: Fused, second: Fused) -> Fused | None:
+    op: Any = second.op
+    is_activation = type(op) is Epilogue and op.activation and len(second.nodes) == 1
+    if not (is_activation and first.op.is_plain_matrix_product(first.inputs[1].shape)):
+        return None
+    return Fused(shared(Activated, first.op, op.activation), first.inputs, first.nodes + second.nodes, first.copied)
