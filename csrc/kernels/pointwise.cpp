@@ -11,7 +11,7 @@
 namespace fulltilt::FULLTILT_ISA {
 namespace {
 
-constexpr Index kBlock = 512;
+constexpr Index kBlock = 512, kRoom = kBlock + 16;
 
 // A piece of the two innermost dimensions. In a register, its rows are `pitch` apart.
 struct Block {
@@ -25,9 +25,14 @@ struct Place {
   Index offset, row_stride, stride;
 };
 
+// Whether the block lies in memory just as in a register.
+bool is_dense(Place at, Block b) {
+  return at.stride == 1 && b.columns == b.pitch && (b.rows == 1 || at.row_stride == b.pitch);
+}
+
 const float* load_block(const float* data, Place at, Block b, float* room) {
   data += at.offset;
-  if (at.stride == 1 && b.columns == b.pitch && (b.rows == 1 || at.row_stride == b.pitch)) return data;
+  if (is_dense(at, b)) return data;
   for (float *to = room, *end = room + b.floats(); to < end; to += b.pitch, data += at.row_stride) {
     if (at.stride == 1) {
       copy_padded(data, to, b.columns);
@@ -101,7 +106,7 @@ void add_block(const float* from, Block b, double* sums, Place at, float* room) 
 
 void compute(const Instruction& i, const float* a, const float* b, const float* c, Index floats, float* to) {
   const auto each = [=](auto value) FULLTILT_INLINE_LAMBDA {
-    for (Index at = 0; at < floats; at += kLanes) store(to + at, value(at));
+    _Pragma("GCC unroll 4") for (Index at = 0; at < floats; at += kLanes) store(to + at, value(at));
   };
   const float factor = static_cast<float>(i.first), addend = static_cast<float>(i.second);
   switch (i.opcode) {
@@ -159,6 +164,23 @@ void copy(const Pointwise& p, const float* source, float* target) {
   });
 }
 
+// Gives each instruction room for its result. Room is used again after its last reader, so that a long program still
+// fits the first-level cache.
+std::vector<Index> assign_rooms(std::span<const Instruction> program) {
+  std::vector<std::size_t> last_reader(program.size()), busy_until;
+  for (std::size_t n = 0; n < program.size(); ++n) {
+    for (const int argument : {program[n].a, program[n].b, program[n].c}) last_reader[argument] = n;
+  }
+  std::vector<Index> rooms;
+  for (std::size_t n = 0; n < program.size(); ++n) {
+    auto room = std::ranges::find_if(busy_until, [=](std::size_t reader) { return reader < n; });
+    if (room == busy_until.end()) room = busy_until.emplace(room);
+    *room = last_reader[n];
+    rooms.push_back((room - busy_until.begin()) * kRoom);
+  }
+  return rooms;
+}
+
 }  // namespace
 
 void pointwise(const Pointwise& p, std::span<const std::uintptr_t> operands) {
@@ -183,8 +205,10 @@ void pointwise(const Pointwise& p, std::span<const std::uintptr_t> operands) {
   }
   std::vector<double> sums(parts * sum_starts[count]);
 
+  const std::vector<Index> rooms = assign_rooms(p.program);
+
   run_tasks(parts, [&](Index part) {
-    float* const room = scratch(std::ssize(p.program) * (kBlock + 16))[0];
+    float* const room = scratch(std::ssize(p.program) * kRoom)[0];
     std::vector<const float*> registers(count);
     std::vector<Index> plane_offsets(operands.size());
     const Range share = Range{0, blocks}.part(part, parts);
@@ -205,18 +229,26 @@ void pointwise(const Pointwise& p, std::span<const std::uintptr_t> operands) {
       }
       const Index used = std::min(width, columns - at.x * width);
       const Block block{std::min(height, rows - at.y * height), used, round_up(used, kLanes)};
+      const auto place_of = [&](int operand) -> Place {
+        const Index row_stride = p.strides[operand * rank + rank - 2], stride = p.strides[operand * rank + rank - 1];
+        return {plane_offsets[operand] + at.y * height * row_stride + at.x * width * stride, row_stride, stride};
+      };
       for (std::size_t n = 0; n < count; ++n) {
         const Instruction& i = p.program[n];
-        float* const own = room + n * (kBlock + 16);
+        float* own = room + rooms[n];
         registers[n] = own;
         if (i.opcode > Opcode::sum) {
+          // A result that is stored next is computed in its place.
+          const Instruction& next = p.program[n + 1];
+          const bool is_stored =
+              next.opcode == Opcode::store && next.a == static_cast<int>(n) && is_dense(place_of(next.operand), block);
+          if (is_stored)
+            registers[n] = own = reinterpret_cast<float*>(operands[next.operand]) + place_of(next.operand).offset;
           compute(i, registers[i.a], registers[i.b], registers[i.c], block.floats(), own);
+          n += is_stored;
           continue;
         }
-        const Index row_stride = p.strides[i.operand * rank + rank - 2],
-                    stride = p.strides[i.operand * rank + rank - 1];
-        const Place place{plane_offsets[i.operand] + at.y * height * row_stride + at.x * width * stride, row_stride,
-                          stride};
+        const Place place = place_of(i.operand);
         const std::uintptr_t operand = operands[i.operand];
         switch (i.opcode) {
           case Opcode::load:

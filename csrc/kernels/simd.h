@@ -66,8 +66,13 @@ FULLTILT_INLINE __m256i first_lanes(int count) { return reinterpret_cast<__m256i
 FULLTILT_INLINE Vec load_part(const void* from, int count) {
   return _mm256_maskload_ps(static_cast<const float*>(from), first_lanes(count));
 }
+// In pieces, since AMD's processors take some twenty cycles over a masked store.
 FULLTILT_INLINE void store_part(void* to, Vec value, int count) {
-  _mm256_maskstore_ps(static_cast<float*>(to), first_lanes(count), value);
+  auto* at = static_cast<float*>(to);
+  __m128 rest = _mm256_castps256_ps128(value);
+  if (count & 4) _mm_storeu_ps(at, rest), rest = _mm256_extractf128_ps(value, 1), at += 4;
+  if (count & 2) _mm_storeu_si64(at, _mm_castps_si128(rest)), rest = _mm_movehl_ps(rest, rest), at += 2;
+  if (count & 1) _mm_store_ss(at, rest);
 }
 FULLTILT_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 FULLTILT_INLINE Vec sqrt(Vec value) { return _mm256_sqrt_ps(value); }

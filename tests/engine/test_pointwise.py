@@ -85,6 +85,15 @@ def test_what_models_spell_out_takes_one_pass(function, shapes, ops):
     assert check_function(function, *(torch.randn(shape).requires_grad_() for shape in shapes)).kernels == ops.split()
 
 
+@pytest.mark.parametrize("change", [{}, {"half": 0.4}, {"one": 1.1}, {"scale": 0.8}, {"cubic": 0.045}, {"other": True}])
+def test_only_the_true_formula_becomes_a_gelu(change):
+    def gelu(x, y, half=0.5, one=1.0, scale=0.7978845608, cubic=0.044715, other=False):
+        x, y = x.relu_(), y.relu_()
+        return half * x * (one + torch.tanh(scale * (x + cubic * torch.pow(y if other else x, 3.0))))
+
+    check_function(lambda x, y: gelu(x + 1, y + 1, **change), *(torch.randn(9, 33, requires_grad=True) for _ in "xy"))
+
+
 def test_a_sum_over_many_values_keeps_its_accuracy():
     check_function(
         lambda x, scale: x * scale, torch.rand(300_000, 9), torch.ones(9, requires_grad=True), upstream=torch.rand

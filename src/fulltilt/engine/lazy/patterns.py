@@ -1,5 +1,6 @@
 """Recognises whole computations that models spell out call by call."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fulltilt._native import ActivationKind
 from fulltilt.engine.fallback import FallbackError
 from fulltilt.engine.lazy.nodes import Fused, Node
 from fulltilt.engine.lazy.readers.pools import ROW_MEAN
@@ -14,9 +16,10 @@ from fulltilt.engine.lazy.readers.products import BIASED_MATMUL, MATMUL, SOFTMAX
 from fulltilt.engine.lazy.values import Value
 from fulltilt.engine.lazy.views import View
 from fulltilt.engine.ops import formulas
+from fulltilt.engine.ops.activations import TANH, Activation
 from fulltilt.engine.ops.attention import Attention
 from fulltilt.engine.ops.copies import Concatenate
-from fulltilt.engine.ops.epilogue import ADD
+from fulltilt.engine.ops.epilogue import ADD, alone
 from fulltilt.engine.ops.rotary import Rotate
 from fulltilt.engine.ops.row_norm import RowNorm
 
@@ -25,6 +28,8 @@ MakerOf = Callable[[Any], Node | None]
 
 ENDS = {id(MATMUL), id(formulas.PRODUCT), id(ADD)}
 
+_TANH_GELU = Activation(ActivationKind.gelu_tanh)
+
 
 def match(last: Node, maker_of: MakerOf) -> Fused | None:
     """The pattern that ends with this node, which is one of `ENDS`."""
@@ -32,7 +37,7 @@ def match(last: Node, maker_of: MakerOf) -> Fused | None:
         return _attention(last, maker_of)
     if last.does is ADD:
         return _rotary(last, maker_of)
-    return _weighted_rms_norm(last, maker_of) or _rms_norm(last, maker_of)
+    return _weighted_rms_norm(last, maker_of) or _rms_norm(last, maker_of) or _tanh_gelu(last, maker_of)
 
 
 def _name(node: Node | None) -> str | None:
@@ -142,6 +147,30 @@ def _weighted_rms_norm(last: Node, maker_of: MakerOf) -> Fused | None:
             if fused and node.output.shape == last.output.shape:
                 return Fused(fused.op, (fused.inputs[0], weight, None), [*fused.nodes, last])
     return None
+
+
+def _tanh_gelu(last: Node, maker_of: MakerOf) -> Fused | None:
+    """0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3)))."""
+    nodes = [last]
+
+    def argument(result: Any, name: str, number: float = 0.0) -> Any:
+        node = maker_of(result)
+        if node is None or _name(node) != name or not math.isclose(node.does.number, number, rel_tol=1e-7):
+            return None
+        nodes.append(node)
+        return node.inputs[0]
+
+    x, tanh = argument(last.inputs[0], "times", 0.5), maker_of(argument(last.inputs[1], "plus", 1.0))
+    if x is None or tanh is None or tanh.does is not TANH:
+        return None
+    total = maker_of(argument(tanh.inputs[0], "times", math.sqrt(2 / math.pi)))
+    if total is None or total.does is not ADD:
+        return None
+    cubed = (argument(argument(term, "times", 0.044715), "cube") for term in total.inputs if not _is_same(term, x))
+    if [each is not None and _is_same(each, x) for each in cubed] != [True]:
+        return None
+    last, halving, increment, scaling, weighing, cube = nodes
+    return Fused(*alone(_TANH_GELU, (x,)), [halving, cube, weighing, total, scaling, tanh, increment, last])
 
 
 def _is_same(a: Any, b: Any) -> bool:

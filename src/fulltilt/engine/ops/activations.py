@@ -78,3 +78,5 @@ class Activation:
 
 IDENTITY = Activation(ActivationKind.clamp)
 RELU = Activation(ActivationKind.clamp, 0.0, keeps_output=True)
+TANH = Activation(ActivationKind.tanh, keeps_output=True)
+SIGMOID = Activation(ActivationKind.sigmoid, keeps_output=True)

@@ -92,7 +92,9 @@ class Program:
         for index in reversed(range(len(self.instructions))):
             if index in needed:
                 needed.update(self.instructions[index].arguments)
-        numbers = {old: new for new, old in enumerate(sorted(needed))}
+        # Each store follows the instruction whose result it takes, which the kernel then computes in its place.
+        places = {at: (i.a, at) if i.opcode == Opcode.store else (at, 0) for at, i in enumerate(self.instructions)}
+        numbers = {old: new for new, old in enumerate(sorted(needed, key=places.__getitem__))}
         kept = (self.instructions[index] for index in numbers)
         return [i._replace(**dict(zip("abc", map(numbers.__getitem__, i.arguments), strict=False))) for i in kept]  # type: ignore[arg-type]
 

@@ -19,7 +19,7 @@ from fulltilt.engine.lazy.readers.stage import (
     shared,
 )
 from fulltilt.engine.ops import formulas
-from fulltilt.engine.ops.activations import RELU, Activation
+from fulltilt.engine.ops.activations import RELU, SIGMOID, TANH, Activation
 from fulltilt.engine.ops.epilogue import ADD
 
 
@@ -95,9 +95,6 @@ def _gelu(input: Tensor, *, approximate: str = "none") -> Stage:
     return Stage(shared(Activation, Kind.gelu_tanh if approximate == "tanh" else Kind.gelu), (input,))
 
 
-_TANH, _SIGMOID = Activation(Kind.tanh, keeps_output=True), Activation(Kind.sigmoid, keeps_output=True)
-
-
 _ARITHMETIC: list[tuple[str, formulas.Formula, Callable[[float], formulas.Formula]]] = [
     ("add", formulas.SUM, formulas.plus),
     ("sub", formulas.DIFFERENCE, lambda number: formulas.plus(-number)),
@@ -128,10 +125,10 @@ SPELLINGS: Spellings = [
     (_where, [torch.where]),
     (partial(_activation, RELU), spellings("relu")),
     (partial(_activation, RELU, inplace=True), spellings("relu_")),
-    (partial(_activation, _TANH), spellings("tanh")),
-    (partial(_activation, _TANH, inplace=True), spellings("tanh_")),
-    (partial(_activation, _SIGMOID), spellings("sigmoid")),
-    (partial(_activation, _SIGMOID, inplace=True), spellings("sigmoid_")),
+    (partial(_activation, TANH), spellings("tanh")),
+    (partial(_activation, TANH, inplace=True), spellings("tanh_")),
+    (partial(_activation, SIGMOID), spellings("sigmoid")),
+    (partial(_activation, SIGMOID, inplace=True), spellings("sigmoid_")),
     (partial(_activation, Activation(Kind.clamp, 0.0, 6.0)), [F.relu6]),
     (partial(_activation, Activation(Kind.silu)), [F.silu]),
     (partial(_activation, Activation(Kind.hardswish)), [F.hardswish]),
