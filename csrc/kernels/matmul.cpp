@@ -23,7 +23,10 @@ void multiply_tiles(const Product& product, Index row, Index tiles, Index column
     Vec sums[Rows][Vectors];
     FULLTILT_UNROLL
     for (int i = 0; i < Rows * Vectors; ++i) sums[i / Vectors][i % Vectors] = Vec{};
-    const float* left = p.left + row * p.left_row_stride;
+    // An address is a register plus once or twice the stride, so three rows share a pointer.
+    const float* lefts[ceil_div(Rows, 3)];
+    FULLTILT_UNROLL
+    for (int r = 0; r < Rows; r += 3) lefts[r / 3] = p.left + (row + r) * p.left_row_stride;
     const float* right = panel;
     const Index row_stride = p.left_row_stride, depth_stride = p.left_depth_stride, right_stride = p.right_stride;
     float* out = p.out + row * p.out_stride + column;
@@ -38,12 +41,13 @@ void multiply_tiles(const Product& product, Index row, Index tiles, Index column
       for (int v = 0; v < Vectors; ++v) across[v] = load(right + v * kLanes);
       FULLTILT_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const Vec factor = splat(left[r * row_stride]);
+        const Vec factor = splat(lefts[r / 3][r % 3 * row_stride]);
         FULLTILT_UNROLL
         for (int v = 0; v < Vectors; ++v) accumulate(sums[r][v], factor, across[v]);
       }
-      left += depth_stride;
-      right += right_stride;
+      FULLTILT_UNROLL
+      for (const float*& left : lefts) advance(left, depth_stride);
+      advance(right, right_stride);
     };
     const auto lines = lookahead.take(p.depth / kSteps * kPrefetches);
     const float *const *line = lines.data(), *const *const end = line + lines.size();

@@ -108,6 +108,12 @@ FULLTILT_INLINE void accumulate(Vec& sum, Vec a, Vec b) {
 #endif
 }
 
+// pointer += step. Left to itself, GCC keeps an offset for each use in an unrolled loop, until some are spilled.
+FULLTILT_INLINE void advance(const float*& pointer, Index step) {
+  pointer += step;
+  asm("" : "+r"(pointer));
+}
+
 // Lane i of the result is lane sources[i] of `value`. On AVX2, both must lie in the same half.
 FULLTILT_INLINE Vec pick_lanes(Vec value, Ints sources) {
 #if defined(FULLTILT_IS_avx512)
