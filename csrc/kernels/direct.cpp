@@ -3,7 +3,7 @@
 #include "kernels/activation.h"
 #include "kernels/correlation.h"
 #include "kernels/matmul.h"
-#include "kernels/operators.h"
+#include "kernels/packing.h"
 #include "runtime/grid.h"
 #include "runtime/scratch.h"
 #include "runtime/threads.h"
@@ -13,6 +13,7 @@ namespace {
 
 constexpr Index kPatchFloats = 36'000;  // of the patches in flight
 constexpr Index kLongestPatch = 1024;
+constexpr Index kStripChannels = 48;  // of the upstream gradient, packed together
 // In cycles per float: a multiply-add, a copy from memory, and a transposing copy.
 constexpr double kMultiplyCost = 0.5 / kLanes, kCopyCost = 0.25, kPackCost = 0.5;
 
@@ -214,18 +215,17 @@ void direct_target(const Correlation& c) {
 // gradient[target channel][tap, source channel] = the sum over pixels of upstream * patch.
 void direct_filters(const Correlation& c) {
   const Phase& phase = c.phases[0];
-  // A thin product spends its time on memory, and does better with the chunks below than with packed blocks.
-  if (is_pointwise(c) && c.groups == 1 && std::min(c.source.channels, c.target.channels) >= 192) {
-    const Matrix upstream{c.target.data, 1, c.target.channels}, pixels{c.source.data, c.source.channels, 1};
-    return gemm({c.target.channels, c.source.channels, c.pixels(phase), upstream, pixels, c.source.channels},
-                c.filters.data);
-  }
   const Index block = source_block(c, kLongestPatch), blocks = ceil_div(c.source_channels(), block);
   const Index width = block * c.filters.taps, stride = padded_stride(width);
   const Grid grid = plan_grid(c.groups * blocks, c.pixels(phase), c.target_channels(), kCachedFloats / stride, 8,
                               {width * kCopyCost, width * 2 * kPackCost, round_up(width, kLanes) * kMultiplyCost});
-  const Index chunk = std::clamp<Index>(2 * kPatchFloats / stride, 16, 128);
+  const Index chunk =
+      even_block(ceil_div(grid.pixels, grid.parts), std::clamp<Index>(2 * kPatchFloats / stride, 16, 128));
   const bool in_place = c.filters.taps == 1;
+  // Both operands are read down their columns. Each is first copied together, if it is used often enough to pay.
+  const bool packs_upstream = width >= kStripChannels && c.target.channels > kStripChannels;
+  const bool gathers = !is_pointwise(c) || c.target_channels() > kStripChannels || c.source_channels() % kLanes != 0 ||
+                       c.source.channels % 128 == 0;  // such rows would share a few cache sets
 
   sum_filter_parts(c.filters, c.weights(), grid.parts, grid.tasks(), [&](Index index, std::span<const Filters> parts) {
     const Grid::Task task = grid.task(index);
@@ -235,26 +235,34 @@ void direct_filters(const Correlation& c) {
     const Range sources = in_group.shifted(group * c.source_channels());
     const Range targets = task.channels.shifted(group * c.target_channels());
     const Range share = Range{0, grid.pixels}.part(task.part, grid.parts);
-    const auto [patches, sums] = scratch(chunk * stride + kLanes, in_place ? 0 : targets.size() * stride);
+    const auto [patches, strip, sums] = scratch(chunk * stride + kLanes, chunk * kStripChannels, in_place ? 0 : targets.size() * stride);
+    float* const out = in_place ? result.data + task.channels.begin * result.target_stride + in_group.begin : sums;
+ const Index out_stride = in_place ? result.target_stride : stride;
     Lookahead lookahead;
     for (Index start = share.begin; start < share.end; start += chunk) {
       const Range pixels = share.block(start, chunk), next = share.block(start + chunk, chunk);
-      gather_patches(c.source, phase, pixels, sources, patches, stride);
+      if (gathers) gather_patches(c.source, phase, pixels, sources, patches, stride);
       lookahead.clear();
       fetch_windows(c, phase, next, sources, lookahead);
       fetch_pixels(c.target, next, targets, lookahead);
-      multiply({.rows = targets.size(),
+      const Index height = packs_upstream ? kStripChannels : targets.size();
+      for (Index first = targets.begin; first < targets.end; first += height) {
+      const Index rows = targets.block(first, height).size();
+      const float* upstream = c.target.data + start * c.target.channels + first;
+      if (packs_upstream) pack_rows(upstream, c.target.channels, pixels.size(), rows, strip, kStripChannels);
+      multiply({.rows = rows,
                 .columns = sources.size() * c.filters.taps,
                 .depth = pixels.size(),
-                .left = c.target.data + start * c.target.channels + targets.begin,
+                .left = packs_upstream ? strip : upstream,
                 .left_row_stride = 1,
-                .left_depth_stride = c.target.channels,
-                .right = patches,
-                .right_stride = stride,
-                .out = in_place ? result.data + task.channels.begin * result.target_stride + in_group.begin : sums,
-                .out_stride = in_place ? result.target_stride : stride,
+                .left_depth_stride = packs_upstream ? kStripChannels : c.target.channels,
+                .right = gathers ? patches : c.source.data + start * c.source.channels + sources.begin,
+                .right_stride = gathers ? stride : c.source.channels,
+                .out = out + (first - targets.begin) * out_stride,
+                .out_stride = out_stride,
                 .accumulate = start > share.begin},
                lookahead);
+      }
     }
     if (in_place) return;
     for (Index row = 0; row < targets.size(); ++row) {

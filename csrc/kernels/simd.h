@@ -153,6 +153,25 @@ FULLTILT_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, Lane...>
 }
 
 FULLTILT_INLINE void transpose(Vec (&square)[kLanes]) {
+#if defined(FULLTILT_IS_avx2)  // its shuffles stay within a half, so the halves change places only once
+  Vec pairs[8], quads[8];
+  FULLTILT_UNROLL
+  for (int i = 0; i < 8; i += 2) {
+    pairs[i] = _mm256_unpacklo_ps(square[i], square[i + 1]);
+    pairs[i + 1] = _mm256_unpackhi_ps(square[i], square[i + 1]);
+  }
+  FULLTILT_UNROLL
+  for (int i = 0; i < 8; i += 2) {
+    const int from = i / 4 * 4 + i % 4 / 2;
+    quads[i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
+    quads[i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xee);
+  }
+  FULLTILT_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    square[i] = _mm256_insertf128_ps(quads[i], _mm256_castps256_ps128(quads[i + 4]), 1);
+    square[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+  }
+#else
   constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
   FULLTILT_UNROLL
   for (int round = 1; round < kLanes; round *= 2) {
@@ -165,6 +184,7 @@ FULLTILT_INLINE void transpose(Vec (&square)[kLanes]) {
     FULLTILT_UNROLL
     for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
   }
+#endif
 }
 
 // Combines all lanes, in pairs that are half a vector apart.
