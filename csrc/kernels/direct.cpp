@@ -235,9 +235,10 @@ void direct_filters(const Correlation& c) {
     const Range sources = in_group.shifted(group * c.source_channels());
     const Range targets = task.channels.shifted(group * c.target_channels());
     const Range share = Range{0, grid.pixels}.part(task.part, grid.parts);
-    const auto [patches, strip, sums] = scratch(chunk * stride + kLanes, chunk * kStripChannels, in_place ? 0 : targets.size() * stride);
+    const auto [patches, strip, sums] =
+        scratch(chunk * stride + kLanes, chunk * kStripChannels, in_place ? 0 : targets.size() * stride);
     float* const out = in_place ? result.data + task.channels.begin * result.target_stride + in_group.begin : sums;
- const Index out_stride = in_place ? result.target_stride : stride;
+    const Index out_stride = in_place ? result.target_stride : stride;
     Lookahead lookahead;
     for (Index start = share.begin; start < share.end; start += chunk) {
       const Range pixels = share.block(start, chunk), next = share.block(start + chunk, chunk);
@@ -247,21 +248,21 @@ void direct_filters(const Correlation& c) {
       fetch_pixels(c.target, next, targets, lookahead);
       const Index height = packs_upstream ? kStripChannels : targets.size();
       for (Index first = targets.begin; first < targets.end; first += height) {
-      const Index rows = targets.block(first, height).size();
-      const float* upstream = c.target.data + start * c.target.channels + first;
-      if (packs_upstream) pack_rows(upstream, c.target.channels, pixels.size(), rows, strip, kStripChannels);
-      multiply({.rows = rows,
-                .columns = sources.size() * c.filters.taps,
-                .depth = pixels.size(),
-                .left = packs_upstream ? strip : upstream,
-                .left_row_stride = 1,
-                .left_depth_stride = packs_upstream ? kStripChannels : c.target.channels,
-                .right = gathers ? patches : c.source.data + start * c.source.channels + sources.begin,
-                .right_stride = gathers ? stride : c.source.channels,
-                .out = out + (first - targets.begin) * out_stride,
-                .out_stride = out_stride,
-                .accumulate = start > share.begin},
-               lookahead);
+        const Index rows = targets.block(first, height).size();
+        const float* upstream = c.target.data + start * c.target.channels + first;
+        if (packs_upstream) pack_rows(upstream, c.target.channels, pixels.size(), rows, strip, kStripChannels);
+        multiply({.rows = rows,
+                  .columns = sources.size() * c.filters.taps,
+                  .depth = pixels.size(),
+                  .left = packs_upstream ? strip : upstream,
+                  .left_row_stride = 1,
+                  .left_depth_stride = packs_upstream ? kStripChannels : c.target.channels,
+                  .right = gathers ? patches : c.source.data + start * c.source.channels + sources.begin,
+                  .right_stride = gathers ? stride : c.source.channels,
+                  .out = out + (first - targets.begin) * out_stride,
+                  .out_stride = out_stride,
+                  .accumulate = start > share.begin},
+                 lookahead);
       }
     }
     if (in_place) return;

@@ -19,7 +19,25 @@ struct Strip {
   float* targets[kPixels];
   float* filters;  // or their gradients, from the first row that is inside
   const float* bias;
+  // The first pixels of a later strip: in each source row that it is the first to read, and of its targets.
+  const float *later_sources[2], *later_targets;
+  Index source_step, target_step;
 };
+
+// A few lines for each vector of channels. The processor's own prefetcher does not follow a walk across the pixels, and
+// it drops requests that come all at once.
+template <int Stride>
+FULLTILT_INLINE void fetch_later_strip(const Strip& s, Index c) {
+  constexpr int kTurns = 16 / kLanes;  // vectors in a line
+  const auto fetch = [=](const float* first, Index step, int pixels) FULLTILT_INLINE_LAMBDA {
+    first += c / 16 * 16 + c / kLanes % kTurns * step;
+    FULLTILT_UNROLL
+    for (int pixel = 0; pixel < pixels; pixel += kTurns, advance(first, kTurns * step)) prefetch(first);
+  };
+  FULLTILT_UNROLL
+  for (int row = 0; row < Stride; ++row) fetch(s.later_sources[row], s.source_step, Stride * kPixels);
+  fetch(s.later_targets, s.target_step, kPixels);
+}
 
 template <int Taps, int Stride, class Use>
 FULLTILT_INLINE void for_each_product(const float* const* sources, Index c, int lanes, Use use) {
@@ -38,6 +56,7 @@ template <int Taps, int Stride>
 void convolve_strip(const Strip& s) {
   const Index tap_stride = s.tap_stride, rows = s.rows;
   for_each_vector(s.channels, [&](Index c, int lanes) FULLTILT_INLINE_LAMBDA {
+    fetch_later_strip<Stride>(s, c);
     Vec sums[kPixels], weights[Taps];
     FULLTILT_UNROLL
     for (Vec& sum : sums) sum = s.bias ? load(s.bias + c, lanes) : Vec{};
@@ -58,6 +77,7 @@ template <int Taps, int Stride>
 void differentiate_strip(const Strip& s) {
   const Index tap_stride = s.tap_stride, rows = s.rows;
   for_each_vector(s.channels, [&](Index c, int lanes) FULLTILT_INLINE_LAMBDA {
+    fetch_later_strip<Stride>(s, c);
     Vec upstream[kPixels];
     FULLTILT_UNROLL
     for (int pixel = 0; pixel < kPixels; ++pixel) upstream[pixel] = load(s.targets[pixel] + c, lanes);
@@ -118,18 +138,12 @@ struct Split {
   Range share(Index task) const { return Range{0, lines}.part(task / blocks, parts); }
 };
 
-FULLTILT_INLINE void fetch_pixels(const float* pixel, Index count, Index step, Index channels) {
-  for (; count > 0; --count, pixel += step) {
-    for (Index c = 0; c < channels; c += 16) prefetch(pixel + c);
-  }
-}
-
 // Runs `member` of each phase's kernels along some lines. `spare` stands for the targets beyond the image.
 void slide(const Correlation& c, const Split& split, Range lines, Range channels, float* filters, const float* zeros,
            float* spare, void (*StripKernels::*member)(const Strip&)) {
   Strip s;
   s.channels = channels.size(), s.tap_stride = split.block, s.bias = c.bias ? c.bias + channels.begin : nullptr;
-  const Index step = c.source.channels;
+  const Index step = s.source_step = c.source.channels, ahead = std::max<Index>(kPixels, 512 / step);
   Position at(lines.begin, c.phases[0].y.count, split.across);
   for (Index left = lines.size(); left > 0; --left, at.advance()) {
     for (const Phase& phase : c.phases) {
@@ -139,6 +153,7 @@ void slide(const Correlation& c, const Split& split, Range lines, Range channels
       const Range rows = steps_inside(y.source(at.y), y.dilation, y.taps, c.source.height);
       const Range xs = Range{0, x.count}.block(at.x * split.width, split.width);
       const Index columns = x.stride * (kPixels - 1) + x.taps;
+      s.target_step = x.step * step;
       s.rows = rows.size(), s.filters = filters + (phase.first_slot + rows.begin * x.taps) * split.block;
       for (Index first = xs.begin; first < xs.end; first += kPixels) {
         const Index count = std::min<Index>(kPixels, xs.end - first);
@@ -153,14 +168,11 @@ void slide(const Correlation& c, const Split& split, Range lines, Range channels
           s.targets[i] =
               i < count ? c.target.pixel(at.sample, y.target(at.y), x.target(first + i)) + channels.begin : spare;
         }
-        // The kernel goes across the pixels, which the processor's own prefetcher does not follow.
-        const Index ahead = std::max<Index>(kPixels, 512 / step), new_rows = std::min(s.rows, y.stride);
-        for (Index row = s.rows - new_rows; row < s.rows; ++row) {
-          const float* line = c.source.pixel(at.sample, y.source(at.y) + (rows.begin + row) * y.dilation, 0);
-          fetch_pixels(line + (start + x.taps - 1 + x.stride * ahead) * step + channels.begin, x.stride * count, step,
-                       s.channels);
+        for (Index row = 0; row < x.stride; ++row) {
+          const float* line = c.source.pixel(at.sample, y.source(at.y) + (y.taps - 1 - row) * y.dilation, 0);
+          s.later_sources[row] = line + (start + x.taps - 1 + x.stride * ahead) * step + channels.begin;
         }
-        fetch_pixels(s.targets[0] + ahead * x.step * step, count, x.step * step, s.channels);
+        s.later_targets = s.targets[0] + ahead * s.target_step;
         kernel(s);
       }
     }
