@@ -153,21 +153,6 @@ struct CrossEntropy {
   double smoothing;
 };
 
-// One of its two strides is 1.
-struct Matrix {
-  const float* data;
-  Index row_stride, column_stride;
-};
-
-// out = left * right, on top of `bias` (a row) or, with `accumulate`, of what `out` holds.
-struct Gemm {
-  Index rows, columns, depth;
-  Matrix left, right;
-  Index out_stride;
-  const float* bias = nullptr;
-  bool accumulate = false;
-};
-
 // softmax(scale * query * key^T + bias, with `fill` where the mask says so) * value, for each head of each sample.
 struct Attention {
   Index batch, heads, key_heads, queries, keys, depth, value_depth;
@@ -254,7 +239,6 @@ struct Kernels {
   bool (*input_gradient)(const Convolution&, const Method&, const float* upstream, const float* weight,
                          const float* bias, float* result);
   void (*weight_gradient)(const Convolution&, const Method&, const float* upstream, const float* input, float* result);
-  void (*gemm)(const Gemm&, float* out);
   void (*attention_forward)(const Attention&, const AttentionTensors&);
   void (*attention_backward)(const Attention&, const AttentionTensors&, const AttentionGradients&);
   // The output has the directions side by side.

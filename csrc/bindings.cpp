@@ -215,17 +215,7 @@ void bind_descriptions(nb::module_& m) {
 void bind_kernels(nb::module_& m) {
   nb::class_<Kernels> table(m, "Kernels");
   bind_sequence_kernels(table);
-  table
-      .def(
-          "gemm",
-          [](const Kernels& k, Index rows, Index columns, Index depth, Fields<Matrix> left, Fields<Matrix> right,
-             Address out, Index out_stride, Address bias, bool accumulate) {
-            k.gemm({rows, columns, depth, std::bit_cast<Matrix>(left), std::bit_cast<Matrix>(right), out_stride,
-                    from_python<const float*>(bias), accumulate},
-                   from_python<float*>(out));
-          },
-          WithoutGil())
-      .def_ro("name", &Kernels::name)
+  table.def_ro("name", &Kernels::name)
       .def_ro("lanes", &Kernels::lanes)
       .def("convolve", method(&Kernels::convolve), WithoutGil())
       .def("convolve_and_activate", method(&Kernels::convolve_and_activate), WithoutGil())

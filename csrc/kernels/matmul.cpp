@@ -97,7 +97,7 @@ void multiply_panels(const Product& product, Index column, Index count, Lookahea
   const Index shorter = tiles * rows - product.rows, taller = tiles - shorter;
   const auto* by_rows = &kTiles[(Vectors - 1) * kMostRows];
   for (; count > 0; --count, column += Vectors * kLanes) {
-    const float* panel = product.right + (product.is_in_panels ? column * product.depth : column);
+    const float* panel = product.right + column;
     by_rows[rows - 1](product, 0, taller, column, panel, lookahead);
     if (shorter) by_rows[rows - 2](product, taller * rows, shorter, column, panel, lookahead);
   }
@@ -112,7 +112,7 @@ constexpr auto kPanels = panel_table(std::make_integer_sequence<int, kMostVector
 }  // namespace
 
 void multiply(const Product& product, Lookahead& lookahead) {
-  if (product.depth > kDeepestSum && !product.is_in_panels) {
+  if (product.depth > kDeepestSum) {
     Product first = product, second = product;
     first.depth = product.depth / 2;
     second.depth -= first.depth;
@@ -125,7 +125,7 @@ void multiply(const Product& product, Lookahead& lookahead) {
   const Index vectors = ceil_div(product.columns, kLanes);
   Index whole = vectors / kMostVectors, rest = vectors % kMostVectors;
   // Likewise, five vectors go as three and two.
-  const bool evens_out = kMostVectors == 4 && rest == 1 && whole > 0 && !product.is_in_panels;
+  const bool evens_out = kMostVectors == 4 && rest == 1 && whole > 0;
   whole -= evens_out;
   if (whole) kPanels[kMostVectors - 1](product, 0, whole, lookahead);
   Index column = whole * kPanel;

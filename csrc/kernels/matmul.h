@@ -21,7 +21,6 @@ struct Product {
   Index out_stride;
   bool accumulate = false;
   const float* bias = nullptr;
-  bool is_in_panels = false;  // each kPanel columns of `right` lie in one piece, one after the other
 };
 
 void multiply(const Product& product, Lookahead& lookahead);

@@ -12,7 +12,6 @@ extern constexpr Kernels kernels{
     convolve_and_activate,
     input_gradient,
     weight_gradient,
-    gemm,
     attention_forward,
     attention_backward,
     recurrence_forward,

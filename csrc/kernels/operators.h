@@ -12,7 +12,6 @@ void convolve_and_activate(const Convolution&, const Activation&, const float* i
 bool input_gradient(const Convolution&, const Method&, const float* upstream, const float* weight, const float* bias,
                     float* result);
 void weight_gradient(const Convolution&, const Method&, const float* upstream, const float* input, float* result);
-void gemm(const Gemm&, float* out);
 void attention_forward(const Attention&, const AttentionTensors&);
 void attention_backward(const Attention&, const AttentionTensors&, const AttentionGradients&);
 void recurrence_forward(const Recurrence&, std::span<const RecurrenceTensors>, float* output);

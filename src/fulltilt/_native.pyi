@@ -173,19 +173,6 @@ class Kernels:
     ) -> None: ...
     def transpose(self, batch: int, rows: int, columns: int, source: int, target: int, /) -> None: ...
     def pointwise(self, pointwise: Pointwise, operands: Sequence[int], /) -> None: ...
-    def gemm(
-        self,
-        rows: int,
-        columns: int,
-        depth: int,
-        left: Sequence[int],
-        right: Sequence[int],
-        out: int,
-        out_stride: int,
-        bias: int,
-        accumulate: bool,
-        /,
-    ) -> None: ...
     def attention_forward(self, attention: Attention, tensors: Sequence[int], /) -> None: ...
     def attention_backward(self, attention: Attention, tensors: Sequence[int], gradients: Sequence[int], /) -> None: ...
     def recurrence_forward(

@@ -114,6 +114,21 @@ def test_a_shard_gets_its_own_rows_of_a_norms_mask(axis):
     assert_close(torch.cat([output(0, 4), output(4, 3)], axis), output(0, 7))
 
 
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_concatenation_that_extends_an_earlier_one(keeps):
+    def dense_block(x):
+        features, kept = [x.tanh()], []
+        for _ in range(4):
+            joined = torch.cat(features, 1)
+            features.append(joined.sigmoid()[:, -3:])
+            kept += [joined] * keeps
+        del joined
+        total = torch.cat(features, 1).square().sum()
+        return [each.contiguous() for each in torch.autograd.grad(total, [x, features[1], *kept], create_graph=True)]
+
+    check_function(dense_block, leaf(2, 5, 3, 3))
+
+
 HALVES = {
     "slices": lambda x: (x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]),
     "chunks": lambda x: x.chunk(2, -1),

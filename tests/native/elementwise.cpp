@@ -59,25 +59,6 @@ void test_pointwise(const Kernels& kernels) {
   require(dropped + kept == x.size() && std::abs(dropped - 0.25 * x.size()) < 3 * std::sqrt(x.size()), "dropout");
 }
 
-void test_gemm(const Kernels& kernels) {
-  const Index rows = one_of({1, 7, 55}), columns = one_of({1, 17, 70}), depth = one_of({1, 30, 800});
-  const Floats left = random_floats(rows * depth), right = random_floats(depth * columns),
-               bias = random_floats(columns);
-  const Matrix a = between(0, 1) ? Matrix{left.data(), depth, 1} : Matrix{left.data(), 1, rows};
-  const Matrix b = between(0, 1) ? Matrix{right.data(), columns, 1} : Matrix{right.data(), 1, depth};
-  Exact exact(rows * columns);
-  for (Index i = 0; i < rows * columns; ++i) {
-    exact[i] = bias[i % columns];
-    for (Index k = 0; k < depth; ++k) {
-      exact[i] += double{left[i / columns * a.row_stride + k * a.column_stride]} *
-                  right[k * b.row_stride + i % columns * b.column_stride];
-    }
-  }
-  Floats found = unwritten(exact.size());
-  kernels.gemm({rows, columns, depth, a, b, columns, bias.data()}, found.data());
-  require_close(found, exact, "gemm");
-}
-
 void test_optimizers(const Kernels& kernels) {
   const Index size = between(1, 20'000);
   const Floats gradient = random_floats(size);
@@ -102,7 +83,6 @@ void test_optimizers(const Kernels& kernels) {
 void test_elementwise(const Kernels& kernels) {
   test_transpose_and_sum(kernels);
   test_pointwise(kernels);
-  test_gemm(kernels);
   test_optimizers(kernels);
 }
 

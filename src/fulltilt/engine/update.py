@@ -5,20 +5,25 @@ first step, which creates the state, is left to the optimizer itself.
 """
 
 from functools import lru_cache
+from itertools import compress, repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fulltilt import _native
 from fulltilt.engine import extension, internals
 from fulltilt.engine.ops import layout
-from fulltilt.engine.ops.base import is_float_storage
 from fulltilt.engine.ops.layout import Shape
 
 Group = dict[str, Any]
-Row = list[int]  # a `Parameter` of csrc/api.h
+Row = tuple[int, ...]  # a `Parameter` of csrc/api.h
+
+_SHAPE, _KIND = attrgetter("shape"), attrgetter("dtype", "is_cpu", "layout")
+_FLOAT_STORAGE = torch.float32, True, torch.strided
 
 
 def update(optimizer: Optimizer) -> None:
@@ -57,24 +62,36 @@ def _rows(optimizer: Optimizer, group: Group) -> list[Row] | None:
         names = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if group["amsgrad"] else 2]
     else:
         names = ["momentum_buffer"] if group["momentum"] else []
-    rows, unused = [], [0] * (3 - len(names))
-    for parameter in group["params"]:
-        if (gradient := parameter.grad) is None:
-            continue
-        state = optimizer.state.get(parameter, {})
-        tensors = [parameter, gradient, *map(state.get, names)]
-        if not all(map(is_float_storage, tensors)) or not _are_alike(*[(t.shape, t.stride()) for t in tensors]):
-            return None
-        if counts_steps and not is_float_storage(state.get("step")):
-            return None
-        steps = state["step"].data_ptr() if counts_steps else 0
-        rows.append([parameter.numel(), *map(Tensor.data_ptr, tensors), *unused, steps])
-    # A parameter that is listed twice steps twice.
-    return rows if len({row[1] for row in rows if row[0]}) == sum(row[0] > 0 for row in rows) else None
+    parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+    states = [optimizer.state.get(parameter, {}) for parameter in parameters]
+    # Column by column, which leaves the loops to C. A network has hundreds of small parameters.
+    columns = [parameters, [each.grad for each in parameters], *([each.get(name) for each in states] for name in names)]
+    steps = [state.get("step") for state in states] if counts_steps else []
+    if not all(map(_are_float_storage, (*columns, steps))) or not _are_alike(*map(_layouts, columns)):
+        return None
+    sizes, addresses = list(map(Tensor.numel, parameters)), [list(map(Tensor.data_ptr, each)) for each in columns]
+    occupied = list(compress(addresses[0], sizes))
+    if len(set(occupied)) < len(occupied):  # a parameter that is listed twice steps twice
+        return None
+    absent = [repeat(0)] * (3 - len(names))
+    return list(
+        zip(sizes, *addresses, *absent, map(Tensor.data_ptr, steps) if counts_steps else repeat(0), strict=False)
+    )
 
 
-@lru_cache(4096)
-def _are_alike(*layouts: tuple[Shape, Shape]) -> bool:
-    """Whether tensors with these shapes and strides are all dense, with their elements in the same order."""
-    first_shape, order = layouts[0][0], layout.order_of(*layouts[0])
-    return all(shape == first_shape and layout.is_dense(shape, strides, order) for shape, strides in layouts)
+def _are_float_storage(tensors: list[Any]) -> bool:
+    return set(map(type, tensors)) <= {Tensor, Parameter} and set(map(_KIND, tensors)) <= {_FLOAT_STORAGE}
+
+
+def _layouts(tensors: list[Tensor]) -> tuple[tuple[Shape, Shape], ...]:
+    return tuple(zip(map(_SHAPE, tensors), map(Tensor.stride, tensors), strict=True))
+
+
+@lru_cache(256)
+def _are_alike(*columns: tuple[tuple[Shape, Shape], ...]) -> bool:
+    """Whether the tensors of each row, by their shapes and strides, are dense with their elements in the same order."""
+    return all(
+        shape == row[0][0] and layout.is_dense(shape, strides, layout.order_of(*row[0]))
+        for row in zip(*columns, strict=True)
+        for shape, strides in row
+    )

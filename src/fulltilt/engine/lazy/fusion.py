@@ -13,6 +13,7 @@ from fulltilt.engine.lazy.values import Value
 from fulltilt.engine.ops import formulas
 from fulltilt.engine.ops.activations import Activation
 from fulltilt.engine.ops.attention import Attention
+from fulltilt.engine.ops.copies import Concatenate
 from fulltilt.engine.ops.epilogue import ADD, PARTS, alone, extended
 from fulltilt.engine.ops.norms import Normalisation
 from fulltilt.engine.ops.pointwise import chain_of
@@ -26,6 +27,7 @@ LONGEST_CHAIN = 24  # the registers of a longer one's backward pass would not fi
 def fuse(nodes: list[Node], is_held: IsHeld) -> list[Fused]:
     """In an order in which they can run: each group takes the place of its last node."""
     nodes = _needed(nodes, is_held)
+    _extend_concatenations(nodes, is_held)
     makers = {output: node for node in nodes for output in node.outputs}
     groups: dict[Node, Fused] = {}
     taken: set[Node] = set()
@@ -66,6 +68,21 @@ def _needed(nodes: list[Node], is_held: IsHeld) -> list[Node]:
             if type(operand) is Value:
                 operand.uses -= 1
     return needed[::-1]
+
+
+def _extend_concatenations(nodes: list[Node], is_held: IsHeld) -> None:
+    """One that only adds a part to an earlier one, as in a DenseNet, reads that one in place of its many parts."""
+    earlier: dict[tuple[Any, ...], Value] = {}
+    for node in nodes:
+        if type(node.does) is Concatenate and all(type(part) is Value for part in node.inputs):
+            *first_parts, last = node.inputs
+            earlier[node.does, *node.inputs] = node.output
+            start = earlier.get((node.does, *first_parts))
+            if start is not None and not may_change(start, is_held):
+                node.inputs = start, last
+                start.uses += 1
+                for part in first_parts:
+                    part.uses -= 1
 
 
 def may_change(operand: object, is_held: IsHeld) -> bool:

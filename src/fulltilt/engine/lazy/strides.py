@@ -88,7 +88,8 @@ def of_convolution(shape: Shape, /, input: Tensor, weight: Tensor, *args: Any, *
     if len(shape) == 3:  # the input is made contiguous first
         deciding = (input, weight) if input.is_contiguous() else (weight,)
         return _of_signal(shape, any(_looks_channels_last(*_as_image(x)) for x in deciding))
-    return _in_format(shape, any(_looks_channels_last(x.shape, x.stride()) for x in (input, weight)))
+    is_channels_last = _looks_channels_last(input.shape, input.stride())
+    return _in_format(shape, is_channels_last or _looks_channels_last(weight.shape, weight.stride()))
 
 
 def of_batch_norm(shape: Shape, /, input: Tensor, *args: Any, **kwargs: Any) -> Shape:

@@ -32,18 +32,21 @@ class Concatenate(Op):
         return torch.cat([x, *others], self.dim)
 
     def output_shape(self, x: Tensor, /, *others: Any) -> Shape:
-        shapes = [each.shape for each in (x, *others)]
-        require(-x.dim() <= self.dim < x.dim(), WRONG_SHAPES)
-        dim = self.dim % x.dim()
-        require(len({(len(shape), shape[:dim], shape[dim + 1 :]) for shape in shapes}) == 1, WRONG_SHAPES)
-        require(all(0 not in shape for shape in shapes), TOO_SMALL)
-        return (*x.shape[:dim], sum(shape[dim] for shape in shapes), *x.shape[dim + 1 :])
+        return self.planned(_joined_shape, x.shape, *map(Tensor.size, others))
 
     def pays(self, x: Tensor, /, *others: Any, beside_kernels: bool) -> bool:
-        return beside_kernels and sum(each.numel() for each in (x, *others)) >= FEWEST_VALUES
+        return beside_kernels and sum(map(Tensor.numel, (x, *others))) >= FEWEST_VALUES
 
     def describe(self, x: Tensor, /, *others: Any) -> str:
         return "copy"
+
+
+def _joined_shape(op: Concatenate, first: Shape, *others: Shape) -> Shape:
+    require(-len(first) <= op.dim < len(first), WRONG_SHAPES)
+    dim, shapes = op.dim % len(first), (first, *others)
+    require(len({(len(shape), shape[:dim], shape[dim + 1 :]) for shape in shapes}) == 1, WRONG_SHAPES)
+    require(all(0 not in shape for shape in shapes), TOO_SMALL)
+    return (*first[:dim], sum(shape[dim] for shape in shapes), *first[dim + 1 :])
 
 
 class _Concatenate(KernelFunction):

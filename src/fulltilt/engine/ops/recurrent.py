@@ -6,14 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fulltilt import _native
 from fulltilt._native import Cell, Opcode
 from fulltilt.engine import extension
 from fulltilt.engine.ops import layout
 from fulltilt.engine.ops.base import Gradients, KernelFunction, address, applier, needs_reference
+from fulltilt.engine.ops.geometry import Axis
+from fulltilt.engine.ops.layout import Shape
+from fulltilt.engine.ops.methods import DIRECT
 from fulltilt.engine.ops.program import Instruction, fitted
 from fulltilt.engine.sharding import shard
 
 GATES = {Cell.tanh: 1, Cell.relu: 1, Cell.gru: 3, Cell.lstm: 4}
+
+_DIRECT, _PIXEL = DIRECT.native(), Axis().native()
 
 
 @dataclass(frozen=True)
@@ -50,14 +56,27 @@ def drop_packed(rows: Tensor, batch_sizes: list[int], samples: Tensor | None, pr
     return rows * (factors if samples is None else factors[:, samples])[is_running]
 
 
-def _multiply(left: Tensor, right: Tensor, out: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
-    """The product of two matrices that are dense either way round, added to `out` if there is one."""
-    (rows, depth), columns = left.shape, right.shape[1]
-    result = layout.empty_in((rows, columns)) if out is None else out
-    a, b = (
-        (each.data_ptr(), *((each.shape[1], 1) if each.is_contiguous() else each.stride())) for each in (left, right)
-    )
-    extension.kernels.gemm(rows, columns, depth, a, b, result.data_ptr(), columns, address(bias), out is not None)
+def _as_convolution(rows: int, weight_shape: Shape) -> _native.Convolution:
+    outputs, inputs = weight_shape
+    return _native.Convolution(rows, inputs, outputs, 1, _PIXEL, _PIXEL, False)
+
+
+def _product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    result, shape = layout.empty_in((len(rows), len(weight))), _as_convolution(len(rows), weight.shape)
+    extension.kernels.convolve(shape, _DIRECT, *map(address, (rows, weight, bias, result)))
+    return result
+
+
+def _input_gradient(upstream: Tensor, weight: Tensor) -> Tensor:
+    result, shape = layout.empty_in((len(upstream), weight.shape[1])), _as_convolution(len(upstream), weight.shape)
+    extension.kernels.input_gradient(shape, _DIRECT, *map(address, (upstream, weight, None, result)))
+    return result
+
+
+def _weight_gradient(upstream: Tensor, rows: Tensor) -> Tensor:
+    result = layout.empty_in((upstream.shape[1], rows.shape[1]))
+    shape = _as_convolution(len(rows), result.shape)
+    extension.kernels.weight_gradient(shape, _DIRECT, *map(address, (upstream, rows, result)))
     return result
 
 
@@ -91,7 +110,7 @@ class _Recur(KernelFunction):
         output, saved, tensors = layout.empty_in((len(rows), directions * size)), list[Any](), []
         for direction in range(directions):
             of_input, of_hidden, input_bias, hidden_bias = weights[4 * direction : 4 * direction + 4]
-            gates, kept = _multiply(rows, of_input.t(), bias=input_bias), layout.empty_in((len(rows), size))
+            gates, kept = _product(rows, of_input, input_bias), layout.empty_in((len(rows), size))
             previous = layout.empty_in((len(rows), size)) if recording and any(ctx.needs_input_grad) else None
             saved += gates, kept, previous
             states = _part(last_hidden, direction), _part(last_memory, direction)
@@ -126,10 +145,11 @@ class _Recur(KernelFunction):
         for d in range(directions):
             wanted = needed[3 + 4 * d : 7 + 4 * d]
             if needed[0]:
-                of_rows = _multiply(of_gates[d], weights[4 * d], of_rows)
+                share = _input_gradient(of_gates[d], weights[4 * d])
+                of_rows = share if of_rows is None else of_rows.add_(share)
             of_weights += [
-                _multiply(of_gates[d].t(), rows) if wanted[0] else None,
-                _multiply(of_recurrent[d].t(), saved[3 * d + 2]) if wanted[1] else None,
+                _weight_gradient(of_gates[d], rows) if wanted[0] else None,
+                _weight_gradient(of_recurrent[d], saved[3 * d + 2]) if wanted[1] else None,
                 _sum_rows(of_gates[d]) if wanted[2] else None,
                 _sum_rows(of_recurrent[d]) if wanted[3] else None,
             ]
