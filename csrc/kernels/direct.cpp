@@ -141,7 +141,8 @@ void scatter(const Images& target, const Phase& phase, Range pixels, Range chann
 }
 
 Index source_block(const Correlation& c, Index longest_patch) {
-  const Index limit = longest_patch / c.filters.taps;
+  constexpr Index kColours = 4;  // taken together however large the window, or they would be copied float by float
+  const Index limit = c.source_channels() <= kColours ? kColours : longest_patch / c.filters.taps;
   return std::min(c.source_channels(), even_block(c.source_channels(), limit, limit >= 16 ? 16 : 1));
 }
 

@@ -129,6 +129,26 @@ def test_a_concatenation_that_extends_an_earlier_one(keeps):
     check_function(dense_block, leaf(2, 5, 3, 3))
 
 
+@both_orders
+@pytest.mark.parametrize("indices", [(0, 1, 2), (0, 2, 2), (2, 1, 0), (0, 1, -1)])
+def test_selections_that_take_a_tensor_apart(indices, twice):
+    def combine(x):
+        x = x.tanh()
+        a, b, c = (x[index] for index in indices)
+        return a * b + c
+
+    check_function(combine, leaf(3, 4, 5), twice=twice)
+
+
+def test_a_selection_may_still_be_changed_in_place():
+    def combine(x):
+        x = x * 2
+        a, b = x[0], x[1]
+        return a.zero_() + b, x
+
+    check_function(combine, leaf(2, 4, 5))
+
+
 HALVES = {
     "slices": lambda x: (x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]),
     "chunks": lambda x: x.chunk(2, -1),

@@ -74,6 +74,7 @@ def gelu_as_gpt2_has_it(x):
     [
         (gelu_as_gpt2_has_it, [(3, 50, 33)], "mul+pow+mul+add+mul+tanh+add+mul"),
         (lambda gate, up: F.silu(gate) * up, [(3, 50, 33)] * 2, "silu+mul"),
+        (lambda x, bias, scale: x + torch.addcmul(bias, scale, x), [(3, 50, 33), (33,), (3, 1, 33)], "addcmul+add"),
         (
             lambda x, h, scale, path: x + h * scale * path,
             [(3, 9, 5, 5), (3, 9, 5, 5), (9, 1, 1), (3, 1, 1, 1)],

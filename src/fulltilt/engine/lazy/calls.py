@@ -62,6 +62,7 @@ _RULES: list[tuple[strides.Rule, list[Any]]] = [
     (strides.of_binary, spellings(*_BINARY, "__rsub__")),
     (strides.of_unary, spellings(*_UNARY, "clamp", "prelu", "pow", "__pow__", "square", "sqrt", "rsqrt")),
     (strides.of_choice, [torch.where]),
+    (strides.of_three, spellings("addcmul")),
     (strides.of_attention, [F.scaled_dot_product_attention]),
     (strides.always_contiguous, spellings("masked_fill", "softmax", "matmul", "bmm", "baddbmm", "addmm", "rms_norm")),
     (strides.like_input, [F.relu6, F.hardtanh]),
@@ -88,7 +89,18 @@ IN_PLACE = frozenset(spellings(*(f"{name}_" for name in (*_BINARY, *_UNARY, "cla
 LAYOUT_BLIND = (STRIDE_RULES.keys() | IN_PLACE) - {
     *(F.dropout, F.group_norm, F.scaled_dot_product_attention),
     *spellings(
-        "linear", "matmul", "bmm", "baddbmm", "addmm", "rms_norm", "where", "pow", "__pow__", "masked_fill", "softmax"
+        "linear",
+        "matmul",
+        "bmm",
+        "baddbmm",
+        "addmm",
+        "rms_norm",
+        "where",
+        "pow",
+        "__pow__",
+        "masked_fill",
+        "softmax",
+        "addcmul",
     ),
 }
 

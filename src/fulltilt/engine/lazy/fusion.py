@@ -1,24 +1,19 @@
 """Groups deferred calls into as few ops as will do. A result that the model still holds is never skipped."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fulltilt._native import Norm
 from fulltilt.engine.lazy import neighbours, patterns
-from fulltilt.engine.lazy.nodes import Fused, Node
+from fulltilt.engine.lazy.nodes import Fused, IsHeld, Node, may_change, writes
+from fulltilt.engine.lazy.simplifying import simplify
 from fulltilt.engine.lazy.values import Value
 from fulltilt.engine.ops import formulas
 from fulltilt.engine.ops.activations import Activation
 from fulltilt.engine.ops.attention import Attention
-from fulltilt.engine.ops.copies import Concatenate
 from fulltilt.engine.ops.epilogue import ADD, PARTS, alone, extended
-from fulltilt.engine.ops.norms import Normalisation
 from fulltilt.engine.ops.pointwise import chain_of
-
-IsHeld = Callable[[Value], bool]
 
 MOST_PARTS = 3  # of an epilogue
 LONGEST_CHAIN = 24  # the registers of a longer one's backward pass would not fit the cache
@@ -26,8 +21,7 @@ LONGEST_CHAIN = 24  # the registers of a longer one's backward pass would not fi
 
 def fuse(nodes: list[Node], is_held: IsHeld) -> list[Fused]:
     """In an order in which they can run: each group takes the place of its last node."""
-    nodes = _needed(nodes, is_held)
-    _extend_concatenations(nodes, is_held)
+    nodes = simplify(nodes, is_held)
     makers = {output: node for node in nodes for output in node.outputs}
     groups: dict[Node, Fused] = {}
     taken: set[Node] = set()
@@ -54,46 +48,7 @@ def fuse(nodes: list[Node], is_held: IsHeld) -> list[Fused]:
         short = _epilogue(chain, maker_of, is_held) if isinstance(chain[0].does, PARTS) else None
         take(short if short and len(short.nodes) == len(chain) else _pointwise(chain))
     in_order = [groups.get(node) or _alone(node) for node in nodes if node in groups or node not in taken]
-    return neighbours.merge(in_order, lambda value: not may_change(value, is_held))
-
-
-def _needed(nodes: list[Node], is_held: IsHeld) -> list[Node]:
-    """Without the calls whose results nothing will ever read."""
-    needed = []
-    for node in reversed(nodes):
-        if node.output.uses or writes(node) or any(output.uses or is_held(output) for output in node.outputs):
-            needed.append(node)
-            continue
-        for operand in node.inputs:
-            if type(operand) is Value:
-                operand.uses -= 1
-    return needed[::-1]
-
-
-def _extend_concatenations(nodes: list[Node], is_held: IsHeld) -> None:
-    """One that only adds a part to an earlier one, as in a DenseNet, reads that one in place of its many parts."""
-    earlier: dict[tuple[Any, ...], Value] = {}
-    for node in nodes:
-        if type(node.does) is Concatenate and all(type(part) is Value for part in node.inputs):
-            *first_parts, last = node.inputs
-            earlier[node.does, *node.inputs] = node.output
-            start = earlier.get((node.does, *first_parts))
-            if start is not None and not may_change(start, is_held):
-                node.inputs = start, last
-                start.uses += 1
-                for part in first_parts:
-                    part.uses -= 1
-
-
-def may_change(operand: object, is_held: IsHeld) -> bool:
-    """Whether the model could still write to this operand's memory."""
-    if type(operand) is not Value:
-        return True
-    return any(is_held(member) or member.is_materialized for member in operand.family())
-
-
-def writes(node: Node) -> bool:
-    return type(node.does) is Normalisation and node.does.kind == Norm.batch
+    return neighbours.merge(in_order, is_held)
 
 
 def _alone(node: Node) -> Fused:

@@ -1,11 +1,10 @@
 """Lets an op take over the work just before it: a residual sum, a padding, an upsampling or a product."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from fulltilt.engine.lazy.nodes import Fused
+from fulltilt.engine.lazy.nodes import Fused, IsHeld, may_change
 from fulltilt.engine.lazy.readers.stage import shared
 from fulltilt.engine.lazy.values import Value
 from fulltilt.engine.ops import formulas
@@ -18,23 +17,20 @@ from fulltilt.engine.ops.product import Product
 from fulltilt.engine.ops.row_norm import ResidualNorm, RowNorm
 from fulltilt.engine.ops.upsampling import Upsample, WithUpsampling
 
-# Whether the model has let go of a value, and of all that shares its memory.
-IsPrivate = Callable[[Value], bool]
-
 _SUM = chain_of(((formulas.SUM, (0, 1)),))
 
 
-def merge(groups: list[Fused], is_private: IsPrivate) -> list[Fused]:
+def merge(groups: list[Fused], is_held: IsHeld) -> list[Fused]:
     merged: list[Fused] = []
     for group in groups:
-        joined = _join(merged[-1], group, is_private) if merged else None
+        joined = _join(merged[-1], group, is_held) if merged else None
         if joined:
             merged.pop()
         merged.append(joined or group)
     return merged
 
 
-def _join(first: Fused, second: Fused, is_private: IsPrivate) -> Fused | None:
+def _join(first: Fused, second: Fused, is_held: IsHeld) -> Fused | None:
     between = first.nodes[-1].output
     if type(second.op) is RowNorm:
         joined = _residual_norm(first, second) if second.inputs[0] is between else None
@@ -50,7 +46,7 @@ def _join(first: Fused, second: Fused, is_private: IsPrivate) -> Fused | None:
         joined = _activated(first, second) if isinstance(first.op, Product) else None
     # Only values with a gradient are sure to be judged alike in a checkpoint's two runs.
     is_alike = between.requires_grad == second.nodes[-1].output.requires_grad
-    return joined if joined and is_alike and is_private(between) else None
+    return joined if joined and is_alike and not may_change(between, is_held) else None
 
 
 def _residual_norm(first: Fused, second: Fused) -> Fused | None:

@@ -1,9 +1,14 @@
 """Deferred calls, and the groups in which they run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from fulltilt._native import Norm
 from fulltilt.engine.lazy.values import Value
+from fulltilt.engine.ops.norms import Normalisation
+
+IsHeld = Callable[[Value], bool]
 
 
 @dataclass(slots=True, eq=False)
@@ -30,3 +35,14 @@ class Fused(NamedTuple):
     copied: tuple[int, ...] = ()  # the inputs that the op saves, though PyTorch may not
     keeps_output: bool = False  # likewise
     first_result: Value | None = None  # if the op has two. The last node's output is always its last.
+
+
+def may_change(operand: object, is_held: IsHeld) -> bool:
+    """Whether the model could still write to this operand's memory."""
+    if type(operand) is not Value:
+        return True
+    return any(is_held(member) or member.is_materialized for member in operand.family())
+
+
+def writes(node: Node) -> bool:
+    return type(node.does) is Normalisation and node.does.kind == Norm.batch

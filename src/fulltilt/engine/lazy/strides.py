@@ -40,6 +40,10 @@ def of_binary(shape: Shape, /, input: Any, other: Any, *args: Any, **kwargs: Any
     return of_choice(shape, input, other)
 
 
+def of_three(shape: Shape, /, input: Tensor, tensor1: Tensor, tensor2: Tensor) -> Shape:
+    return of_choice(shape, input, tensor1, tensor2)
+
+
 def of_choice(shape: Shape, /, *operands: Any) -> Shape:
     return _of_elementwise(shape, *((x.shape, x.stride()) if isinstance(x, Tensor) else ((), ()) for x in operands))
 

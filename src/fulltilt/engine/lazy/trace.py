@@ -14,7 +14,7 @@ from torch import Tensor
 from fulltilt.engine import context, internals
 from fulltilt.engine.fallback import notice
 from fulltilt.engine.lazy import fusion, values
-from fulltilt.engine.lazy.nodes import Fused, Node
+from fulltilt.engine.lazy.nodes import Fused, Node, may_change, writes
 from fulltilt.engine.lazy.values import Value
 from fulltilt.engine.lazy.views import View
 from fulltilt.engine.ops.pointwise import Chain
@@ -101,7 +101,7 @@ class Trace:
         for output in node.outputs:
             if output.requires_grad:
                 output.serial = self._serial = self._serial + 1
-        self.has_pending_writes = self.has_pending_writes or fusion.writes(node)
+        self.has_pending_writes = self.has_pending_writes or writes(node)
         self._nodes.append(node)
 
     def flush(self) -> None:
@@ -176,7 +176,7 @@ class Trace:
         (output,) = outputs
         if output.requires_grad:
             for place in op.recomputes_from(tensors) if type(op) is Chain else copied:
-                if tensors[place] is not None and fusion.may_change(inputs[place], self._is_held):
+                if tensors[place] is not None and may_change(inputs[place], self._is_held):
                     tensors[place] = tensors[place].clone()
         try:
             if self.observer is None:
@@ -191,7 +191,7 @@ class Trace:
             report_fault(error)
         if first_result is not None:
             first_result.tensor, result = result
-        is_exposed = keeps_output and output.requires_grad and fusion.may_change(output, self._is_held)
+        is_exposed = keeps_output and output.requires_grad and may_change(output, self._is_held)
         output.tensor = result.clone() if is_exposed else result
         if not self.keeps_layouts and output.is_held():
             output.materialize()

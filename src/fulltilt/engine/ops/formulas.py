@@ -33,6 +33,7 @@ SQUARE = Formula("square", lambda program, x: program.emit(Opcode.multiply, x, x
 CUBE = Formula("cube", lambda program, x: program.emit(Opcode.multiply, SQUARE.write(program, x), x), True)
 ROOT = Formula("root", lambda program, x: program.emit(Opcode.square_root, x))
 INVERSE_ROOT = Formula("inverse root", lambda program, x: _reciprocal(program, ROOT.write(program, x)))
+PLUS_PRODUCT = Formula("plus product", lambda program, x, a, b: SUM.write(program, x, PRODUCT.write(program, a, b)))
 CHOICE = Formula("choice", lambda program, mask, a, b: program.emit(Opcode.select, mask, a, b))
 
 

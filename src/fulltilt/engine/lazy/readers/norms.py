@@ -13,6 +13,7 @@ from fulltilt.engine.lazy.readers.stage import (
     Stage,
     first_if,
     frozen,
+    is_deferred,
     plain_number,
     plain_sizes,
     shared,
@@ -38,6 +39,8 @@ def _batch_norm(
 ) -> Stage:
     if running_mean is None or running_var is None:
         require(running_mean is running_var and training, "statistics are missing")
+        # As when a network standardises its weights.
+        require(input.shape[0] > 1 or is_deferred(input), "one sample does not pay for two changes of layout")
     else:
         require(not (running_mean.requires_grad or running_var.requires_grad), "its statistics need a gradient")
     norm = shared(_norm, Norm.batch if plain_number(training) else Norm.running, eps, momentum)

@@ -122,6 +122,7 @@ SPELLINGS: Spellings = [
     (_power, spellings("pow", "__pow__")),
     (partial(_masked_fill, False), spellings("masked_fill")),
     (partial(_masked_fill, True), spellings("masked_fill_")),
+    (lambda input, tensor1, tensor2: Stage(formulas.PLUS_PRODUCT, (input, tensor1, tensor2)), spellings("addcmul")),
     (_where, [torch.where]),
     (partial(_activation, RELU), spellings("relu")),
     (partial(_activation, RELU, inplace=True), spellings("relu_")),
