@@ -1,5 +1,7 @@
 """Fine-tunes two pretrained models without dropout, in PyTorch and on fulltilt, and compares the losses step by step.
 
+A third run, in float64, shows how far rounding alone takes PyTorch's own losses.
+
 It needs timm, transformers and accelerate, and downloads the weights. The text model runs in Hugging Face's Trainer, on
 padded batches of changing length.
 """
@@ -7,7 +9,6 @@ padded batches of changing length.
 import argparse
 import random
 import tempfile
-import time
 from collections.abc import Callable
 
 import timm
@@ -52,8 +53,9 @@ def tune_images(prepare: Prepare, steps: int) -> list[float]:
     patterns = F.interpolate(torch.randn(4, 3, 6, 6), 96, mode="bicubic")
     for _ in range(steps):
         y = torch.randint(4, (8,))
+        x = patterns[y] + 0.5 * torch.randn(8, 3, 96, 96)
         optimizer.zero_grad()
-        (loss := F.cross_entropy(model(patterns[y] + 0.5 * torch.randn(8, 3, 96, 96)), y)).backward()
+        (loss := F.cross_entropy(model(x.to(next(model.parameters()).dtype)), y)).backward()
         optimizer.step()
         losses.append(loss.item())
     return losses
@@ -65,17 +67,15 @@ def main() -> None:
     steps = parser.parse_args().steps
     transformers.logging.set_verbosity_error()
     print(describe_machine(), end="\n\n")
-    print_row("Model", "First loss", "Last loss", "Largest difference", "PyTorch, s", "fulltilt, s", heading=True)
+    pairs = {"fulltilt from PyTorch": (1, 0), "fulltilt from float64": (1, 2), "PyTorch from float64": (0, 2)}
+    print_row("Model", "First loss", "Last loss", *pairs, heading=True)
     for name, tune in ((TEXT_MODEL, tune_text), (IMAGE_MODEL, tune_images)):
-        curves, seconds = [], []
-        for prepare in (lambda model: model, ft.accelerate):
+        curves = []
+        for prepare in (nn.Module.float, ft.accelerate, nn.Module.double):
             torch.manual_seed(0)
-            start = time.perf_counter()
-            curves.append(torch.tensor(tune(prepare, steps)))
-            seconds.append(f"{time.perf_counter() - start:.0f}")
-        print_row(
-            name, f"{curves[0][0]:.3f}", f"{curves[0][-1]:.3f}", f"{(curves[0] - curves[1]).abs().max():.1e}", *seconds
-        )
+            curves.append(torch.tensor(tune(prepare, steps), dtype=torch.float64))
+        distances = (f"{(curves[a] - curves[b]).abs().max():.1e}" for a, b in pairs.values())
+        print_row(name, f"{curves[0][0]:.3f}", f"{curves[0][-1]:.3f}", *distances)
 
 
 if __name__ == "__main__":

@@ -97,18 +97,18 @@ TUNED_ON = {
 }
 FURTHER = {
     "Convolutional": {
-        "resnet34": vision("resnet34", 8, 3, 128, 128),
-        "mobilenet-v2": vision("mobilenet_v2", 16, 3, 128, 128),
-        "seresnext26": from_timm("seresnext26d_32x4d", 4, 3, 128, 128),
+        "resnet26d": from_timm("resnet26d", 8, 3, 128, 128),
+        "regnet-x": vision("regnet_x_800mf", 8, 3, 128, 128),
+        "mobilenet-v4": from_timm("mobilenetv4_conv_small", 32, 3, 128, 128),
     },
     "Transformers": {
-        "swin-t": vision("swin_t", 2, 3, 224, 224),
-        "distilbert": text("distilbert", 8, 128, dim=256, n_layers=4, n_heads=4, hidden_dim=1024),
-        "qwen2": text("qwen2", 2, 512, num_hidden_layers=3, **DECODER),
+        "pit-tiny": from_timm("pit_ti_224", 4, 3, 224, 224),
+        "roberta": text("roberta", 8, 128, hidden_size=240, num_hidden_layers=4, intermediate_size=960),
+        "mistral": text("mistral", 2, 512, num_hidden_layers=3, **DECODER),
     },
     "Recurrent": {
-        "deep-lstm": recurrent(nn.LSTM, (64, 256, 3), 16, 80, 64, dropout=0.2),
-        "bigru": recurrent(nn.GRU, (128, 192), 32, 60, words=10_000, bidirectional=True),
+        "deep-bilstm": recurrent(nn.LSTM, (80, 160, 2), 16, 100, 80, bidirectional=True, dropout=0.1),
+        "text-gru": recurrent(nn.GRU, (200, 256), 32, 50, words=10_000),
     },
 }
 MODELS = {name: model for group in (TUNED_ON, FURTHER) for family in group.values() for name, model in family.items()}

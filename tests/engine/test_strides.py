@@ -82,6 +82,13 @@ CALLS = {
     "where": lambda x: torch.where(torch.eye(*x.shape[-2:]) > 0, x, 0.0),
     "attention": lambda x: F.scaled_dot_product_attention(x, x, x),
     "softmax": lambda x: (x @ x.mT).softmax(-1) @ x,
+    "addcmul": lambda x: torch.addcmul(torch.ones(x.shape[-1]), x.mean(-1, keepdim=True), x),
+    "baddbmm": lambda x: torch.baddbmm(x[..., :1], x, x.mT),
+    "mean of heads": lambda x: x.tanh().transpose(0, 1).mean(1).unsqueeze(1),
+    "upsampled sum": lambda x: (
+        F.interpolate(x, scale_factor=3) + torch.ones(*x.shape[:2], *(3 * n for n in x.shape[2:]))
+    ),
+    "padded conv": lambda x: by_rank("conv{}d")(F.pad(x, (2, 0)), filters(x)),
     "contiguous": lambda x: x.contiguous(),
 }
 
