@@ -548,3 +548,10 @@ def test_what_an_interrupt_leaves_half_undone_the_next_call_finishes(pair, monke
             pair[0](images())
     pair[0](images())
     assert torch.compile is compile_before
+
+
+def test_a_convolution_that_falls_back_gets_pytorchs_own_layout(monkeypatch):
+    """On a channels-last input, oneDNN's backward pass of the second one corrupts the heap."""
+    monkeypatch.setattr("fulltilt.engine.ops.convolution.FEWEST_STRIDED_CHANNELS", 5)
+    model = nn.Sequential(nn.Conv2d(32, 3, 3, padding=1), nn.Conv2d(3, 6, 1, stride=2))
+    assert check_pass(*accelerated_and_exact(model), torch.randn(4, 32, 32, 32), "conv2d").copies == 1

@@ -1,5 +1,7 @@
 """Ops that take over the work just before them, and the copies and rotations that models spell out."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from compare import assert_close, check_function, logged, on_kernels
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fulltilt.engine.accelerate import on_engine
 from fulltilt.engine.sharding.shard import Shard, working_on
@@ -60,19 +63,25 @@ def post_norm(x, branch, weight, bias, dropout=0.0):
     return F.layer_norm(F.dropout(branch, dropout) + x, weight.shape, weight, bias)
 
 
-def only_the_sum_matters(x, branch, weight, bias):
-    total = x + branch
-    normalised = F.layer_norm(total, weight.shape, weight, bias)
-    total = total * 2
-    return total * normalised.detach()
-
-
 @both_orders
-@pytest.mark.parametrize("block", [pre_norm, post_norm, only_the_sum_matters])
+@pytest.mark.parametrize("block", [pre_norm, post_norm])
 @pytest.mark.parametrize("width", [3, 21, 1100])
 def test_a_norm_with_the_sum_before_it(block, width, twice):
     inputs = leaf(4, 5, width), leaf(5, 4, width).transpose(0, 1), leaf(width), leaf(width)
     assert check_function(block, *inputs, twice=twice).kernels[0] == "add+layer_norm"
+
+
+def test_heads_that_part_at_a_sum_can_be_differentiated_one_by_one():
+    def heads(x, branch, weight):
+        total = x + branch
+        return F.layer_norm(total, (7,), weight), total + 1
+
+    x, weight = leaf(5, 7), torch.ones(7, requires_grad=True)
+    normalised, other = run(heads, x, leaf(5, 7), weight)
+    other.sum().backward()
+    assert weight.grad is None
+    normalised.sum().backward()
+    assert_close(x.grad, torch.ones(5, 7))
 
 
 def test_a_sum_that_the_model_keeps_gets_its_whole_gradient():
@@ -186,6 +195,20 @@ def test_zeros_around_an_image_join_its_convolution(pad, data):
 
     log = check_function(layer, leaf(2, 16, 9, 12), leaf(16, 16 // groups, taps, taps), twice=twice)
     assert log.kernels == ["pad+conv2d"]
+
+
+def test_a_cache_that_is_filled_once_does_not_part_a_checkpoints_runs():
+    cache = []
+
+    def layer(x, weight):
+        x = F.pad(x, (2, 1))
+        if not cache:
+            cache.append(torch.ones(1, 7, 1) * 2)
+        x = F.conv1d(x, weight)
+        return x * cache[0]
+
+    log = check_function(partial(checkpoint, layer, use_reentrant=False), leaf(3, 5, 40), leaf(7, 5, 3))
+    assert "pad+conv1d" in log.kernels
 
 
 def test_a_causal_convolution_survives_a_change_of_its_input():

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import accelerated_and_exact, check_function, check_pass
+from compare import accelerated_and_exact, assert_close, check_function, check_pass
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch import nn
@@ -70,3 +70,11 @@ def test_pools_with_any_window(lengths, size, stride, ceil_mode, kind, data):
 
     ties = torch.randint(4, (2, 11, *lengths)).float().requires_grad_()
     assert len(check_function(pool, ties, twice=data.draw(st.booleans())).kernels) == 1
+
+
+def test_gradients_in_a_batch():
+    plain = nn.Sequential(nn.Conv3d(3, 8, 3, padding=1), nn.MaxPool3d(2), nn.Upsample(scale_factor=2))
+    x, upstream = torch.randn(2, 3, 4, 6, 6, requires_grad=True), torch.randn(3, 2, 8, 4, 6, 6)
+    models = accelerated_and_exact(plain)
+    found = torch.autograd.grad(models[0](x), x, upstream, is_grads_batched=True)[0]
+    assert_close(found, torch.autograd.grad(models[1](x.double()), x, upstream.double(), is_grads_batched=True)[0])

@@ -58,6 +58,7 @@ _UNARY = (
     *("neg", "abs", "relu", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", "softplus"),
     *("tanh", "sigmoid", "hardsigmoid", "hardswish"),
 )
+_CONVOLUTIONS = spellings("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d")
 _RULES: list[tuple[strides.Rule, list[Any]]] = [
     (strides.of_binary, spellings(*_BINARY, "__rsub__")),
     (strides.of_unary, spellings(*_UNARY, "clamp", "prelu", "pow", "__pow__", "square", "sqrt", "rsqrt")),
@@ -68,7 +69,7 @@ _RULES: list[tuple[strides.Rule, list[Any]]] = [
     (strides.like_input, [F.relu6, F.hardtanh]),
     (strides.of_dropout, [F.dropout]),
     (strides.of_channel_dropout, [F.dropout1d, F.dropout2d]),
-    (strides.of_convolution, spellings("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d")),
+    (strides.of_convolution, _CONVOLUTIONS),
     (strides.of_batch_norm, [F.batch_norm]),
     (strides.always_contiguous, [F.linear, F.layer_norm, F.instance_norm, *spellings("mean", "sum", "amax")]),
     (strides.in_inputs_format, [F.group_norm, F.interpolate]),
@@ -85,9 +86,9 @@ STRIDE_RULES = {func: rule for rule, funcs in _RULES for func in funcs}
 IN_PLACE = frozenset(spellings(*(f"{name}_" for name in (*_BINARY, *_UNARY, "clamp", "hardtanh"))))
 
 # PyTorch may run these on tensors in any memory order, and get the same values. A random mask follows the order. And on
-# channels-last tensors, its group norm loses the variance of values with a large mean.
+# some channels-last tensors, its group norm loses the variance and oneDNN's convolutions corrupt memory.
 LAYOUT_BLIND = (STRIDE_RULES.keys() | IN_PLACE) - {
-    *(F.dropout, F.group_norm, F.scaled_dot_product_attention),
+    *(F.dropout, F.group_norm, F.scaled_dot_product_attention, *_CONVOLUTIONS),
     *spellings(
         "linear",
         "matmul",

@@ -1,10 +1,12 @@
 """Lets an op take over the work just before it: a residual sum, a padding, an upsampling or a product."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
-from fulltilt.engine.lazy.nodes import Fused, IsHeld, may_change
+from fulltilt.engine.lazy.nodes import Fused, IsHeld, may_change, writes
 from fulltilt.engine.lazy.readers.stage import shared
 from fulltilt.engine.lazy.values import Value
 from fulltilt.engine.ops import formulas
@@ -22,31 +24,63 @@ _SUM = chain_of(((formulas.SUM, (0, 1)),))
 
 def merge(groups: list[Fused], is_held: IsHeld) -> list[Fused]:
     merged: list[Fused] = []
-    for group in groups:
-        joined = _join(merged[-1], group, is_held) if merged else None
-        if joined:
-            merged.pop()
-        merged.append(joined or group)
+    for index, group in enumerate(groups):
+        at = _neighbour(merged, group)
+        if at is not None and (joined := _join(merged[at], group)):
+            between = _result(merged[at])
+            if not may_change(between, is_held) and _stay_together(between, group, islice(groups, index + 1, None)):
+                del merged[at]
+                group = joined
+        merged.append(group)
     return merged
 
 
-def _join(first: Fused, second: Fused, is_held: IsHeld) -> Fused | None:
-    between = first.nodes[-1].output
+def _result(group: Fused) -> Value:
+    return group.nodes[-1].output
+
+
+def _neighbour(earlier: list[Fused], group: Fused) -> int | None:
+    """Where the group before this one is. A checkpoint's two runs must agree, and only the first may fill a cache."""
+    has_gradient = _result(group).requires_grad
+    for at in range(len(earlier) - 1, -1, -1):
+        if _result(earlier[at]).requires_grad == has_gradient:
+            return at
+        if not has_gradient or any(map(writes, earlier[at].nodes)):
+            break
+    return None
+
+
+def _stay_together(between: Value, group: Fused, rest: Iterable[Fused]) -> bool:
+    """Whether all later readers of `between` depend on the group's result too, so that no backward pass parts them."""
+    unseen, derived = between.uses - _count_reads(group, between), {id(_result(group))}
+    for later in rest if unseen else ():
+        reads = _count_reads(later, between)
+        if not derived.isdisjoint(map(id, later.inputs)):
+            derived.update(map(id, later.nodes[-1].outputs))
+        elif reads:
+            return False
+        if not (unseen := unseen - reads):
+            break
+    return not unseen
+
+
+def _count_reads(group: Fused, value: Value) -> int:
+    return sum(operand is value for node in group.nodes for operand in node.inputs)
+
+
+def _join(first: Fused, second: Fused) -> Fused | None:
+    between = _result(first)
+    if type(first.op) is Upsample:
+        return _with_upsampling(first, second, between) if between.uses == 1 else None
+    if second.inputs[0] is not between:
+        return None
     if type(second.op) is RowNorm:
-        joined = _residual_norm(first, second) if second.inputs[0] is between else None
-    elif between.uses > 1:
+        return _residual_norm(first, second)
+    if between.uses > 1:
         return None
-    elif type(first.op) is Upsample:
-        joined = _with_upsampling(first, second, between)
-    elif second.inputs[0] is not between:
-        return None
-    elif type(first.op) is Pad:
-        joined = _padded_convolution(first, second)
-    else:
-        joined = _activated(first, second) if isinstance(first.op, Product) else None
-    # Only values with a gradient are sure to be judged alike in a checkpoint's two runs.
-    is_alike = between.requires_grad == second.nodes[-1].output.requires_grad
-    return joined if joined and is_alike and not may_change(between, is_held) else None
+    if type(first.op) is Pad:
+        return _padded_convolution(first, second)
+    return _activated(first, second) if isinstance(first.op, Product) else None
 
 
 def _residual_norm(first: Fused, second: Fused) -> Fused | None:

@@ -31,8 +31,8 @@ class Convolve(Product):
     def reference(self, x: Tensor, /, *parameters: Any) -> Tensor:
         weight, bias = parameters
         x = Pad(self.margins).reference(x) if self.margins else x
-        # oneDNN crashes on some channels-last images of one column.
-        x, flat = x.contiguous() if x.shape[-1] == 1 else x, len(self.stride) == 1
+        # oneDNN corrupts memory on some channels-last images: those of one column, or of few channels under a stride.
+        x, flat = x.contiguous(), len(self.stride) == 1
         if self.output_padding is None or isinstance(self.padding, str):
             convolve = torch.conv1d if flat else torch.conv2d
             return convolve(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)

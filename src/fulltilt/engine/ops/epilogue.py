@@ -239,6 +239,8 @@ class _Epilogue(KernelFunction):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Gradients:
         plan: _Plan = ctx.plan
+        if plan.epilogue.adds and not (plan.epilogue.norm or plan.epilogue.activation):
+            return upstream, None, None, upstream, None, None, None
         x, weight, bias, statistics, *like_output = ctx.saved_tensors
         needed = wants_x, wants_weight, wants_bias, wants_residual = ctx.needs_input_grad[:4]
         if needs_reference(upstream):

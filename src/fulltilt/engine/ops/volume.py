@@ -45,7 +45,7 @@ class ConvolveVolume(Op):
     def reference(self, x: Tensor, /, *parameters: Any) -> Tensor:
         plane: Any = self.plane
         settings = (self.stride, *plane.stride), (self.padding, *plane.padding), (self.dilation, *plane.dilation)
-        return torch.conv3d(x, parameters[0], parameters[1], *settings, plane.groups)
+        return torch.conv3d(x.contiguous(), parameters[0], parameters[1], *settings, plane.groups)
 
     def output_shape(self, x: Tensor, /, *parameters: Any) -> Shape:
         weight, bias = parameters
@@ -132,7 +132,9 @@ class _Unfold(KernelFunction):
             layout.empty_in(ctx.shape, layout.channels_last(5)).zero_() if is_plain else upstream.new_zeros(ctx.shape)
         )
         for tap, outputs, inputs in _taps(ctx.depth):
-            gradient.transpose(1, 2)[:, inputs].add_(upstream[:, outputs, :, tap])
+            # Not by indexing, which fails on a batch of gradients when it takes the whole depth.
+            reached = torch.ops.aten.slice(gradient, 2, inputs.start, inputs.stop, inputs.step)
+            reached.transpose(1, 2).add_(upstream[:, outputs, :, tap])
         return gradient, None
 
 
@@ -145,7 +147,8 @@ class _Join(KernelFunction):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Gradients:
-        return layout.gradient_in(upstream, layout.channels_last(5)).transpose(1, 2).flatten(0, 1), None
+        by_slice = layout.gradient_in(upstream, layout.channels_last(5)).transpose(1, 2)
+        return by_slice.reshape(-1, *by_slice.shape[2:]), None
 
 
 _unfold, _join = applier(_Unfold), applier(_Join)
