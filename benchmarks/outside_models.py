@@ -98,7 +98,7 @@ TUNED_ON = {
 FURTHER = {
     "Convolutional": {
         "resnet26d": from_timm("resnet26d", 8, 3, 128, 128),
-        "regnet-x": vision("regnet_x_800mf", 8, 3, 128, 128),
+        "hrnet-w18": from_timm("hrnet_w18_small", 8, 3, 128, 128),
         "mobilenet-v4": from_timm("mobilenetv4_conv_small", 32, 3, 128, 128),
     },
     "Transformers": {

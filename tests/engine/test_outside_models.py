@@ -12,6 +12,7 @@ import fulltilt as ft
 timm, transformers = pytest.importorskip("timm"), pytest.importorskip("transformers")
 
 SDPA, RMS_NORM = "scaled_dot_product_attention", "pow+mean+add+rsqrt+mul+mul"
+ROTARY = "mul+getitem+getitem+neg+cat+mul+add"
 SIZES = {"vocab_size": 600, "num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 4}
 
 
@@ -31,9 +32,9 @@ def check(model, run):
 @pytest.mark.parametrize(
     ("name", "options", "ops"),
     [
-        ("vit_tiny_patch16_224", {"depth": 2}, {SDPA: 2, "layer_norm": 5, "gelu": 2}),
-        ("convnext_atto", {"depths": (1, 1, 1, 1)}, {"conv2d": 16, "layer_norm": 9, "mul+add": 4}),
-        ("efficientnet_b0", {}, {"conv2d": 81, "batch_norm+silu": 32}),
+        ("vit_tiny_patch16_224", {"depth": 2}, {SDPA: 2, "add+layer_norm": 4, "linear+gelu": 2}),
+        ("convnext_atto", {"depths": (1, 1, 1, 1)}, {"conv2d": 12, "conv2d+gelu": 4, "layer_norm": 9, "mul+add": 4}),
+        ("efficientnet_b0", {}, {"conv2d": 49, "conv2d+silu": 16, "batch_norm+silu": 32}),
     ],
 )
 def test_timm(name, options, ops):
@@ -46,8 +47,12 @@ def test_timm(name, options, ops):
     ("kind", "options", "ops"),
     [
         ("gpt2", {}, {SDPA: 2, "addmm": 8, "mul+pow+mul+add+mul+tanh+add+mul": 2, "cross_entropy": 1}),
-        ("llama", {"intermediate_size": 96, "num_key_value_heads": 2}, {SDPA: 2, RMS_NORM: 5, "silu+mul": 2}),
-        ("bert", {"intermediate_size": 96, "is_decoder": True}, {SDPA: 2, "layer_norm": 6}),
+        (
+            "llama",
+            {"intermediate_size": 96, "num_key_value_heads": 2},
+            {SDPA: 2, f"add+{RMS_NORM}": 4, ROTARY: 4, "silu+mul": 2},
+        ),
+        ("bert", {"intermediate_size": 96, "is_decoder": True}, {SDPA: 2, "add+layer_norm": 4}),
     ],
 )
 def test_language_models_on_padded_batches(kind, options, ops):

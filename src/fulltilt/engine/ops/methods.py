@@ -66,11 +66,14 @@ def has_narrow_groups(problem: Problem, lanes: int) -> bool:
 
 
 def possible_methods(problem: Problem, lanes: int) -> Iterator[Method]:
+    can_transform = problem.y.stride == problem.x.stride == 1 and problem.x.taps > 1
     if has_narrow_groups(problem, lanes):
-        yield DEPTHWISE
+        # Once a group fills two vectors, Winograd's savings outweigh its small products.
+        is_wide = problem.sources >= 2 * lanes and problem.y.taps == problem.x.taps == 3
+        yield from WINOGRAD[:2] if can_transform and is_wide else [DEPTHWISE]
         return
     yield DIRECT
-    if problem.y.stride == problem.x.stride == 1 and problem.x.taps > 1:
+    if can_transform:
         yield from (method for method in WINOGRAD if problem.y.taps > 1 or method.y == UNTRANSFORMED)
 
 
