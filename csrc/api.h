@@ -39,6 +39,7 @@ struct Method {
   // Winograd first reads the source. It then goes direct if the values span a huge range, and otherwise makes a window
   // of zeros give exactly the bias.
   bool checks_magnitudes = false;
+  bool in_integers = false;  // the matrix products round their operands to 16 bits
 };
 
 enum class Norm { none, batch, running, group };
@@ -163,6 +164,7 @@ struct Attention {
   double dropout;
   std::uint64_t seed;
   Index first_sample;  // its place in the whole batch
+  bool in_integers = false;
 };
 
 // A matrix for each head of each sample. Its rows are dense, and a stride of 0 repeats them.
@@ -192,6 +194,7 @@ struct Recurrence {
   Cell cell;
   Index hidden_size, directions;
   std::span<const Index> batch_sizes;  // of each step, never rising
+  bool in_integers = false;
 };
 
 // One direction's tensors. The first three have a row for each step of each sample.
@@ -229,12 +232,13 @@ struct Parameter {
 struct Kernels {
   const char* name;
   int lanes;
+  bool (*gains_from_integers)();
   // These two return whether Winograd went direct.
   bool (*convolve)(const Convolution&, const Method&, const float* input, const float* weight, const float* bias,
                    float* output);
   // A direct convolution, and its activation while it is in cache. `activated` may be `output`.
-  void (*convolve_and_activate)(const Convolution&, const Activation&, const float* input, const float* weight,
-                                const float* bias, float* output, float* activated);
+  void (*convolve_and_activate)(const Convolution&, const Method&, const Activation&, const float* input,
+                                const float* weight, const float* bias, float* output, float* activated);
   // Also a transposed convolution, hence the bias.
   bool (*input_gradient)(const Convolution&, const Method&, const float* upstream, const float* weight,
                          const float* bias, float* result);

@@ -118,19 +118,20 @@ void bind_sequence_kernels(nb::class_<Kernels>& kernels) {
           WithoutGil())
       .def(
           "recurrence_forward",
-          [](const Kernels& k, Cell cell, Index size, const std::vector<Index>& batch_sizes,
+          [](const Kernels& k, Cell cell, Index size, const std::vector<Index>& batch_sizes, bool in_integers,
              const std::vector<Fields<RecurrenceTensors>>& tensors, Address output) {
-            k.recurrence_forward({cell, size, std::ssize(tensors), batch_sizes}, from_rows<RecurrenceTensors>(tensors),
-                                 from_python<float*>(output));
+            k.recurrence_forward({cell, size, std::ssize(tensors), batch_sizes, in_integers},
+                                 from_rows<RecurrenceTensors>(tensors), from_python<float*>(output));
           },
           WithoutGil())
       .def(
           "recurrence_backward",
-          [](const Kernels& k, Cell cell, Index size, const std::vector<Index>& batch_sizes,
+          [](const Kernels& k, Cell cell, Index size, const std::vector<Index>& batch_sizes, bool in_integers,
              const std::vector<Fields<RecurrenceTensors>>& tensors,
              const std::vector<Fields<RecurrenceGradients>>& gradients, Address upstream) {
-            k.recurrence_backward({cell, size, std::ssize(tensors), batch_sizes}, from_rows<RecurrenceTensors>(tensors),
-                                  from_rows<RecurrenceGradients>(gradients), from_python<const float*>(upstream));
+            k.recurrence_backward({cell, size, std::ssize(tensors), batch_sizes, in_integers},
+                                  from_rows<RecurrenceTensors>(tensors), from_rows<RecurrenceGradients>(gradients),
+                                  from_python<const float*>(upstream));
           },
           WithoutGil());
 }
@@ -193,11 +194,11 @@ void bind_descriptions(nb::module_& m) {
 
   nb::class_<Attention>(m, "Attention")
       .def(nb::init<Index, Index, Index, Index, Index, Index, Index, float, float, bool, bool, bool, double,
-                    std::uint64_t, Index>());
+                    std::uint64_t, Index, bool>());
   nb::class_<Axis>(m, "Axis").def(nb::init<Index, Index, Index, Index, Index, Index>());
   nb::class_<Convolution>(m, "Convolution").def(nb::init<Index, Index, Index, Index, Axis, Axis, bool>());
   nb::class_<Tile>(m, "Tile").def(nb::init<int, int>());
-  nb::class_<Method>(m, "Method").def(nb::init<Algorithm, Tile, Tile, bool>());
+  nb::class_<Method>(m, "Method").def(nb::init<Algorithm, Tile, Tile, bool, bool>());
   nb::class_<Activation>(m, "Activation").def(nb::init<ActivationKind, float, float>());
   nb::class_<Epilogue>(m, "Epilogue")
       .def(nb::init<Index, Index, Norm, Index, double, double, Activation, Pool, Axis, Axis, bool>());
@@ -217,6 +218,7 @@ void bind_kernels(nb::module_& m) {
   bind_sequence_kernels(table);
   table.def_ro("name", &Kernels::name)
       .def_ro("lanes", &Kernels::lanes)
+      .def("gains_from_integers", method(&Kernels::gains_from_integers))
       .def("convolve", method(&Kernels::convolve), WithoutGil())
       .def("convolve_and_activate", method(&Kernels::convolve_and_activate), WithoutGil())
       .def("input_gradient", method(&Kernels::input_gradient), WithoutGil())

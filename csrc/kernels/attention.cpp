@@ -1,9 +1,10 @@
 // Attention in tiles of scores that never leave the cache. The softmax is taken online, and the backward pass computes
 // the scores and the dropout mask again, so nothing of size queries x keys is stored.
 #include <limits>
+#include <vector>
 
 #include "kernels/activation.h"
-#include "kernels/matmul.h"
+#include "kernels/integer_matmul.h"
 #include "kernels/operators.h"
 #include "kernels/packing.h"
 #include "kernels/parts.h"
@@ -134,13 +135,16 @@ float dot(const float* a, const float* b, Index size) {
 
 struct Sizes {
   Index keys, key_tiles, score_stride, depth_stride, value_stride;
+  Index across_room, down_room;  // for a tile of keys or of values in integers, either way round
 
   explicit Sizes(const Attention& a)
       : keys(even_block(a.keys, kKeys, kPanel)),
         key_tiles(ceil_div(a.keys, keys)),
         score_stride(padded_stride(keys)),
         depth_stride(padded_stride(a.depth)),
-        value_stride(padded_stride(a.value_depth)) {}
+        value_stride(padded_stride(a.value_depth)),
+        across_room(RoundedRight::room(a.in_integers, std::max(a.depth, a.value_depth), keys)),
+        down_room(RoundedRight::room(a.in_integers, keys, std::max(a.depth, a.value_depth))) {}
 };
 
 }  // namespace
@@ -152,7 +156,7 @@ void attention_forward(const Attention& a, const AttentionTensors& t) {
   run_tasks(heads * parts, [&](Index task) {
     const Head h{a, t, task / parts / a.heads, task / parts % a.heads}, shared = h.for_keys();
     const auto buffers = scratch(s.key_tiles * a.depth * s.score_stride, a.keys * s.value_stride, rows * s.score_stride,
-                                 rows * s.value_stride);
+                                 rows * s.value_stride, s.key_tiles * (s.across_room + s.down_room));
     float *const keys_across = buffers[0], *const values = buffers[1], *const scores = buffers[2],
                  *const sums = buffers[3];
     const auto tile_of = [&](Range keys) { return keys_across + keys.begin / s.keys * a.depth * s.score_stride; };
@@ -161,6 +165,15 @@ void attention_forward(const Attention& a, const AttentionTensors& t) {
                    a.scale);
     });
     pack_rows(shared.row(t.value, 0), t.value.row_stride, a.keys, a.value_depth, values, s.value_stride);
+    std::vector<RoundedRight> rounded_keys, rounded_values;
+    float* room = buffers[4];
+    Range{0, a.keys}.for_each_block(s.keys, [&](Range keys) {
+      rounded_keys.emplace_back(a.in_integers, tile_of(keys), s.score_stride, a.depth, round_up(keys.size(), kLanes),
+                                room);
+      rounded_values.emplace_back(a.in_integers, values + keys.begin * s.value_stride, s.value_stride, keys.size(),
+                                  a.value_depth, room + s.across_room);
+      room += s.across_room + s.down_room;
+    });
     // Dealt out in turn, since a causal mask makes the later tiles longer.
     for (Index tile = task % parts; tile < tiles; tile += parts) {
       const Range queries = Range{0, a.queries}.block(tile * rows, rows);
@@ -168,7 +181,8 @@ void attention_forward(const Attention& a, const AttentionTensors& t) {
       std::fill_n(largest, kQueries, -kInfinity);
       h.visible({0, a.keys}, queries).for_each_block(s.keys, [&](Range keys) {
         multiply({queries.size(), round_up(keys.size(), kLanes), a.depth, h.row(t.query, queries.begin),
-                  t.query.row_stride, 1, tile_of(keys), s.score_stride, scores, s.score_stride});
+                  t.query.row_stride, 1, tile_of(keys), s.score_stride, scores, s.score_stride},
+                 rounded_keys[keys.begin / s.keys]);
         for (Index i = 0; i < queries.size(); ++i) {
           float *row = scores + i * s.score_stride, *sum = sums + i * s.value_stride;
           h.finish_scores(queries.begin + i, keys, row);
@@ -176,7 +190,8 @@ void attention_forward(const Attention& a, const AttentionTensors& t) {
           if (keys.begin > 0) scale_row(sum, rescale, sum, a.value_depth);
         }
         multiply({queries.size(), a.value_depth, keys.size(), scores, s.score_stride, 1,
-                  values + keys.begin * s.value_stride, s.value_stride, sums, s.value_stride, keys.begin > 0});
+                  values + keys.begin * s.value_stride, s.value_stride, sums, s.value_stride, keys.begin > 0},
+                 rounded_values[keys.begin / s.keys]);
       });
       for (Index i = 0; i < queries.size(); ++i) {
         const float inverse = totals[i] == 0 && a.empty_rows_are_zero ? 0 : 1 / totals[i];
@@ -199,10 +214,11 @@ void attention_backward(const Attention& a, const AttentionTensors& t, const Att
     const Head shared{a, t, sample, task / parts % a.key_heads};
     Rows<float> of_queries = g.query;
     of_queries.data = query_gradients[part];
-    const auto [keys_across, values_across, keys_down, of_keys, of_values, scores, slopes, queries_down, upstream] =
+    const auto [keys_across, values_across, keys_down, of_keys, of_values, scores, slopes, queries_down, upstream,
+                room] =
         scratch(a.depth * s.score_stride, a.value_depth * s.score_stride, s.keys * s.depth_stride,
                 s.keys * s.depth_stride, s.keys * s.value_stride, rows * s.score_stride, rows * s.score_stride,
-                rows * s.depth_stride, rows * s.value_stride);
+                rows * s.depth_stride, rows * s.value_stride, 2 * s.across_room + s.down_room);
     for (Index tile = part; tile < s.key_tiles; tile += parts) {
       const Range all_keys = Range{0, a.keys}.block(tile * s.keys, s.keys);
       const Index count = all_keys.size();
@@ -210,6 +226,13 @@ void attention_backward(const Attention& a, const AttentionTensors& t, const Att
       pack_columns(key, t.key.row_stride, count, a.depth, keys_across, s.score_stride, a.scale);
       pack_columns(value, t.value.row_stride, count, a.value_depth, values_across, s.score_stride);
       pack_rows(key, t.key.row_stride, count, a.depth, keys_down, s.depth_stride, a.scale);
+      // The two products that sum over a tile's few queries are too shallow to gain from integers.
+      const Index padded = round_up(count, kLanes);
+      const RoundedRight rounded_keys(a.in_integers, keys_across, s.score_stride, a.depth, padded, room);
+      const RoundedRight rounded_values(a.in_integers, values_across, s.score_stride, a.value_depth, padded,
+                                        room + s.across_room);
+      const RoundedRight rounded_down(a.in_integers, keys_down, s.depth_stride, count, a.depth,
+                                      room + 2 * s.across_room);
       zero_padded(of_keys, count * s.depth_stride);
       zero_padded(of_values, count * s.value_stride);
       for (Index member = 0; member < group; ++member) {
@@ -221,9 +244,11 @@ void attention_backward(const Attention& a, const AttentionTensors& t, const Att
             pack_rows(h.row(t.query, start), t.query.row_stride, height, a.depth, queries_down, s.depth_stride);
             pack_rows(h.row(g.output, start), g.output.row_stride, height, a.value_depth, upstream, s.value_stride);
             multiply({height, width, a.depth, queries_down, s.depth_stride, 1, keys_across, s.score_stride, scores,
-                      s.score_stride});
+                      s.score_stride},
+                     rounded_keys);
             multiply({height, width, a.value_depth, upstream, s.value_stride, 1, values_across, s.score_stride, slopes,
-                      s.score_stride});
+                      s.score_stride},
+                     rounded_values);
             for (Index i = 0; i < height; ++i) {
               float *row = scores + i * s.score_stride, *slope = slopes + i * s.score_stride;
               h.finish_scores(start + i, keys, row);
@@ -240,7 +265,8 @@ void attention_backward(const Attention& a, const AttentionTensors& t, const Att
           }
           // With no keys, this writes the zeros that later tiles add to.
           multiply({height, a.depth, keys.size(), slopes, s.score_stride, 1, keys_down, s.depth_stride,
-                    h.row(of_queries, start), of_queries.row_stride, tile > part});
+                    h.row(of_queries, start), of_queries.row_stride, tile > part},
+                   rounded_down);
         }
       }
       for (Index i = 0; i < count; ++i) {

@@ -36,8 +36,8 @@ std::vector<Sweep> backward_sweeps(const Axis& axis) {
 enum class Direction { forward, backward };
 
 // Which of the three tensors is written depends on the caller, so all are held as writable.
-Correlation correlation(const Convolution& c, Direction direction, const float* input, const float* weight,
-                        const float* bias, const float* output) {
+Correlation correlation(const Convolution& c, const Method& method, Direction direction, const float* input,
+                        const float* weight, const float* bias, const float* output) {
   const Index taps = c.y.taps * c.x.taps, inputs = c.in_channels / c.groups;
   Correlation result{.source = {const_cast<float*>(input), c.y.input, c.x.input, c.in_channels},
                      .target = {const_cast<float*>(output), c.y.output, c.x.output, c.out_channels},
@@ -51,7 +51,8 @@ Correlation correlation(const Convolution& c, Direction direction, const float* 
                                  .group_stride = c.out_channels / c.groups * inputs * taps},
                      .bias = bias,
                      .phases = {},
-                     .slots = std::vector<Index>(taps)};
+                     .slots = std::vector<Index>(taps),
+                     .in_integers = method.in_integers};
   if (direction == Direction::backward) {
     std::swap(result.source, result.target);
     std::swap(result.filters.source_stride, result.filters.target_stride);
@@ -99,12 +100,13 @@ bool compute_target(const Correlation& problem, const Method& method) {
 
 bool convolve(const Convolution& shape, const Method& method, const float* input, const float* weight,
               const float* bias, float* output) {
-  return compute_target(correlation(shape, Direction::forward, input, weight, bias, output), method);
+  return compute_target(correlation(shape, method, Direction::forward, input, weight, bias, output), method);
 }
 
-void convolve_and_activate(const Convolution& shape, const Activation& activation, const float* input,
-                           const float* weight, const float* bias, float* output, float* activated) {
-  Correlation problem = correlation(shape, Direction::forward, input, weight, bias, output);
+void convolve_and_activate(const Convolution& shape, const Method& method, const Activation& activation,
+                           const float* input, const float* weight, const float* bias, float* output,
+                           float* activated) {
+  Correlation problem = correlation(shape, method, Direction::forward, input, weight, bias, output);
   problem.activation = activation;
   problem.activated = activated;
   direct_target(problem);
@@ -112,12 +114,12 @@ void convolve_and_activate(const Convolution& shape, const Activation& activatio
 
 bool input_gradient(const Convolution& shape, const Method& method, const float* upstream, const float* weight,
                     const float* bias, float* result) {
-  return compute_target(correlation(shape, Direction::backward, result, weight, bias, upstream), method);
+  return compute_target(correlation(shape, method, Direction::backward, result, weight, bias, upstream), method);
 }
 
 void weight_gradient(const Convolution& shape, const Method& method, const float* upstream, const float* input,
                      float* result) {
-  const Correlation problem = correlation(shape, Direction::forward, input, result, nullptr, upstream);
+  const Correlation problem = correlation(shape, method, Direction::forward, input, result, nullptr, upstream);
   switch (method.algorithm) {
     case Algorithm::direct:
       return direct_filters(problem);

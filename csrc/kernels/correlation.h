@@ -43,6 +43,7 @@ struct Correlation {
   const float* bias;
   std::vector<Phase> phases;
   std::vector<Index> slots;  // each tap's place when taps are ordered by phase, then as its sweeps visit them
+  bool in_integers;
   // With one phase, `direct_target` can also write the activated target.
   Activation activation = {};
   float* activated = nullptr;

@@ -2,7 +2,7 @@
 // stay in cache; a 1x1 convolution or a linear layer is multiplied where it lies.
 #include "kernels/activation.h"
 #include "kernels/correlation.h"
-#include "kernels/matmul.h"
+#include "kernels/integer_matmul.h"
 #include "kernels/packing.h"
 #include "runtime/grid.h"
 #include "runtime/scratch.h"
@@ -165,8 +165,9 @@ void direct_target(const Correlation& c) {
   run_tasks(grid.tasks(), [&](Index index) {
     const Grid::Task task = grid.task(index);
     const Range targets = task.channels.shifted(task.layer * c.target_channels());
-    const auto [filters, patches, results] =
-        scratch(depth * filter_stride, chunk * patch_stride + kLanes, scattered ? chunk * filter_stride : 0);
+    const auto [filters, patches, results, integers] =
+        scratch(depth * filter_stride, chunk * patch_stride + kLanes, scattered ? chunk * filter_stride : 0,
+                RoundedRight::room(c.in_integers, depth, targets.size()));
     Lookahead lookahead;
     for (Index first = 0; first < c.source_channels(); first += block) {
       const Range in_group = Range{0, c.source_channels()}.block(first, block);
@@ -176,6 +177,9 @@ void direct_target(const Correlation& c) {
                    sources.size() * filter_stride, filter_stride);
       for (const Phase& phase : c.phases) {
         const Range share = Range{0, c.pixels(phase)}.part(task.part, grid.parts);
+        const float* const right = filters + phase.first_slot * sources.size() * filter_stride;
+        const RoundedRight rounded(c.in_integers, right, filter_stride, phase.taps() * sources.size(), targets.size(),
+                                   integers);
         for (Index start = share.begin; start < share.end; start += chunk) {
           const Range pixels = share.block(start, chunk), next = share.block(start + chunk, chunk);
           const Index corner = start * c.target.channels + targets.begin;
@@ -196,13 +200,13 @@ void direct_target(const Correlation& c) {
                     .left = in_place ? c.source.data + start * c.source.channels + sources.begin : patches,
                     .left_row_stride = in_place ? c.source.channels : patch_stride,
                     .left_depth_stride = 1,
-                    .right = filters + phase.first_slot * sources.size() * filter_stride,
+                    .right = right,
                     .right_stride = filter_stride,
                     .out = scattered ? results : c.target.data + corner,
                     .out_stride = scattered ? filter_stride : c.target.channels,
                     .accumulate = first > 0 && !scattered,
                     .bias = first == 0 && c.bias ? c.bias + targets.begin : nullptr},
-                   lookahead);
+                   rounded, lookahead);
           if (scattered) scatter(c.target, phase, pixels, targets, results, filter_stride, first > 0);
           for (Index row = 0, at = corner; activates && row < pixels.size(); ++row, at += c.target.channels) {
             activate(c.activation, c.target.data + at, c.activated + at, targets.size());
@@ -220,13 +224,14 @@ void direct_filters(const Correlation& c) {
   const Index width = block * c.filters.taps, stride = padded_stride(width);
   const Grid grid = plan_grid(c.groups * blocks, c.pixels(phase), c.target_channels(), kCachedFloats / stride, 8,
                               {width * kCopyCost, width * 2 * kPackCost, round_up(width, kLanes) * kMultiplyCost});
-  const Index chunk =
-      even_block(ceil_div(grid.pixels, grid.parts), std::clamp<Index>(2 * kPatchFloats / stride, 16, 128));
+  const Index chunk = even_block(ceil_div(grid.pixels, grid.parts),
+                                 std::clamp<Index>(2 * kPatchFloats / stride, 16, 128) * (c.in_integers ? 2 : 1));
   const bool in_place = c.filters.taps == 1;
   // Both operands are read down their columns. Each is first copied together, if it is used often enough to pay.
-  const bool packs_upstream = width >= kStripChannels && c.target.channels > kStripChannels;
-  const bool gathers = !is_pointwise(c) || c.target_channels() > kStripChannels || c.source_channels() % kLanes != 0 ||
-                       c.source.channels % 128 == 0;  // such rows would share a few cache sets
+  const bool packs_upstream = !c.in_integers && width >= kStripChannels && c.target.channels > kStripChannels;
+  const bool rows_collide = c.source.channels % 128 == 0;  // in a few of the cache's sets
+  const bool gathers =
+      !is_pointwise(c) || c.target_channels() > kStripChannels || c.source_channels() % kLanes != 0 || rows_collide;
 
   sum_filter_parts(c.filters, c.weights(), grid.parts, grid.tasks(), [&](Index index, std::span<const Filters> parts) {
     const Grid::Task task = grid.task(index);
@@ -236,8 +241,9 @@ void direct_filters(const Correlation& c) {
     const Range sources = in_group.shifted(group * c.source_channels());
     const Range targets = task.channels.shifted(group * c.target_channels());
     const Range share = Range{0, grid.pixels}.part(task.part, grid.parts);
-    const auto [patches, strip, sums] =
-        scratch(chunk * stride + kLanes, chunk * kStripChannels, in_place ? 0 : targets.size() * stride);
+    const auto [patches, strip, sums, integers] =
+        scratch(chunk * stride + kLanes, chunk * kStripChannels, in_place ? 0 : targets.size() * stride,
+                RoundedRight::room(c.in_integers, chunk, width));
     float* const out = in_place ? result.data + task.channels.begin * result.target_stride + in_group.begin : sums;
     const Index out_stride = in_place ? result.target_stride : stride;
     Lookahead lookahead;
@@ -247,23 +253,26 @@ void direct_filters(const Correlation& c) {
       lookahead.clear();
       fetch_windows(c, phase, next, sources, lookahead);
       fetch_pixels(c.target, next, targets, lookahead);
+      const float* const right = gathers ? patches : c.source.data + start * c.source.channels + sources.begin;
+      const Index right_stride = gathers ? stride : c.source.channels, columns = sources.size() * c.filters.taps;
+      const RoundedRight rounded(c.in_integers, right, right_stride, pixels.size(), columns, integers);
       const Index height = packs_upstream ? kStripChannels : targets.size();
       for (Index first = targets.begin; first < targets.end; first += height) {
         const Index rows = targets.block(first, height).size();
         const float* upstream = c.target.data + start * c.target.channels + first;
         if (packs_upstream) pack_rows(upstream, c.target.channels, pixels.size(), rows, strip, kStripChannels);
         multiply({.rows = rows,
-                  .columns = sources.size() * c.filters.taps,
+                  .columns = columns,
                   .depth = pixels.size(),
                   .left = packs_upstream ? strip : upstream,
                   .left_row_stride = 1,
                   .left_depth_stride = packs_upstream ? kStripChannels : c.target.channels,
-                  .right = gathers ? patches : c.source.data + start * c.source.channels + sources.begin,
-                  .right_stride = gathers ? stride : c.source.channels,
+                  .right = right,
+                  .right_stride = right_stride,
                   .out = out + (first - targets.begin) * out_stride,
                   .out_stride = out_stride,
                   .accumulate = start > share.begin},
-                 lookahead);
+                 rounded, lookahead);
       }
     }
     if (in_place) return;

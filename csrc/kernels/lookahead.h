@@ -33,7 +33,7 @@ class Lookahead {
   }
 
  private:
-  static constexpr Index kSpare = 4;
+  static constexpr Index kSpare = 8;
   static constexpr Index kCapacity = 6144;  // more would evict what is in use
 
   const float* lines_[kCapacity + kSpare];

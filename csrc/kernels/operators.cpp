@@ -1,6 +1,6 @@
 #include "kernels/operators.h"
 
-#include "kernels/simd.h"
+#include "kernels/integer_matmul.h"
 
 namespace fulltilt::FULLTILT_ISA {
 
@@ -8,6 +8,7 @@ namespace fulltilt::FULLTILT_ISA {
 extern constexpr Kernels kernels{
     FULLTILT_NAME(FULLTILT_ISA),
     kLanes,
+    gains_from_integers,
     convolve,
     convolve_and_activate,
     input_gradient,

@@ -7,8 +7,8 @@ namespace fulltilt::FULLTILT_ISA {
 
 bool convolve(const Convolution&, const Method&, const float* input, const float* weight, const float* bias,
               float* output);
-void convolve_and_activate(const Convolution&, const Activation&, const float* input, const float* weight,
-                           const float* bias, float* output, float* activated);
+void convolve_and_activate(const Convolution&, const Method&, const Activation&, const float* input,
+                           const float* weight, const float* bias, float* output, float* activated);
 bool input_gradient(const Convolution&, const Method&, const float* upstream, const float* weight, const float* bias,
                     float* result);
 void weight_gradient(const Convolution&, const Method&, const float* upstream, const float* input, float* result);

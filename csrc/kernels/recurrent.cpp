@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "kernels/activation.h"
-#include "kernels/matmul.h"
+#include "kernels/integer_matmul.h"
 #include "kernels/operators.h"
 #include "kernels/packing.h"
 #include "runtime/scratch.h"
@@ -14,28 +14,43 @@ namespace {
 
 Index count_gates(Cell cell) { return cell == Cell::lstm ? 4 : cell == Cell::gru ? 3 : 1; }
 
-// A weight matrix in panels that each lie in one piece, since every step reads all of it.
-struct PackedWeights {
-  float* data;
-  Index depth, columns;
+// The recurrent weights as every step reads them: in integers if they can be, or else in panels that lie in one piece.
+class PackedWeights {
+ public:
+  static Index floats(const Recurrence& r, Index depth, Index columns) {
+    return depth * round_up(columns, kPanel) + RoundedRight::room(r.in_integers, depth, columns);
+  }
 
-  static Index floats(Index depth, Index columns) { return depth * round_up(columns, kPanel); }
-
-  void pack(const float* weights, bool transposed) const {
-    Range{0, columns}.for_each_block(kPanel, [&](Range panel) {
-      float* to = data + panel.begin * depth;
-      transposed ? pack_columns(weights + panel.begin * depth, depth, panel.size(), depth, to, kPanel)
-                 : pack_rows(weights + panel.begin, columns, depth, panel.size(), to, kPanel);
-    });
+  PackedWeights(const Recurrence& r, const float* weights, bool transposed, Index depth, Index columns, float* room)
+      : data_(room), depth_(depth), columns_(columns), stride_(round_up(columns, kPanel)) {
+    const auto pack = [&](Range some, float* to, Index stride) {
+      transposed ? pack_columns(weights + some.begin * depth, depth, some.size(), depth, to, stride)
+                 : pack_rows(weights + some.begin, columns, depth, some.size(), to, stride);
+    };
+    if (r.in_integers) {
+      pack({0, columns}, data_, stride_);
+      rounded_ = {true, data_, stride_, depth, columns, data_ + depth * stride_};
+    }
+    if (rounded_.panels) return;
+    Range{0, columns}.for_each_block(kPanel, [&](Range panel) { pack(panel, data_ + panel.begin * depth, kPanel); });
   }
 
   void apply(Index rows, const float* left, Index left_stride, float* out, Index out_stride, bool accumulate,
              const float* bias = nullptr) const {
-    Range{0, columns}.for_each_block(kPanel, [&](Range panel) {
-      multiply({rows, panel.size(), depth, left, left_stride, 1, data + panel.begin * depth, kPanel, out + panel.begin,
-                out_stride, accumulate, bias ? bias + panel.begin : nullptr});
+    if (rounded_.panels) {
+      return multiply({rows, columns_, depth_, left, left_stride, 1, data_, stride_, out, out_stride, accumulate, bias},
+                      rounded_);
+    }
+    Range{0, columns_}.for_each_block(kPanel, [&](Range panel) {
+      multiply({rows, panel.size(), depth_, left, left_stride, 1, data_ + panel.begin * depth_, kPanel,
+                out + panel.begin, out_stride, accumulate, bias ? bias + panel.begin : nullptr});
     });
   }
+
+ private:
+  float* data_;
+  Index depth_, columns_, stride_;
+  RoundedRight rounded_;
 };
 
 // Calls visit(direction, samples) in parallel. The first samples are the longest, so the cuts go by their rows.
@@ -155,9 +170,8 @@ void recurrence_forward(const Recurrence& r, std::span<const RecurrenceTensors> 
   const Index size = r.hidden_size, width = count_gates(r.cell) * size, stride = padded_stride(width);
   for_each_share(r, [&](Index direction, Range samples) {
     const RecurrenceTensors& t = directions[direction];
-    const auto buffers = scratch(PackedWeights::floats(size, width), samples.size() * stride);
-    const PackedWeights weights{buffers[0], size, width};
-    weights.pack(t.weight, true);
+    const auto buffers = scratch(PackedWeights::floats(r, size, width), samples.size() * stride);
+    const PackedWeights weights(r, t.weight, true, size, width, buffers[0]);
     float *const hidden = t.hidden + samples.begin * size, *const recurrent = buffers[1];
     for_each_step(r, samples, direction == 1, [&](Index row, Index count) {
       if (t.previous) copy_rows(hidden, size, count, size, t.previous + row * size, size);
@@ -177,8 +191,7 @@ void recurrence_backward(const Recurrence& r, std::span<const RecurrenceTensors>
   for_each_share(r, [&](Index direction, Range samples) {
     const RecurrenceTensors& t = directions[direction];
     const RecurrenceGradients& g = gradients[direction];
-    const PackedWeights weights{scratch(PackedWeights::floats(width, size))[0], width, size};
-    weights.pack(t.weight, false);
+    const PackedWeights weights(r, t.weight, false, width, size, scratch(PackedWeights::floats(r, width, size))[0]);
     for_each_step(r, samples, direction == 0, [&](Index first_row, Index count) {
       for (Index i = 0; i < count; ++i) {
         const Index row = first_row + i, state = (samples.begin + i) * size;

@@ -108,6 +108,33 @@ FULLTILT_INLINE void accumulate(Vec& sum, Vec a, Vec b) {
 #endif
 }
 
+FULLTILT_INLINE Ints splat_bits(const float* from) {
+  std::int32_t bits;
+  std::memcpy(&bits, from, sizeof bits);
+  return Ints{} + bits;
+}
+
+// Each lane of `a` and `b` holds two 16-bit integers. Adds both their products to the lane of `sum`.
+template <bool HasVnni>
+FULLTILT_INLINE void accumulate_pairs(Ints& sum, Ints a, Ints b) {
+#if defined(FULLTILT_IS_avx512)
+  Ints result = sum;
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(result) : "v"(a), "v"(b));
+  sum = result;
+#elif defined(FULLTILT_IS_avx2)
+  Ints result = sum, products;
+  if constexpr (HasVnni) {
+    asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(result) : "x"(a), "x"(b));
+  } else {
+    asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(result), "=&x"(products) : "x"(a), "x"(b));
+  }
+  sum = result;
+#else
+  const auto low = [](Ints pairs) { return reinterpret_cast<Ints>(reinterpret_cast<Bits>(pairs) << 16) >> 16; };
+  sum += low(a) * low(b) + (a >> 16) * (b >> 16);
+#endif
+}
+
 // pointer += step. Left to itself, GCC keeps an offset for each use in an unrolled loop, until some are spilled.
 FULLTILT_INLINE void advance(const float*& pointer, Index step) {
   pointer += step;

@@ -4,7 +4,7 @@
 // A filter longer than the transform's is cut into segments, which are summed like further input channels. Under
 // dilation, a tile's pixels lie that far apart.
 #include "kernels/correlation.h"
-#include "kernels/matmul.h"
+#include "kernels/integer_matmul.h"
 #include "kernels/winograd_tiles.h"
 #include "runtime/grid.h"
 #include "runtime/scratch.h"
@@ -149,14 +149,16 @@ void winograd_target(const Correlation& c, Tile tile_y, Tile tile_x) {
   const Index share_size = ceil_div(t.tiles, grid.parts), chunk = share_size < 2 * most ? share_size : most;
   const Stack filter_stack(depth, width), source_stack(chunk, depth), target_stack(chunk, width);
   const Index slot_stride = 16 * width + 16;  // filters are transformed 16 source channels at a time
+  const Index point_room = RoundedRight::room(c.in_integers, depth, width);
 
   run_tasks(grid.tasks(), [&](Index index) {
     const Grid::Task task = grid.task(index);
     const Range targets = task.channels.shifted(task.layer * c.target_channels());
     const Range share = Range{0, t.tiles}.part(task.part, grid.parts);
-    const auto [filters, inputs, outputs, packed, zeros, ignored] =
+    const auto [filters, inputs, outputs, packed, zeros, ignored, integers] =
         scratch(t.points * filter_stack.point_stride, t.points * source_stack.point_stride,
-                t.points * target_stack.point_stride, c.filters.taps * slot_stride, std::max(block, 16 * width), width);
+                t.points * target_stack.point_stride, c.filters.taps * slot_stride, std::max(block, 16 * width), width,
+                t.points * point_room);
     std::fill_n(zeros, std::max(block, 16 * width), 0.f);
     std::fill_n(ignored, width, 0.f);
     Lookahead lookahead;
@@ -175,6 +177,15 @@ void winograd_target(const Correlation& c, Tile tile_y, Tile tile_x) {
             for (Index tap = 0; tap < t.y.taps * t.x.taps; ++tap) taps[tap] += width;
           }
         }
+      }
+      RoundedRight rounded[kMostPoints];
+      for (Index point = 0; point < t.points; ++point) {
+        rounded[point] = {c.in_integers,
+                          filters + point * filter_stack.point_stride,
+                          filter_stack.row_stride,
+                          t.segments * sources.size(),
+                          round_up(targets.size(), kLanes),
+                          integers + point * point_room};
       }
       for (Index start = share.begin; start < share.end; start += chunk) {
         const Range tiles = share.block(start, chunk);
@@ -197,7 +208,7 @@ void winograd_target(const Correlation& c, Tile tile_y, Tile tile_x) {
                     .right_stride = filter_stack.row_stride,
                     .out = outputs + point * target_stack.point_stride,
                     .out_stride = target_stack.row_stride},
-                   lookahead);
+                   rounded[point], lookahead);
         }
         const float *results = outputs, *bias = c.bias ? c.bias + targets.begin : nullptr;
         t.for_each_target(tiles, targets.begin, ignored, [&](Index tile, float* const* pixels) {

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <xmmintrin.h>
 #endif
 
@@ -38,8 +39,21 @@ bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
 }
+bool has_avx_vnni() {
+  unsigned features, unused[3];
+  return has_avx2() && __get_cpuid_count(7, 1, &features, &unused[0], &unused[1], &unused[2]) && (features >> 4 & 1);
+}
+bool has_avx512_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
 bool is_amd() { return __builtin_cpu_is("amd"); }
+bool is_zen3_or_later() {
+  unsigned version, unused[3];
+  if (!is_amd() || !__get_cpuid(1, &version, &unused[0], &unused[1], &unused[2])) return false;
+  return (version >> 8 & 0xf) + (version >> 20 & 0xff) >= 0x19;  // the family
+}
 #else
+bool has_avx_vnni() { return false; }
+bool has_avx512_vnni() { return false; }
+bool is_zen3_or_later() { return false; }
 bool is_amd() { return false; }
 bool has_avx2() { return false; }
 bool has_avx512() { return false; }

@@ -19,7 +19,10 @@ class FlushDenormals {
 
 bool has_avx2();
 bool has_avx512();
+bool has_avx_vnni();
+bool has_avx512_vnni();
 bool is_amd();
+bool is_zen3_or_later();  // earlier ones have one 16-bit multiplier beside two for floats
 
 constexpr std::size_t kHugePage = 2 << 20;
 

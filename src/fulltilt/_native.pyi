@@ -43,7 +43,9 @@ class Tile:
     def __init__(self, points: int, taps: int, /) -> None: ...
 
 class Method:
-    def __init__(self, algorithm: Algorithm, y: Tile, x: Tile, checks_magnitudes: bool, /) -> None: ...
+    def __init__(
+        self, algorithm: Algorithm, y: Tile, x: Tile, checks_magnitudes: bool, in_integers: bool, /
+    ) -> None: ...
 
 class Activation:
     def __init__(self, kind: ActivationKind, first: float, second: float, /) -> None: ...
@@ -129,6 +131,7 @@ class Attention:
         dropout: float,
         seed: int,
         first_sample: int,
+        in_integers: bool,
         /,
     ) -> None: ...
 
@@ -151,9 +154,19 @@ class Sgd:
 class Kernels:
     name: str
     lanes: int
+    def gains_from_integers(self) -> bool: ...
     def convolve(self, shape: Convolution, method: Method, x: int, weight: int, bias: int, out: int, /) -> bool: ...
     def convolve_and_activate(
-        self, shape: Convolution, activation: Activation, x: int, weight: int, bias: int, out: int, activated: int, /
+        self,
+        shape: Convolution,
+        method: Method,
+        activation: Activation,
+        x: int,
+        weight: int,
+        bias: int,
+        out: int,
+        activated: int,
+        /,
     ) -> None: ...
     def input_gradient(
         self, shape: Convolution, method: Method, upstream: int, weight: int, bias: int, out: int, /
@@ -176,13 +189,21 @@ class Kernels:
     def attention_forward(self, attention: Attention, tensors: Sequence[int], /) -> None: ...
     def attention_backward(self, attention: Attention, tensors: Sequence[int], gradients: Sequence[int], /) -> None: ...
     def recurrence_forward(
-        self, cell: Cell, hidden_size: int, batch_sizes: Sequence[int], tensors: Sequence[Sequence[int]], out: int, /
+        self,
+        cell: Cell,
+        hidden_size: int,
+        batch_sizes: Sequence[int],
+        in_integers: bool,
+        tensors: Sequence[Sequence[int]],
+        out: int,
+        /,
     ) -> None: ...
     def recurrence_backward(
         self,
         cell: Cell,
         hidden_size: int,
         batch_sizes: Sequence[int],
+        in_integers: bool,
         tensors: Sequence[Sequence[int]],
         gradients: Sequence[Sequence[int]],
         upstream: int,

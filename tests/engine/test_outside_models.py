@@ -2,17 +2,21 @@
 
 import copy
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
-from compare import assert_close, assert_same_state, logged
+import torch.nn.functional as F
+from compare import assert_close, assert_same_state, fast_errors, logged
 
 import fulltilt as ft
+from fulltilt.engine import arithmetic
 
 timm, transformers = pytest.importorskip("timm"), pytest.importorskip("transformers")
 
 SDPA, RMS_NORM = "scaled_dot_product_attention", "pow+mean+add+rsqrt+mul+mul"
 ROTARY = "mul+getitem+getitem+neg+cat+mul+add"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SIZES = {"vocab_size": 600, "num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 4}
 
 
@@ -62,3 +66,23 @@ def test_language_models_on_padded_batches(kind, options, ops):
     labels = tokens.masked_fill(~mask, -100)
     ran = check(model, lambda model, _: model(input_ids=tokens, attention_mask=mask.long(), labels=labels).loss)
     assert {op: ran[op] for op in ops} == ops
+
+
+def test_fast_precision_on_a_pretrained_transformers_own_activations(monkeypatch):
+    """They have outlying features, which take up much of the integers' range."""
+    try:
+        model, tokenizer = (
+            kind.from_pretrained(MINILM) for kind in (transformers.AutoModel, transformers.AutoTokenizer)
+        )
+    except OSError:
+        pytest.skip(f"{MINILM} cannot be downloaded")
+    monkeypatch.setattr(arithmetic, "processor_gains", lambda: True)
+    calls = []
+    layers = [layer for layer in model.encoder.modules() if isinstance(layer, torch.nn.Linear)]
+    for layer in layers:
+        layer.register_forward_hook(lambda layer, inputs, output: calls.append((layer, inputs[0], output)))
+    sentences = [line for line in (Path(__file__).parents[2] / "README.md").read_text().splitlines() if len(line) > 100]
+    states = model(**tokenizer(sentences[:8], padding=True, return_tensors="pt")).last_hidden_state
+    upstreams = torch.autograd.grad(states, [output for *_, output in calls], torch.randn(states.shape))
+    for (layer, x, _), upstream in zip(calls, upstreams, strict=True):
+        assert max(fast_errors(F.linear, x, layer.weight, upstream=upstream)) < 3e-3

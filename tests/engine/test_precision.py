@@ -1,6 +1,7 @@
 import copy
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fulltilt as ft
+from fulltilt.engine.precision import Precision, tf32_backends
 from fulltilt.engine.step import SplitStep
 from fulltilt.errors import InputError
 
@@ -75,7 +77,7 @@ def test_the_loss_scale_is_saved_as_json_and_applies_to_gradients_made_elsewhere
 @pytest.mark.parametrize(
     ("model", "optimizer", "precision", "words"),
     [
-        (network(), torch.optim.SGD, "fp16", "float32, bfloat16, float16"),
+        (network(), torch.optim.SGD, "fp16", "float32, fast, bfloat16, float16"),
         (network(), torch.optim.SGD, torch.float16, "no precision"),
         (network().half(), torch.optim.SGD, "float16", "float32 weights"),
         (network().to("meta"), torch.optim.SGD, "bfloat16", "no mixed precision on meta"),
@@ -85,6 +87,21 @@ def test_the_loss_scale_is_saved_as_json_and_applies_to_gradients_made_elsewhere
 def test_a_precision_that_cannot_work_is_refused(model, optimizer, precision, words):
     with pytest.raises(InputError, match=words):
         ft.TrainStep(model, F.cross_entropy, optimizer(model.parameters()), precision=precision)
+
+
+@pytest.mark.parametrize("has_bfloat16", [False, True])
+def test_a_processor_without_the_format_gets_a_notice_that_names_fast(monkeypatch, capsys, has_bfloat16):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bfloat16}, raising=False)
+    monkeypatch.setattr("fulltilt.engine.fallback._noticed", set())
+    ft.TrainStep(model := network(), F.cross_entropy, momentum(model), precision="bfloat16")
+    assert ('"fast"' in capsys.readouterr().err) != has_bfloat16
+
+
+def test_tf32_lasts_only_for_the_step():
+    before = [backend.fp32_precision for backend in tf32_backends()]
+    with Precision("fast", SimpleNamespace(device=torch.device("cuda"), is_cuda=True, is_cpu=False)).autocast():
+        assert {backend.fp32_precision for backend in tf32_backends()} == {"tf32"}
+    assert [backend.fp32_precision for backend in tf32_backends()] == before
 
 
 def test_the_manuals_example_trains():

@@ -45,6 +45,14 @@ inline void require_close(const Floats& found, const Exact& exact, const std::st
   }
 }
 
+// For products in integers.
+template <class Values>
+void require_near(const Floats& found, const Values& exact, double tolerance, const std::string& what) {
+  double error = 0, size = 0;
+  for (std::size_t i = 0; i < exact.size(); ++i) error += std::pow(found[i] - exact[i], 2), size += exact[i] * exact[i];
+  require(error <= tolerance * tolerance * std::max(size, 1.0), what + " in integers");
+}
+
 // A window of random size, stride and padding that fits at least once.
 inline Axis random_axis(Index longest, Index most_taps, Index most_stride, Index most_dilation) {
   Axis axis{0, 0, between(1, most_taps), between(1, most_stride), 0, between(1, most_dilation)};

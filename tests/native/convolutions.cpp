@@ -58,8 +58,8 @@ void check(const Kernels& kernels, const Convolution& c) {
     of_weight[w] += double{t.upstream[out]} * t.input[in];
   });
   Floats product = unwritten(output.size()), activated = product;
-  kernels.convolve_and_activate(c, {ActivationKind::leaky_relu, -1, 0}, t.input.data(), t.weight.data(), t.bias.data(),
-                                product.data(), activated.data());
+  kernels.convolve_and_activate(c, {Algorithm::direct}, {ActivationKind::leaky_relu, -1, 0}, t.input.data(),
+                                t.weight.data(), t.bias.data(), product.data(), activated.data());
   require(std::ranges::equal(product, activated, [](float a, float b) { return std::abs(a) == b; }),
           "activated product");
   for (const Method& method : possible_methods(c)) {
@@ -72,6 +72,19 @@ void check(const Kernels& kernels, const Convolution& c) {
     found = unwritten(of_weight.size());
     kernels.weight_gradient(c, method, t.upstream.data(), t.input.data(), found.data());
     require_close(found, of_weight, "weight gradient");
+  }
+  for (Method method : possible_methods(c)) {
+    method.in_integers = true;
+    const double tolerance = method.algorithm == Algorithm::winograd ? 3e-3 : 5e-4;
+    Floats found = unwritten(output.size());
+    kernels.convolve(c, method, t.input.data(), t.weight.data(), t.bias.data(), found.data());
+    require_near(found, output, tolerance, "convolution");
+    found = unwritten(of_input.size());
+    kernels.input_gradient(c, method, t.upstream.data(), t.weight.data(), nullptr, found.data());
+    require_near(found, of_input, tolerance, "input gradient");
+    found = unwritten(of_weight.size());
+    kernels.weight_gradient(c, method, t.upstream.data(), t.input.data(), found.data());
+    require_near(found, of_weight, tolerance, "weight gradient");
   }
 }
 

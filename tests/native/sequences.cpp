@@ -30,7 +30,7 @@ void require_gradient(const Function& function, const Floats& x, const Floats& u
 
 void test_attention(const Kernels& kernels) {
   const Index heads = between(1, 2), queries = one_of({1, 7, 50}), keys = one_of({1, 19, 270}), depth = one_of({3, 16});
-  const Attention a{1, heads, 1, queries, keys, depth, depth, 0.2f, -30.f, between(0, 1) == 1, true, true, 0, 0, 0};
+  Attention a{1, heads, 1, queries, keys, depth, depth, 0.2f, -30.f, between(0, 1) == 1, true, true, 0, 0, 0};
   // The queries, then the keys, then the values.
   const Index key_at = heads * queries * depth, value_at = key_at + keys * depth;
   const Floats x = random_floats(value_at + keys * depth), upstream = random_floats(key_at);
@@ -57,9 +57,17 @@ void test_attention(const Kernels& kernels) {
                            rows(&output[0]), &statistics[0]};
   kernels.attention_forward(a, t);
   require_close(output, plain(exactly(x)), "attention");
-  kernels.attention_backward(
-      a, t, {rows(&upstream[0]), rows(&gradient[0]), rows(&gradient[key_at]), rows(&gradient[value_at]), {}});
+  const AttentionGradients g{
+      rows(&upstream[0]), rows(&gradient[0]), rows(&gradient[key_at]), rows(&gradient[value_at]), {}};
+  kernels.attention_backward(a, t, g);
   require_gradient(plain, x, upstream, gradient, "attention's gradient");
+
+  const Floats in_floats = gradient;
+  a.in_integers = true;
+  kernels.attention_forward(a, t);
+  require_near(output, plain(exactly(x)), 3e-3, "attention");
+  kernels.attention_backward(a, t, g);
+  require_near(gradient, in_floats, 3e-3, "attention's gradient");
 }
 
 void test_recurrence(const Kernels& kernels) {
@@ -98,7 +106,7 @@ void test_recurrence(const Kernels& kernels) {
     return output;
   };
   Floats gates = x, kept = unwritten(rows * size), previous = kept, output = kept, hidden(states), memory(states);
-  const Recurrence r{cell, size, 1, batch_sizes};
+  Recurrence r{cell, size, 1, batch_sizes};
   const RecurrenceTensors t{&gates[0], &kept[0], &previous[0], &hidden[0], &memory[0], &weight[0], nullptr};
   kernels.recurrence_forward(r, {&t, 1}, &output[0]);
   require_close(output, plain(exactly(x)), "recurrence");
@@ -107,6 +115,15 @@ void test_recurrence(const Kernels& kernels) {
                               &of_memory[0]};
   kernels.recurrence_backward(r, {&t, 1}, {&g, 1}, &upstream[0]);
   require_gradient(plain, x, upstream, of_gates, "recurrence's gradient");
+
+  const Floats in_floats = of_gates;
+  r.in_integers = true;
+  std::ranges::copy(x, gates.begin());
+  for (Floats* state : {&hidden, &memory, &of_hidden, &of_memory}) std::ranges::fill(*state, 0.f);
+  kernels.recurrence_forward(r, {&t, 1}, &output[0]);
+  require_near(output, plain(exactly(x)), 3e-3, "recurrence");
+  kernels.recurrence_backward(r, {&t, 1}, {&g, 1}, &upstream[0]);
+  require_near(of_gates, in_floats, 3e-3, "recurrence's gradient");
 }
 
 void test_rows(const Kernels& kernels) {

@@ -61,7 +61,7 @@ axis, tile = n.Axis(8, 6, 3, 1, 0, 1), n.Tile(6, 3)
 for kernels in n.usable_kernels():
     for algorithm in (n.Algorithm.direct, n.Algorithm.winograd):
         x, w, y = array("f", [1] * 64 * 20), array("f", [1] * 9 * 400), array("f", [0] * 36 * 20)
-        shape, method = n.Convolution(1, 20, 20, 1, axis, axis, False), n.Method(algorithm, tile, tile, True)
+        shape, method = n.Convolution(1, 20, 20, 1, axis, axis, False), n.Method(algorithm, tile, tile, True, False)
         x_at, w_at, y_at = (values.buffer_info()[0] for values in (x, w, y))
         kernels.convolve(shape, method, x_at, w_at, 0, y_at)
         kernels.weight_gradient(shape, method, y_at, x_at, w_at)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import fulltilt as ft
+from fulltilt.engine import arithmetic
 from fulltilt.engine.accelerate import on_engine
 from fulltilt.engine.lazy.calls import name_of
 from fulltilt.engine.lazy.trace import observer
@@ -117,6 +118,26 @@ def check_function(function, *inputs, twice=False, scale=0.0, upstream=torch.ran
         assert_close(found, wanted, 1e-4 if twice else TOLERANCE, scale)
     assert [result.stride() for result in results] == [each.stride() for each in tensors_in(function(*inputs))]
     return log
+
+
+def relative_error(found, exact, dim=None):
+    """In the Euclidean norm: of the whole, or the largest of those along `dim`."""
+    return float(((found.detach() - exact.detach()).norm(dim=dim) / exact.detach().norm(dim=dim)).max())
+
+
+def run_fast(function, *inputs):
+    with arithmetic.fast():
+        return on_engine(nn.Identity(), function)(*inputs)
+
+
+def fast_errors(function, *inputs, upstream=None):
+    """From float64, in fast precision: that of the result, then of each input's gradient."""
+    inputs = [each.detach().requires_grad_() for each in inputs]
+    twins = list(map(in_float64, inputs))
+    found, exact = run_fast(function, *inputs), function(*twins)
+    upstream = torch.randn(found.shape) if upstream is None else upstream
+    gradients = torch.autograd.grad(found, inputs, upstream), torch.autograd.grad(exact, twins, upstream.double())
+    return [relative_error(*pair) for pair in [(found, exact), *zip(*gradients, strict=True)]]
 
 
 def accelerated_and_exact(model):

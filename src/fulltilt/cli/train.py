@@ -52,7 +52,8 @@ def train(
     ] = None,
     device: Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda:0 and so on.")] = "auto",
     precision: Annotated[
-        Literal["float32", "bfloat16", "float16"], typer.Option(help="The last two are mixed precision, for GPUs.")
+        Literal["float32", "fast", "bfloat16", "float16"],
+        typer.Option(help="fast is the quickest that is as accurate as bfloat16. The last two are for GPUs."),
     ] = "float32",
     workers: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Processes that train together. Default: 1, or one per GPU.")

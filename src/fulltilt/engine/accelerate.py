@@ -5,6 +5,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, SupportsIndex, TypeVar
 
 import torch
@@ -14,37 +15,48 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.parametrize import is_parametrized
 
-from fulltilt.engine import entry
+from fulltilt.engine import arithmetic, entry
 from fulltilt.engine.internals import is_compiled
+from fulltilt.errors import InputError
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def accelerate(model: Model) -> Model:
+def accelerate(model: Model, *, precision: str = "float32") -> Model:
     """Make `model` run on fulltilt's CPU kernels in any training loop, and return it.
 
     It stays the same object, with the same parameters and `state_dict` keys, and its Python runs as written. Whatever
     the kernels do not cover runs in PyTorch as before; `explain` shows what and why.
+
+    `precision` is "float32" or "fast", which multiplies in 16-bit integers where that is quicker. Tensors stay float32.
+    A model that has been made fast stays so.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate needs a torch.nn.Module, not {type(model).__name__}. Pass the model itself.")
+    if precision not in ("float32", "fast"):
+        raise InputError(f"accelerate has no precision {precision!r}. Choose float32 or fast, or use torch.autocast.")
+    is_fast = precision == "fast"
     if isinstance(model, DistributedDataParallel):
-        accelerate(model.module)
-    elif not is_accelerated(model) and not is_compiled(model):
+        accelerate(model.module, precision=precision)
+    elif not is_compiled(model) and (not is_accelerated(model) or is_fast > has_fast_precision(model)):
         if type(model).forward is nn.Module.forward:  # such as a ModuleDict, whose parts are what gets called
             for part in model.children():
-                accelerate(part)
-        plain: Any = type(model)
-        if is_parametrized(model):  # PyTorch expects the class that it made for this to stay on top
-            base = _accelerated_class(plain.__base__, _other_entries(model))
-            model.__class__ = type(plain.__name__, (base,), dict(vars(plain)))
-        else:
-            model.__class__ = _accelerated_class(plain, _other_entries(model))
+                accelerate(part, precision=precision)
+        top: Any = type(model)
+        own = top.__base__ if is_parametrized(model) else top
+        plain = getattr(own, "_plain_class", own)
+        accelerated = _accelerated_class(plain, _other_entries(model), is_fast)
+        # PyTorch expects the class that it made for a parametrization to stay on top.
+        model.__class__ = accelerated if own is top else type(top.__name__, (accelerated,), dict(vars(top)))
     return model
 
 
 def is_accelerated(model: nn.Module) -> bool:
     return hasattr(type(model), "_plain_class")
+
+
+def has_fast_precision(model: nn.Module) -> bool:
+    return getattr(type(model), "_is_fast", False)
 
 
 def on_engine(model: nn.Module, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -77,7 +89,7 @@ def _names_in(code: types.CodeType) -> set[str]:
 
 
 @functools.cache
-def _accelerated_class(plain: Any, other_entries: tuple[str, ...]) -> Any:
+def _accelerated_class(plain: Any, other_entries: tuple[str, ...], is_fast: bool) -> Any:
     def entering_the_engine(name: str) -> Callable[..., Any]:
         def plain_method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             return getattr(plain, name)(self, *args, **kwargs)  # looked up each time, since the class may be edited
@@ -86,13 +98,14 @@ def _accelerated_class(plain: Any, other_entries: tuple[str, ...]) -> Any:
         def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return plain_method(self, *args, **kwargs)
-            return entry.run(self, plain_method, (self, *args), kwargs)
+            with arithmetic.fast() if is_fast else nullcontext():
+                return entry.run(self, plain_method, (self, *args), kwargs)
 
         return method
 
     def __reduce_ex__(self: nn.Module, protocol: SupportsIndex) -> tuple[Any, ...]:
         _, _, *state = plain.__reduce_ex__(self, 2)
-        return _new_accelerated, (plain, *other_entries), *state
+        return _new_fast if is_fast else _new_accelerated, (plain, *other_entries), *state
 
     def __prepare_scriptable__(self: nn.Module) -> nn.Module:
         twin = copy.copy(self)
@@ -108,23 +121,29 @@ def _accelerated_class(plain: Any, other_entries: tuple[str, ...]) -> Any:
             self.__class__ = accelerated
 
     members = {"__module__": plain.__module__, "__qualname__": plain.__qualname__, "__doc__": plain.__doc__}
-    members |= {"__prepare_scriptable__": __prepare_scriptable__, "_plain_class": plain}
+    members |= {"__prepare_scriptable__": __prepare_scriptable__, "_plain_class": plain, "_is_fast": is_fast}
     if plain.forward is not nn.Module.forward:
         members["forward"] = entering_the_engine("forward")
     members |= {name: entering_the_engine(name) for name in other_entries if hasattr(plain, name)}
     if issubclass(plain, LazyModuleMixin) and plain.cls_to_become:
-        members["cls_to_become"] = _accelerated_class(plain.cls_to_become, ())
+        members["cls_to_become"] = _accelerated_class(plain.cls_to_become, (), is_fast)
     if issubclass(plain, GraphModule):
+        precision = "fast" if is_fast else "float32"
         members |= {
             "recompile": recompile,
-            "__deepcopy__": lambda self, memo: accelerate(plain.__deepcopy__(self, memo)),
+            "__deepcopy__": lambda self, memo: accelerate(plain.__deepcopy__(self, memo), precision=precision),
         }
     if plain.__reduce_ex__ is object.__reduce_ex__ and plain.__reduce__ is object.__reduce__:
         members["__reduce_ex__"] = __reduce_ex__
     return type(plain)(plain.__name__, (plain,), members)
 
 
-# Pickles of accelerated models refer to this function by name, so it can never move.
+# Pickles of accelerated models refer to these two functions by name, so they can never move.
 def _new_accelerated(plain: Any, *other_entries: str) -> nn.Module:
-    model: nn.Module = object.__new__(_accelerated_class(plain, other_entries))
+    model: nn.Module = object.__new__(_accelerated_class(plain, other_entries, False))
+    return model
+
+
+def _new_fast(plain: Any, *other_entries: str) -> nn.Module:
+    model: nn.Module = object.__new__(_accelerated_class(plain, other_entries, True))
     return model

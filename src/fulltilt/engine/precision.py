@@ -1,7 +1,7 @@
 """The number format that a step computes in. Weights and optimizer state keep their own."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -9,20 +9,47 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fulltilt.engine import arithmetic
+from fulltilt.engine.fallback import notice
 from fulltilt.errors import InputError
 
-PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+MIXED = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+PRECISIONS = ("float32", "fast", *MIXED)
+_CPU_FEATURES = {"bfloat16": ("avx512_bf16", "amx_bf16", "bf16"), "float16": ("avx512_fp16", "amx_fp16", "fp16_arith")}
 
 
 def check_precision(name: str, device: torch.device) -> None:
     if not isinstance(name, str) or name not in PRECISIONS:
         raise InputError(f"There is no precision {name!r}. Choose one of {', '.join(PRECISIONS)}.")
-    if name != "float32" and not torch.amp.is_autocast_available(device.type):
+    if name in MIXED and not torch.amp.is_autocast_available(device.type):
         raise InputError(f"PyTorch has no mixed precision on {device}. Use float32.")
     if name == "bfloat16" and device.type == "cuda":
         with torch.cuda.device(device):
             if not torch.cuda.is_bf16_supported(including_emulation=False):
                 raise InputError(f"{torch.cuda.get_device_name()} does not compute in bfloat16. Use float16.")
+
+
+def _is_emulated_on_this_cpu(name: str) -> bool:
+    if not hasattr(torch.cpu, "get_capabilities"):  # an older torch cannot tell
+        return False
+    return not any(map(torch.cpu.get_capabilities().get, _CPU_FEATURES[name]))
+
+
+def tf32_backends() -> list[Any]:
+    cudnn: Any = torch.backends.cudnn
+    return [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]
+
+
+@contextmanager
+def _allowing_tf32() -> Iterator[None]:
+    settings = [(backend, backend.fp32_precision) for backend in tf32_backends()]
+    try:
+        for backend, _ in settings:
+            backend.fp32_precision = "tf32"
+        yield
+    finally:
+        for backend, setting in settings:
+            backend.fp32_precision = setting
 
 
 class Precision:
@@ -32,16 +59,31 @@ class Precision:
         check_precision(name, weight.device)
         if name == "float16" and weight.dtype != torch.float32:
             raise InputError(f"Precision float16 needs float32 weights, not {weight.dtype}. Call model.float() first.")
+        if name in MIXED and weight.is_cpu and _is_emulated_on_this_cpu(name):
+            notice(
+                name, f'this processor has no {name} arithmetic, so training will be slow. Use the precision "fast".'
+            )
         self.name = name
-        self.is_mixed, self.may_overflow = name != "float32", name == "float16"
+        self.is_mixed, self.may_overflow = name in MIXED, name == "float16"
         self._weight = weight  # not its device, since the model may still move
         self._scaler = torch.amp.GradScaler(weight.device.type) if self.may_overflow else None
 
     def autocast(self) -> AbstractContextManager[Any]:
+        """For the forward pass and the loss."""
         if not self.is_mixed:
-            return nullcontext()
+            return self.fast_arithmetic()
         # A cached cast would outlive the update, or be left out of a CUDA graph.
-        return torch.autocast(self._weight.device.type, PRECISIONS[self.name], cache_enabled=False)
+        return torch.autocast(self._weight.device.type, MIXED[self.name], cache_enabled=False)
+
+    def fast_arithmetic(self) -> AbstractContextManager[Any]:
+        """For either pass. It changes nothing unless the precision is "fast"."""
+        if self.name != "fast":
+            return nullcontext()
+        return _allowing_tf32() if self._weight.is_cuda else arithmetic.fast()
+
+    def backward(self, loss: Tensor) -> None:
+        with self.fast_arithmetic():
+            self.scaled(loss).backward()
 
     def scaled(self, loss: Tensor) -> Tensor:
         """What to call `backward` on, so that small gradients survive in float16."""

@@ -29,7 +29,7 @@ class SplitStep:
     """A step in two halves, for a loop that looks at the loss before it changes the weights.
 
     A loop may also make the gradients itself, at any step: `clear_gradients`, `forward`, its own loss under
-    `precision.autocast()`, `backward` on `precision.scaled(loss)`, then `update`.
+    `precision.autocast()`, `precision.backward(loss)`, then `update`.
     """
 
     def __init__(self, model: nn.Module, loss_fn: Loss, optimizer: Optimizer, precision: str = "float32") -> None:
@@ -77,10 +77,10 @@ class SplitStep:
 
     def _eager_gradients(self, x: Any, y: Any) -> Tensor:
         self.clear_gradients()
-        if self.precision.is_mixed:
+        if self.precision.name != "float32":
             with self.precision.autocast():
                 loss = self._loss(x, y)
-            self.precision.scaled(loss).backward()
+            self.precision.backward(loss)
         else:  # the same, without calls that a tiny model would notice
             loss = self._loss(x, y)
             loss.backward()
@@ -109,8 +109,9 @@ class TrainStep:
     `step(x, y)` clears the gradients, computes `loss_fn(model(x), y)`, runs the backward pass, updates the weights and
     returns the loss. The optimizer keeps its parameter groups, its state and its schedulers.
 
-    `precision` is "float32", which leaves PyTorch's TF32 settings as they are, or mixed: "bfloat16" or "float16". A
-    float16 step whose gradients overflow changes neither weights nor buffers.
+    `precision` is "float32", which leaves PyTorch's TF32 settings as they are; "fast", the quickest arithmetic on this
+    device that is at least as accurate as bfloat16; or mixed: "bfloat16" or "float16". A float16 step whose gradients
+    overflow changes neither weights nor buffers.
     """
 
     def __init__(self, model: nn.Module, loss_fn: Loss, optimizer: Optimizer, *, precision: str = "float32") -> None:

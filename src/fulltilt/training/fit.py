@@ -52,7 +52,7 @@ def fit(
         batch_size: Samples per step, over all workers. A batch larger than the data takes all of it.
         seed: Fixes the sample order, dropout and the Dataset's own random draws.
         device: "cpu", "cuda:0" and so on. "auto" takes the GPUs that PyTorch can use, or else the CPU.
-        precision: "float32", or mixed: "bfloat16" or "float16".
+        precision: "float32", "fast", or mixed: "bfloat16" or "float16".
         workers: Processes that train together, this one included. By default one, or one for each GPU that "auto"
             finds, or as many as torchrun started.
         strategy: "sync", with which the worker count changes only the speed; "local-sgd", "hogwild" or

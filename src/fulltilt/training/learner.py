@@ -138,12 +138,12 @@ class Learner:
                     in_piece = Shard(rows.start - piece.start, len(rows), len(piece))
                     gather = partial(all_reduce, Topic.OUTPUTS)
                     loss_sum, weight = self._parts.of_shard(output, targets, in_piece, gather, len(shards))
-            scaled = self.step.precision.scaled(loss_sum / batch_size)
+            loss = loss_sum / batch_size
             if exchange is not None:
                 exchange.sends_early = piece.stop == batch_size and not is_idle
-            if scaled.requires_grad:  # not if this worker's samples reached only frozen layers
+            if loss.requires_grad:  # not if this worker's samples reached only frozen layers
                 with _gradients_set_aside(self._prepared.trainable()) if is_idle else nullcontext():
-                    scaled.backward()
+                    self.step.precision.backward(loss)
         return (0.0, 0.0) if is_idle else (loss_sum.detach(), weight)
 
     def _load(self, indices: Indices, epoch: int) -> Batch:

@@ -5,11 +5,12 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 
+from fulltilt.engine.precision import tf32_backends
 from fulltilt.errors import InputError
 from fulltilt.hardware.cores import available_cores
 
@@ -59,7 +60,7 @@ class NumericSettings:
             torch.are_deterministic_algorithms_enabled(),
             torch.is_deterministic_algorithms_warn_only_enabled(),
             {name: getattr(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")},
-            [backend.fp32_precision for backend in _tf32_backends()],
+            [backend.fp32_precision for backend in tf32_backends()],
         )
 
     def apply(self) -> None:
@@ -68,14 +69,9 @@ class NumericSettings:
             torch.use_deterministic_algorithms(True, warn_only=self.only_warns)
         for name, value in self.cudnn.items():
             setattr(torch.backends.cudnn, name, value)
-        for backend, precision in zip(_tf32_backends(), self.float32_precisions, strict=True):
+        for backend, precision in zip(tf32_backends(), self.float32_precisions, strict=True):
             if backend.fp32_precision != precision:
                 backend.fp32_precision = precision
-
-
-def _tf32_backends() -> list[Any]:
-    cudnn: Any = torch.backends.cudnn
-    return [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]
 
 
 def derived_seed(*parts: object) -> int:

@@ -15,7 +15,7 @@ import torch.utils.checkpoint
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fulltilt.engine import context, internals
+from fulltilt.engine import arithmetic, context, internals
 from fulltilt.engine.lazy import session
 from fulltilt.engine.lazy.calls import Function
 from fulltilt.engine.lazy.trace import Choices
@@ -93,8 +93,10 @@ def _compile(original: Function) -> Function:
 
 
 def _in_own_trace(function: Function, choices: Choices | None = None) -> Function:
+    is_fast = arithmetic.is_fast.get()  # the second run is in the backward pass
+
     def run(*args: Any, **kwargs: Any) -> Any:
-        with PATCHES, session.own_trace(choices and Choices(choices)):
+        with PATCHES, arithmetic.fast(is_fast), session.own_trace(choices and Choices(choices)):
             return function(*args, **kwargs)
 
     return run

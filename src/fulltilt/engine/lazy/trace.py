@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fulltilt.engine import context, internals
+from fulltilt.engine import arithmetic, context, internals
 from fulltilt.engine.fallback import notice
 from fulltilt.engine.lazy import fusion, values
 from fulltilt.engine.lazy.nodes import Fused, Node, may_change, writes
@@ -68,11 +68,15 @@ class Trace:
         self._values: list[weakref.ref[Value]] = []
         self._context: tuple[Any, ...] = ()
         self._reason: str | None = None
+        self._is_fast = False  # as the deferred calls were made
 
     def fallback_reason(self) -> str | None:
         """Why PyTorch has to run whatever is called now."""
         if self._choices and self._choices.is_replay and self._serial in self._choices.flushes:
             self.flush()
+        if arithmetic.is_fast.get() != self._is_fast:
+            self.flush()
+            self._is_fast = not self._is_fast
         if (now := context.snapshot()) != self._context:
             self.flush()
             self._context, self._reason = now, context.fallback_reason()
@@ -161,8 +165,9 @@ class Trace:
         nodes, self._nodes, self.has_pending_writes = self._nodes, [], False  # after an error, the rest are dropped
         groups = fusion.fuse(nodes, self._is_held)[::-1]
         del nodes  # so that each result is freed as soon as its last reader has run
-        while groups:
-            self._run(groups.pop())
+        with arithmetic.fast(self._is_fast):
+            while groups:
+                self._run(groups.pop())
 
     def _run(self, fused: Fused) -> None:
         op, inputs, nodes, copied, keeps_output, first_result = fused

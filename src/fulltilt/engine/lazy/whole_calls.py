@@ -13,9 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fulltilt._native import Cell
+from fulltilt.engine import arithmetic
 from fulltilt.engine.fallback import NO_KERNEL, TOO_SMALL, WRONG_SHAPES, FallbackError, require
 from fulltilt.engine.ops import layout, vocabulary
 from fulltilt.engine.ops.base import is_float_array, why_unreadable
+from fulltilt.engine.ops.methods import IN_INTEGERS, pays_to_round
 from fulltilt.engine.ops.pointwise import draw_seed, dropping, pays_to_drop
 from fulltilt.engine.ops.recurrent import GATES, RecurrentLayer, drop_packed
 
@@ -123,9 +125,10 @@ def _recurrent(cell: Cell, input: Tensor, *arguments: Any) -> Work:
         require([each.shape for each in own] == shapes[:per_direction] * directions, WRONG_SHAPES)
         own = [each.contiguous() for each in own]
         by_layer.append(own if biased else [*own[:2], None, None, *own[2:], None, None][: 4 * directions])
+    in_integers = arithmetic.wants_integers() and pays_to_round(sum(batch_sizes), size, width)
 
     def work() -> tuple[Tensor, ...]:
-        op, finals = RecurrentLayer(cell, batch_sizes), []
+        op, finals = RecurrentLayer(cell, batch_sizes, in_integers), []
         by_step = input.transpose(0, 1) if batch_first else input
         rows = layout.rearranged(by_step, layout.contiguous(input.dim())).flatten(0, -2)
         for layer, own in enumerate(by_layer):
@@ -141,7 +144,7 @@ def _recurrent(cell: Cell, input: Tensor, *arguments: Any) -> Work:
         output = rows if is_packed else rows.view(len(batch_sizes), batch_sizes[0], -1)
         return output.transpose(0, 1) if batch_first else output, *map(torch.cat, zip(*finals, strict=True))
 
-    return "recurrence", work
+    return "recurrence" + IN_INTEGERS * in_integers, work
 
 
 def _drop(x: Tensor, probability: float) -> Tensor:

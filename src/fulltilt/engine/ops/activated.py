@@ -47,7 +47,7 @@ class Activated(Op):
         return self.product.output_shape(x, *parameters)
 
     def describe(self, x: Tensor, /, *parameters: Any) -> str:
-        return f"{self.product.describe(x, *parameters)} with its activation"
+        return f"{self.product.describe(x, *parameters)}, with its activation"
 
 
 class _Gate:
@@ -69,7 +69,7 @@ class _ActivateProduct(KernelFunction):
         keeps_product = not gate.activation.keeps_output and any(ctx.needs_input_grad)
         kept = layout.empty(*plan.output) if keeps_product else output
         extension.kernels.convolve_and_activate(
-            plan.shape, gate.forward, *map(address, (x, weight, bias, kept, output))
+            plan.shape, plan.forward, gate.forward, *map(address, (x, weight, bias, kept, output))
         )
         save_operands(ctx, x, weight, plan, kept)
         ctx.gate = gate

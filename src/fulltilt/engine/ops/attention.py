@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from fulltilt import _native
-from fulltilt.engine import extension
+from fulltilt.engine import arithmetic, extension
 from fulltilt.engine.fallback import TOO_SMALL, WRONG_SHAPES, require
 from fulltilt.engine.ops import layout
 from fulltilt.engine.ops.base import Gradients, KernelFunction, Op, applier, needs_reference, reference_gradients
 from fulltilt.engine.ops.layout import Shape
+from fulltilt.engine.ops.methods import IN_INTEGERS, pays_to_round
 from fulltilt.engine.ops.pointwise import broadcast_shape
 from fulltilt.engine.ops.program import broadcast_strides
 from fulltilt.engine.sharding import shard
@@ -77,7 +78,7 @@ class Attention(Op):
         return queries >= FEWEST_QUERIES and samples * math.prod(query.shape[1:-1]) * keys >= FEWEST_SCORES
 
     def describe(self, x: Tensor, /, *others: Any) -> str:
-        return "attention in tiles"
+        return "attention in tiles" + f", partly{IN_INTEGERS}" * _is_in_integers(x, others[1])
 
 
 def _output_shape(op: Attention, query: Shape, key: Shape, value: Shape, *of_scores: Shape | None) -> Shape:
@@ -102,6 +103,10 @@ def _first_sample_and_count(batch: int) -> tuple[int, int]:
     return batch // rows.rows * rows.start, batch // rows.rows * rows.batch_size
 
 
+def _is_in_integers(query: Tensor, value: Tensor) -> bool:
+    return arithmetic.wants_integers() and pays_to_round(*query.shape[-2:], value.shape[-2])
+
+
 def _describe(op: Attention, query: Tensor, value: Tensor, seed: int) -> list[Any]:
     """The fields of the kernel's `Attention`."""
     (batch, heads, queries, depth), (_, key_heads, keys, value_depth) = query.shape, value.shape
@@ -121,6 +126,7 @@ def _describe(op: Attention, query: Tensor, value: Tensor, seed: int) -> list[An
         op.dropout,
         seed,
         first,
+        _is_in_integers(query, value),
     ]
 
 
@@ -206,7 +212,7 @@ def _in_pytorch(
 def _dropout_factors(fields: list[Any]) -> Tensor:
     """Even attention to the rows of an identity matrix shows the kernel's mask."""
     batch, heads, _, queries, keys = fields[:5]
-    even = [batch, heads, 1, queries, keys, 1, keys, 0.0, 0.0, False, False, False, *fields[-3:]]
+    even = [batch, heads, 1, queries, keys, 1, keys, 0.0, 0.0, False, False, False, *fields[-4:-1], False]
     query, key = (torch.zeros(1, 1, length, 1, dtype=torch.float32) for length in (queries, keys))
     shown, _ = _run_forward(even, query, key, torch.eye(keys, dtype=torch.float32)[None, None], None, None)
-    return (shown > 0).float() / (1 - float(fields[-3]))
+    return (shown > 0).float() / (1 - float(fields[-4]))

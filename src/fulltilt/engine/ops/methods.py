@@ -9,9 +9,12 @@ from fulltilt.engine.ops.geometry import Axis
 Tile = tuple[int, int]  # (points, taps), as in csrc/api.h
 UNTRANSFORMED: Tile = (1, 1)
 WIDEST_NARROW_GROUP = 16
+IN_INTEGERS = " in 16-bit integers"  # for `explain`
 
 # Cycles per vector, fitted to timings of single layers.
 MULTIPLY, COPY, PACK, TRANSFORM = 0.55, 1.5, 12.0, 5.0
+# Rounding a value, and scaling a sum back, in multiplications of floats.
+ROUNDING, RESCALING = 11.0, 10.0
 
 
 class Problem(NamedTuple):
@@ -39,8 +42,9 @@ class Method(NamedTuple):
     y: Tile = UNTRANSFORMED
     x: Tile = UNTRANSFORMED
 
-    def native(self, checks_magnitudes: bool = False) -> _native.Method:
-        return _native.Method(self.algorithm, _native.Tile(*self.y), _native.Tile(*self.x), checks_magnitudes)
+    def native(self, checks_magnitudes: bool = False, in_integers: bool = False) -> _native.Method:
+        tiles = _native.Tile(*self.y), _native.Tile(*self.x)
+        return _native.Method(self.algorithm, *tiles, checks_magnitudes, in_integers)
 
     def __str__(self) -> str:
         if self.algorithm != _native.Algorithm.winograd:
@@ -96,6 +100,25 @@ def estimate_cycles(problem: Problem, method: Method, lanes: int) -> float:
     per_tile = depth * target_vectors * MULTIPLY + transformed * TRANSFORM
     filters = y.taps * x.taps * sources * target_vectors * PACK + points * depth * target_vectors * 2 * TRANSFORM
     return batch * _count_tiles(y, method.y) * _count_tiles(x, method.x) * points * per_tile + filters
+
+
+def pays_to_round(rows: int, depth: int, columns: int) -> bool:
+    """Whether a matrix product is quicker in integers, where those multiply twice as fast as floats."""
+    return 0.5 + ROUNDING / min(rows, 1024) + ROUNDING / min(columns, 512) + RESCALING / min(depth, 1024) < 0.9
+
+
+def gains_from_integers(problem: Problem, method: Method, of_weights: bool = False) -> bool:
+    """For the product that gives the problem's targets, or its weights' gradient."""
+    batch, _, sources, targets, y, x = problem
+    if method.algorithm == _native.Algorithm.direct:
+        pixels, window = batch * y.output * x.output, y.taps * x.taps * sources
+        return (
+            pays_to_round(targets, min(pixels, 256), window) if of_weights else pays_to_round(pixels, window, targets)
+        )
+    if of_weights or method == DEPTHWISE:  # Winograd sums a weight's gradient over too few tiles at a time
+        return False
+    tiles = batch * _count_tiles(y, method.y) * _count_tiles(x, method.x)
+    return pays_to_round(tiles, min(sources, 128), min(targets, 64))
 
 
 def count_multiplications(problem: Problem, method: Method) -> int:

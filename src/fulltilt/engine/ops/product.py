@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fulltilt import _native
-from fulltilt.engine import extension
+from fulltilt.engine import arithmetic, extension
 from fulltilt.engine.fallback import WRONG_SHAPES, require
 from fulltilt.engine.ops import layout
 from fulltilt.engine.ops.base import (
@@ -23,7 +23,7 @@ from fulltilt.engine.ops.base import (
     reference_gradients,
 )
 from fulltilt.engine.ops.layout import Order, Shape
-from fulltilt.engine.ops.methods import DIRECT, Problem, choose_method
+from fulltilt.engine.ops.methods import DIRECT, IN_INTEGERS, Problem, choose_method, gains_from_integers
 
 
 @dataclass(frozen=True)
@@ -68,15 +68,22 @@ class Product(Op):
         return self._plan(x, parameters[0]).description
 
     def _plan(self, x: Tensor, weight: Tensor) -> "Plan":
-        lanes = extension.kernels.lanes
-        return self.planned(Plan, x.shape, weight.shape, x.requires_grad, not weight.is_contiguous(), lanes)
+        hardware = extension.kernels.lanes, arithmetic.wants_integers()
+        return self.planned(Plan, x.shape, weight.shape, x.requires_grad, not weight.is_contiguous(), *hardware)
 
 
 class Plan:
     """All that can be worked out once for a shape."""
 
     def __init__(
-        self, op: Product, input_shape: Shape, weight_shape: Shape, differentiated: bool, weights_last: bool, lanes: int
+        self,
+        op: Product,
+        input_shape: Shape,
+        weight_shape: Shape,
+        differentiated: bool,
+        weights_last: bool,
+        lanes: int,
+        wants_integers: bool,
     ) -> None:
         sizes, weight_dimensions = op.measure(input_shape, weight_shape, differentiated), len(weight_shape)
         batch, groups, sources, targets, y, x = problem = sizes.problem
@@ -91,10 +98,14 @@ class Plan:
             batch, groups * sources, groups * targets, groups, y.native(), x.native(), weights_last
         )
         forward, backward = choose_method(problem, lanes), choose_method(problem.mirrored(), lanes)
+        products = (problem, forward), (problem.mirrored(), backward), (problem, forward, True)
+        rounds = [wants_integers and gains_from_integers(*product) for product in products]
         # Only activations are checked. Gradients span a huge range as a rule, and their small parts matter little.
-        self.forward = forward.native(checks_magnitudes=not sizes.transposed)
-        self.backward = backward.native(checks_magnitudes=sizes.transposed)
+        self.forward = forward.native(not sizes.transposed, rounds[0])
+        self.backward = backward.native(sizes.transposed, rounds[1])
+        self.of_weights = forward.native(in_integers=rounds[2])
         self.description = "matrix product" if weight_dimensions == 2 else f"{forward} convolution"
+        self.description += IN_INTEGERS if all(rounds) else f", partly{IN_INTEGERS}" if any(rounds) else ""
 
     def slide(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, *, backward: bool) -> bool:
         """Returns whether the values made Winograd give way to the direct product."""
@@ -137,7 +148,7 @@ def product_gradients(ctx: Any, x: Any, weight: Any, upstream: Tensor, of_bias: 
     if wants_weight:
         x, of_weight = layout.arranged(x, plan.order), layout.empty(plan.weight[0], ctx.weight_strides)
         target, source = (x, upstream) if plan.transposed else (upstream, x)
-        method = _DIRECT if ctx.went_direct else plan.forward
+        method = _DIRECT if ctx.went_direct else plan.of_weights
         addresses = target.data_ptr(), source.data_ptr(), of_weight.data_ptr()
         extension.kernels.weight_gradient(plan.shape, method, *addresses)
     if wants_x:

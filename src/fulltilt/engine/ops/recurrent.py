@@ -13,13 +13,13 @@ from fulltilt.engine.ops import layout
 from fulltilt.engine.ops.base import Gradients, KernelFunction, address, applier, needs_reference
 from fulltilt.engine.ops.geometry import Axis
 from fulltilt.engine.ops.layout import Shape
-from fulltilt.engine.ops.methods import DIRECT
+from fulltilt.engine.ops.methods import DIRECT, pays_to_round
 from fulltilt.engine.ops.program import Instruction, fitted
 from fulltilt.engine.sharding import shard
 
 GATES = {Cell.tanh: 1, Cell.relu: 1, Cell.gru: 3, Cell.lstm: 4}
 
-_DIRECT, _PIXEL = DIRECT.native(), Axis().native()
+_IN_FLOATS, _IN_INTEGERS, _PIXEL = DIRECT.native(), DIRECT.native(in_integers=True), Axis().native()
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class RecurrentLayer:
 
     cell: Cell
     batch_sizes: list[int]
+    in_integers: bool = False  # where a product is large enough
 
     def __call__(self, rows: Tensor, hidden: Tensor, memory: Tensor | None, *weights: Any) -> tuple[Any, ...]:
         rows = layout.rearranged(rows, (0, 1))
@@ -61,22 +62,30 @@ def _as_convolution(rows: int, weight_shape: Shape) -> _native.Convolution:
     return _native.Convolution(rows, inputs, outputs, 1, _PIXEL, _PIXEL, False)
 
 
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _method(op: RecurrentLayer, rows: int, depth: int, columns: int) -> _native.Method:
+    return _IN_INTEGERS if op.in_integers and pays_to_round(rows, depth, columns) else _IN_FLOATS
+
+
+def _product(op: RecurrentLayer, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     result, shape = layout.empty_in((len(rows), len(weight))), _as_convolution(len(rows), weight.shape)
-    extension.kernels.convolve(shape, _DIRECT, *map(address, (rows, weight, bias, result)))
+    extension.kernels.convolve(
+        shape, _method(op, len(rows), rows.shape[1], len(weight)), *map(address, (rows, weight, bias, result))
+    )
     return result
 
 
-def _input_gradient(upstream: Tensor, weight: Tensor) -> Tensor:
+def _input_gradient(op: RecurrentLayer, upstream: Tensor, weight: Tensor) -> Tensor:
     result, shape = layout.empty_in((len(upstream), weight.shape[1])), _as_convolution(len(upstream), weight.shape)
-    extension.kernels.input_gradient(shape, _DIRECT, *map(address, (upstream, weight, None, result)))
+    method = _method(op, len(upstream), len(weight), weight.shape[1])
+    extension.kernels.input_gradient(shape, method, *map(address, (upstream, weight, None, result)))
     return result
 
 
-def _weight_gradient(upstream: Tensor, rows: Tensor) -> Tensor:
+def _weight_gradient(op: RecurrentLayer, upstream: Tensor, rows: Tensor) -> Tensor:
     result = layout.empty_in((upstream.shape[1], rows.shape[1]))
     shape = _as_convolution(len(rows), result.shape)
-    extension.kernels.weight_gradient(shape, _DIRECT, *map(address, (upstream, rows, result)))
+    method = _method(op, len(result), len(rows), rows.shape[1])
+    extension.kernels.weight_gradient(shape, method, *map(address, (upstream, rows, result)))
     return result
 
 
@@ -110,12 +119,12 @@ class _Recur(KernelFunction):
         output, saved, tensors = layout.empty_in((len(rows), directions * size)), list[Any](), []
         for direction in range(directions):
             of_input, of_hidden, input_bias, hidden_bias = weights[4 * direction : 4 * direction + 4]
-            gates, kept = _product(rows, of_input, input_bias), layout.empty_in((len(rows), size))
+            gates, kept = _product(op, rows, of_input, input_bias), layout.empty_in((len(rows), size))
             previous = layout.empty_in((len(rows), size)) if recording and any(ctx.needs_input_grad) else None
             saved += gates, kept, previous
             states = _part(last_hidden, direction), _part(last_memory, direction)
             tensors.append([*map(address, saved[-3:]), *states, address(of_hidden), address(hidden_bias)])
-        extension.kernels.recurrence_forward(op.cell, size, op.batch_sizes, tensors, output.data_ptr())
+        extension.kernels.recurrence_forward(op.cell, size, op.batch_sizes, op.in_integers, tensors, output.data_ptr())
         ctx.op = op
         ctx.save_for_backward(rows, hidden, memory, *weights, *saved)
         return output, last_hidden, last_memory
@@ -140,16 +149,18 @@ class _Recur(KernelFunction):
             [address(of_gates[d]), address(of_recurrent[d]), _part(of_hidden, d), _part(of_memory, d)]
             for d in range(directions)
         ]
-        extension.kernels.recurrence_backward(op.cell, size, op.batch_sizes, tensors, gradients, of_output.data_ptr())
+        extension.kernels.recurrence_backward(
+            op.cell, size, op.batch_sizes, op.in_integers, tensors, gradients, of_output.data_ptr()
+        )
         rows, of_rows, of_weights = layout.arranged(rows, (0, 1)), None, []
         for d in range(directions):
             wanted = needed[3 + 4 * d : 7 + 4 * d]
             if needed[0]:
-                share = _input_gradient(of_gates[d], weights[4 * d])
+                share = _input_gradient(op, of_gates[d], weights[4 * d])
                 of_rows = share if of_rows is None else of_rows.add_(share)
             of_weights += [
-                _weight_gradient(of_gates[d], rows) if wanted[0] else None,
-                _weight_gradient(of_recurrent[d], saved[3 * d + 2]) if wanted[1] else None,
+                _weight_gradient(op, of_gates[d], rows) if wanted[0] else None,
+                _weight_gradient(op, of_recurrent[d], saved[3 * d + 2]) if wanted[1] else None,
                 _sum_rows(of_gates[d]) if wanted[2] else None,
                 _sum_rows(of_recurrent[d]) if wanted[3] else None,
             ]

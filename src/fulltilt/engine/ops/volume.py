@@ -54,7 +54,10 @@ class ConvolveVolume(Op):
         return shape
 
     def describe(self, x: Tensor, /, *others: Any) -> str:
-        return "2-D convolution of slices"
+        weight = others[0]
+        shapes = _slice_shapes(self, x.shape, weight.shape)
+        slices, filters = (torch.empty(shape, device="meta") for shape in shapes)
+        return f"slices by {self.plane.describe(slices, filters)}"
 
     def _depth(self, shape: Shape, weight_shape: Shape) -> Axis:
         return slide(shape[2], weight_shape[2], self.stride, self.padding, self.dilation)
@@ -62,11 +65,16 @@ class ConvolveVolume(Op):
 
 def _output_shape(op: ConvolveVolume, shape: Shape, weight_shape: Shape, differentiated: bool) -> Shape:
     require(len(shape) == len(weight_shape) == 5, "the input has no batch dimension")
-    depth, (filters, sources, taps, *window) = op._depth(shape, weight_shape), weight_shape
+    depth = op._depth(shape, weight_shape)
     require(depth.output > 0 and depth.input > 0, WRONG_SHAPES)
-    slices = (shape[0] * depth.output, shape[1] * taps, *shape[3:])
-    _, channels, *plane = op.plane.measure(slices, (filters, sources * taps, *window), differentiated).output
+    _, channels, *plane = op.plane.measure(*_slice_shapes(op, shape, weight_shape), differentiated).output
     return (shape[0], channels, depth.output, *plane)
+
+
+def _slice_shapes(op: ConvolveVolume, shape: Shape, weight_shape: Shape) -> tuple[Shape, Shape]:
+    """Those of the 2-D convolution's input and weight."""
+    (filters, sources, taps, *window), slices = weight_shape, shape[0] * op._depth(shape, weight_shape).output
+    return (slices, shape[1] * taps, *shape[3:]), (filters, sources * taps, *window)
 
 
 @dataclass(frozen=True)
