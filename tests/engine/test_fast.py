@@ -130,6 +130,12 @@ def test_nan_and_infinity_show_where_they_do_in_floats(poison, poisoned, place):
     torch.testing.assert_close(*results, rtol=0, atol=0.01, equal_nan=True)
 
 
+def test_a_nan_among_zeros_shows():
+    x = torch.zeros(20, 40)
+    x[3, 5] = math.nan
+    assert torch.equal(run_fast(F.linear, x, torch.randn(30, 40)).isnan().all(1), torch.arange(20) == 3)
+
+
 def network():
     return nn.Sequential(nn.Linear(64, 96), nn.GELU(), nn.Linear(96, 10))
 
@@ -195,6 +201,6 @@ def test_accelerate_refuses_mixed_precision():
 
 
 def test_the_manuals_example(capsys):
-    manual = (Path(__file__).parents[2] / "docs" / "fast-precision.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "fast-precision.md").read_text(encoding="utf-8")
     exec(manual.split("```python")[1].split("```")[0], {})
     assert capsys.readouterr().out.count("in 16-bit integers") == 2

@@ -81,7 +81,11 @@ def test_fast_precision_on_a_pretrained_transformers_own_activations(monkeypatch
     layers = [layer for layer in model.encoder.modules() if isinstance(layer, torch.nn.Linear)]
     for layer in layers:
         layer.register_forward_hook(lambda layer, inputs, output: calls.append((layer, inputs[0], output)))
-    sentences = [line for line in (Path(__file__).parents[2] / "README.md").read_text().splitlines() if len(line) > 100]
+    sentences = [
+        line
+        for line in (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8").splitlines()
+        if len(line) > 100
+    ]
     states = model(**tokenizer(sentences[:8], padding=True, return_tensors="pt")).last_hidden_state
     upstreams = torch.autograd.grad(states, [output for *_, output in calls], torch.randn(states.shape))
     for (layer, x, _), upstream in zip(calls, upstreams, strict=True):

@@ -104,7 +104,7 @@ def _first_sample_and_count(batch: int) -> tuple[int, int]:
 
 
 def _is_in_integers(query: Tensor, value: Tensor) -> bool:
-    return arithmetic.wants_integers() and pays_to_round(*query.shape[-2:], value.shape[-2])
+    return arithmetic.wants_integers() and pays_to_round(query.shape[-2], query.shape[-1], value.shape[-2])
 
 
 def _describe(op: Attention, query: Tensor, value: Tensor, seed: int) -> list[Any]:
