@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
 import fulltilt as ft
-from fulltilt.engine.precision import PRECISIONS
+from fulltilt.engine.precision import MIXED
 
 WAYS = ("eager", "tuned", "TrainStep")
 GOAL_NETWORK, GOAL = "deep-mnist", 2.0
@@ -40,7 +40,7 @@ class Contestant:
 
     def _own_loop(self, x: Tensor, y: Tensor) -> Tensor:
         self.optimizer.zero_grad()
-        with torch.autocast(x.device.type, PRECISIONS[self.precision], enabled=self.precision != "float32"):
+        with torch.autocast(x.device.type, MIXED.get(self.precision), enabled=self.precision in MIXED):
             loss = F.cross_entropy(self.model(x), y)
         self.scaler.scale(loss).backward()
         self.scaler.step(self.optimizer)
@@ -106,7 +106,7 @@ def race(network: Network, precision: str, device: torch.device) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
-    parser.add_argument("--precision", choices=PRECISIONS, default="float32")
+    parser.add_argument("--precision", choices=["float32", *MIXED], default="float32")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         print(f"Skipped the GPU benchmark: torch {torch.__version__} sees no CUDA device.")

@@ -1,6 +1,7 @@
 // What the native tests share. They compare the kernels with plain loops in double precision.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>

@@ -38,7 +38,7 @@ def accelerate(model: Model, *, precision: str = "float32") -> Model:
     is_fast = precision == "fast"
     if isinstance(model, DistributedDataParallel):
         accelerate(model.module, precision=precision)
-    elif not is_compiled(model) and (not is_accelerated(model) or is_fast > has_fast_precision(model)):
+    elif not is_compiled(model) and not (_has_fast_precision(model) if is_fast else is_accelerated(model)):
         if type(model).forward is nn.Module.forward:  # such as a ModuleDict, whose parts are what gets called
             for part in model.children():
                 accelerate(part, precision=precision)
@@ -55,8 +55,8 @@ def is_accelerated(model: nn.Module) -> bool:
     return hasattr(type(model), "_plain_class")
 
 
-def has_fast_precision(model: nn.Module) -> bool:
-    return getattr(type(model), "_is_fast", False)
+def _has_fast_precision(model: nn.Module) -> bool:
+    return getattr(type(model), "_has_fast_precision", False)
 
 
 def on_engine(model: nn.Module, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -121,7 +121,7 @@ def _accelerated_class(plain: Any, other_entries: tuple[str, ...], is_fast: bool
             self.__class__ = accelerated
 
     members = {"__module__": plain.__module__, "__qualname__": plain.__qualname__, "__doc__": plain.__doc__}
-    members |= {"__prepare_scriptable__": __prepare_scriptable__, "_plain_class": plain, "_is_fast": is_fast}
+    members |= {"__prepare_scriptable__": __prepare_scriptable__, "_plain_class": plain, "_has_fast_precision": is_fast}
     if plain.forward is not nn.Module.forward:
         members["forward"] = entering_the_engine("forward")
     members |= {name: entering_the_engine(name) for name in other_entries if hasattr(plain, name)}

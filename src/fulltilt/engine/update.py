@@ -73,10 +73,8 @@ def _rows(optimizer: Optimizer, group: Group) -> list[Row] | None:
     occupied = list(compress(addresses[0], sizes))
     if len(set(occupied)) < len(occupied):  # a parameter that is listed twice steps twice
         return None
-    absent = [repeat(0)] * (3 - len(names))
-    return list(
-        zip(sizes, *addresses, *absent, map(Tensor.data_ptr, steps) if counts_steps else repeat(0), strict=False)
-    )
+    absent, counters = [repeat(0)] * (3 - len(names)), map(Tensor.data_ptr, steps) if counts_steps else repeat(0)
+    return list(zip(sizes, *addresses, *absent, counters, strict=False))
 
 
 def _are_float_storage(tensors: list[Any]) -> bool:

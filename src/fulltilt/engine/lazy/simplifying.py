@@ -54,9 +54,7 @@ def _with_selections_joined(nodes: list[Node], is_held: IsHeld) -> list[Node]:
         if not (index := _selected(node)) or index + 1 != (source := node.inputs[0]).shape[0]:
             continue
         parts = joined[-index - 1 :]
-        takes_all = [(_selected(part), part.inputs[0] is source) for part in parts] == [
-            (at, True) for at in range(index + 1)
-        ]
+        takes_all = [_selected(part) for part in parts if part.inputs[0] is source] == list(range(index + 1))
         if takes_all and not may_change(source, is_held):
             joined[-index - 1 :] = [Node(_UNBIND, (source,), tuple(part.output for part in parts), label=node.label)]
             source.uses -= index
@@ -64,7 +62,5 @@ def _with_selections_joined(nodes: list[Node], is_held: IsHeld) -> list[Node]:
 
 
 def _selected(node: Node) -> int | None:
-    view = node.does
-    return (
-        view.args[0] if type(view) is View and view.func is Tensor.__getitem__ and type(view.args[0]) is int else None
-    )
+    is_indexing = type(node.does) is View and node.does.func is Tensor.__getitem__
+    return node.does.args[0] if is_indexing and type(node.does.args[0]) is int else None
