@@ -20,11 +20,10 @@ from fulltilt.engine.ops.activations import RELU
 from fulltilt.engine.ops.base import Op
 from fulltilt.engine.ops.convolution import Convolve
 from fulltilt.engine.ops.epilogue import Epilogue
-from fulltilt.engine.ops.formulas import dropout
 from fulltilt.engine.ops.linear import Linear
 from fulltilt.engine.ops.methods import choose_method, count_multiplications
 from fulltilt.engine.ops.norms import Normalisation
-from fulltilt.engine.ops.pointwise import chain_of
+from fulltilt.engine.ops.pointwise import dropping
 from fulltilt.engine.ops.pools import WindowPool
 from fulltilt.engine.ops.product import Product
 from fulltilt.engine.update import update
@@ -99,7 +98,7 @@ def cases() -> Iterator[Case]:
         "Batch norm + ReLU + max pool", Epilogue(norm, activation=RELU, pool=pool), (128, 64, 32, 32)
     )
     weights = torch.nn.Parameter(torch.randn(8_000_000))
-    yield "Dropout", partial(chain_of(((dropout(0.5), (0, 1)),)), weights.detach(), 0), 0, 2 * weights.numel()
+    yield "Dropout", partial(dropping(0.5), weights.detach(), 0), 0, 2 * weights.numel()
     weights.grad = torch.randn_like(weights)
     yield "Adam", partial(update, torch.optim.Adam([weights])), 0, 7 * weights.numel()
 

@@ -71,23 +71,22 @@ class Precision:
     def autocast(self) -> AbstractContextManager[Any]:
         """For the forward pass and the loss."""
         if not self.is_mixed:
-            return self.fast_arithmetic()
+            return self._fast_arithmetic()
         # A cached cast would outlive the update, or be left out of a CUDA graph.
         return torch.autocast(self._weight.device.type, MIXED[self.name], cache_enabled=False)
 
-    def fast_arithmetic(self) -> AbstractContextManager[Any]:
+    def _fast_arithmetic(self) -> AbstractContextManager[Any]:
         """For either pass. It changes nothing unless the precision is "fast"."""
         if self.name != "fast":
             return nullcontext()
         return _allowing_tf32() if self._weight.is_cuda else arithmetic.fast()
 
     def backward(self, loss: Tensor) -> None:
-        with self.fast_arithmetic():
-            self.scaled(loss).backward()
-
-    def scaled(self, loss: Tensor) -> Tensor:
-        """What to call `backward` on, so that small gradients survive in float16."""
-        return loss if self._scaler is None else self._scaler.scale(loss.to(self._weight.device, torch.float32))
+        """In float16 it scales the loss, so that small gradients survive."""
+        if self._scaler is not None:
+            loss = self._scaler.scale(loss.to(self._weight.device, torch.float32))
+        with self._fast_arithmetic():
+            loss.backward()
 
     def update(self, optimizer: Optimizer, update: Callable[[Optimizer], object]) -> bool:
         """Unscale the gradients and call `update`, unless they overflowed. Returns whether it was called."""

@@ -5,25 +5,24 @@ first step, which creates the state, is left to the optimizer itself.
 """
 
 from functools import lru_cache
-from itertools import compress, repeat
+from itertools import chain, compress, repeat
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fulltilt import _native
 from fulltilt.engine import extension, internals
 from fulltilt.engine.ops import layout
+from fulltilt.engine.ops.base import is_float_storage
 from fulltilt.engine.ops.layout import Shape
 
 Group = dict[str, Any]
 Row = tuple[int, ...]  # a `Parameter` of csrc/api.h
 
-_SHAPE, _KIND = attrgetter("shape"), attrgetter("dtype", "is_cpu", "layout")
-_FLOAT_STORAGE = torch.float32, True, torch.strided
+_SHAPE = attrgetter("shape")
 
 
 def update(optimizer: Optimizer) -> None:
@@ -67,7 +66,7 @@ def _rows(optimizer: Optimizer, group: Group) -> list[Row] | None:
     # Column by column, which leaves the loops to C. A network has hundreds of small parameters.
     columns = [parameters, [each.grad for each in parameters], *([each.get(name) for each in states] for name in names)]
     steps = [state.get("step") for state in states] if counts_steps else []
-    if not all(map(_are_float_storage, (*columns, steps))) or not _are_alike(*map(_layouts, columns)):
+    if not all(map(is_float_storage, chain(steps, *columns))) or not _are_alike(*map(_layouts, columns)):
         return None
     sizes, addresses = list(map(Tensor.numel, parameters)), [list(map(Tensor.data_ptr, each)) for each in columns]
     occupied = list(compress(addresses[0], sizes))
@@ -75,10 +74,6 @@ def _rows(optimizer: Optimizer, group: Group) -> list[Row] | None:
         return None
     absent, counters = [repeat(0)] * (3 - len(names)), map(Tensor.data_ptr, steps) if counts_steps else repeat(0)
     return list(zip(sizes, *addresses, *absent, counters, strict=False))
-
-
-def _are_float_storage(tensors: list[Any]) -> bool:
-    return set(map(type, tensors)) <= {Tensor, Parameter} and set(map(_KIND, tensors)) <= {_FLOAT_STORAGE}
 
 
 def _layouts(tensors: list[Tensor]) -> tuple[tuple[Shape, Shape], ...]:

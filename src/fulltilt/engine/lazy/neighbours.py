@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -105,7 +104,7 @@ def _with_upsampling(first: Fused, second: Fused, upsampled: Value) -> Fused | N
     if type(op) is Epilogue and len(second.nodes) == 1 and op.adds:
         op, operands = _SUM, second.nodes[0].inputs
     places = [at for at, each in enumerate(operands) if each is upsampled]
-    if not places or len(operands) < 2 or any(type(each) is int for each in operands):
+    if not places or len(operands) < 2:
         return None
     if type(op) is Concatenate:
         fits = op.dim in (0, 1)
@@ -121,10 +120,9 @@ def _padded_convolution(first: Fused, second: Fused) -> Fused | None:
     if type(op) is not Convolve or op.output_padding is not None or len(margins) > len(op.stride):
         return None
     inputs = (first.inputs[0], *second.inputs[1:])
-    return Fused(_with_margins(op, margins), inputs, first.nodes + second.nodes, copied=(0,))
+    return Fused(shared(_with_margins, op, margins), inputs, first.nodes + second.nodes, copied=(0,))
 
 
-@lru_cache(4096)
 def _with_margins(op: Convolve, margins: Margins) -> Convolve:
     return replace(op, margins=((0, 0),) * (len(op.stride) - len(margins)) + margins)
 

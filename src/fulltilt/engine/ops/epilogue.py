@@ -203,6 +203,7 @@ def pools_as_a_plane(depth: Axis, height: Axis) -> bool:
 
 
 def _flattened(axes: list[Axis]) -> list[Axis]:
+    """A volume's slices lie one below the other. A norm cannot tell, and nor can some pools."""
     if len(axes) < 3:
         return axes
     depth, height, *rest = axes

@@ -255,8 +255,8 @@ class _Chain(KernelFunction):
             gradients[operand] = upstream
         if backward.written:
             # Hooks on saved tensors, such as save_on_cpu, may hand them back in another layout.
-            kept = ctx.saved_tensors if backward.reads else [None] * len(ctx.seeds)  # so a sum can be passed twice
-            saved: Any = zip(kept, ctx.seeds, plan.layouts, strict=True)
+            tensors = ctx.saved_tensors if backward.reads else [None] * len(ctx.seeds)  # a sum can be passed twice
+            saved: Any = zip(tensors, ctx.seeds, plan.layouts, strict=True)
             operands = [seed if kept is None else layout.with_strides(kept, each[1]) for kept, seed, each in saved]
             for operand, result in backward.written.items():
                 gradients[operand] = layout.empty(*result)
