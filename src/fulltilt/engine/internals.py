@@ -186,6 +186,17 @@ def captured_checkpoint() -> object:
     return getattr(torch.ops.higher_order, "tag_activation_checkpoint", None)
 
 
+# Only a CUDA build has these names. Where one is missing, recording fails, and the step runs without a graph.
+def forget_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def abandon_graph_pool(device: int, pool: tuple[int, int]) -> None:
+    """Raises RuntimeError unless a capture is still allocating from it."""
+    torch._C._cuda_endAllocateToPool(device, pool)
+    torch._C._cuda_releasePool(device, pool)
+
+
 def gloo_options(address: str, timeout: timedelta) -> Any:
     """For one thread that listens on `address`."""
     gloo: Any = torch.distributed.ProcessGroupGloo

@@ -14,6 +14,7 @@ from fulltilt.engine.accelerate import on_engine
 from fulltilt.engine.gpu.gradients import GradientGraph
 from fulltilt.engine.gpu.layout import ChannelsLast
 from fulltilt.engine.gpu.recorder import recorder_for
+from fulltilt.engine.gpu.updates import FusedUpdate
 from fulltilt.engine.precision import Precision
 from fulltilt.engine.saved_tensors import SavedTensors
 from fulltilt.errors import InputError
@@ -75,13 +76,11 @@ class SplitStep:
             self._forward = ChannelsLast(self._model, recorder.generator) if self._call is call_with else plain
             self._loss = partial(_loss_of, self._forward, self.loss_fn)
             self._graph = GradientGraph([self._model, self.loss_fn], self.optimizer, recorder, self.precision.is_mixed)
-        if extension.load() is None:
-            from fulltilt.engine.gpu.updates import FusedUpdate
+            self._update = FusedUpdate(recorder, self._graph.holds_the_gradients)
+        elif extension.load() is None:
             from fulltilt.engine.update import update
 
-            self._update = (
-                FusedUpdate(recorder, self._graph.holds_the_gradients) if recorder and self._graph else update
-            )
+            self._update = update
 
     def forward(self, x: Any) -> Any:
         """The model's output, never from a CUDA graph."""

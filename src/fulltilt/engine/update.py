@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Optimizer
 
 from fulltilt import _native
 from fulltilt.engine import extension, internals
 from fulltilt.engine.ops import layout
 from fulltilt.engine.ops.base import is_float_storage
 from fulltilt.engine.ops.layout import Shape
+from fulltilt.engine.optimizers import is_plain
 
 Group = dict[str, Any]
 Row = tuple[int, ...]  # a `Parameter` of csrc/api.h
@@ -41,15 +42,6 @@ def update(optimizer: Optimizer) -> None:
             extension.kernels.adam(_native.Adam(rate, beta1, beta2, group["eps"], decay, decoupled, maximize), rows)
         torch.autograd.graph.increment_version([p for p in group["params"] if p.grad is not None])
     internals.note_step(optimizer)
-
-
-def is_plain(optimizer: Optimizer) -> bool:
-    if type(optimizer) not in (Adam, AdamW, SGD):
-        return False
-    # Schedulers wrap `step`, only to note that it was called.
-    wrapper_source = getattr(getattr(optimizer.step, "__code__", None), "co_filename", None)
-    is_wrapped = "step" in vars(optimizer) and wrapper_source != torch.optim.lr_scheduler.__file__
-    return not (is_wrapped or internals.may_have_step_hooks(optimizer))
 
 
 def _rows(optimizer: Optimizer, group: Group) -> list[Row] | None:

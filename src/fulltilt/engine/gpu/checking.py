@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fulltilt.engine.fallback import FallbackError
+from fulltilt.engine.gpu.recorder import are_graphs_allowed
 from fulltilt.engine.saved_tensors import SavedTensors
 from fulltilt.errors import describe
 
@@ -26,7 +27,7 @@ class Attempts:
     def __init__(self, subject: str) -> None:
         self.replays = 0  # of the present graph
         self._subject = subject
-        self._given_up = False
+        self._given_up = not are_graphs_allowed()
         self._latest: object = None
         self._repeats = self._wasted = 0
 

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from fulltilt.engine import context, internals
 from fulltilt.engine.fallback import FallbackError
+from fulltilt.engine.gpu.accumulators import renew_accumulators
 from fulltilt.engine.gpu.checking import Attempts, Snapshot, host_random_state, require_close
 from fulltilt.engine.gpu.recorder import Recorder, Replay
 from fulltilt.engine.gpu.watch import Watch
@@ -134,6 +135,7 @@ class GradientGraph:
 
             after = Snapshot(watch.tensors, generator)
             try:
+                renew_accumulators(parameters)
                 replay, graph_loss = self._recorder.record(lambda: eager(graph_x, graph_y))
                 graph_gradients = [parameter.grad for parameter in parameters]
                 graph = _Graph(key, watch, replay, graph_x, graph_y, graph_loss, parameters, graph_gradients)

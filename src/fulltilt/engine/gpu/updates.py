@@ -12,7 +12,7 @@ from torch.optim import SGD, Optimizer
 from fulltilt.engine import internals
 from fulltilt.engine.gpu.checking import Attempts, Snapshot
 from fulltilt.engine.gpu.recorder import Recorder, Replay
-from fulltilt.engine.update import is_plain
+from fulltilt.engine.optimizers import is_plain
 
 Group = dict[str, Any]
 
