@@ -22,7 +22,7 @@ from fulltilt.training.reports.progress import ProgressReport
 from fulltilt.training.workers.process_group import ProcessGroup
 
 STEPS_PER_TURN = 4  # the first is not timed, since it inherits the caches or, for the workers, a head start
-SMALL_MESSAGE_BYTES = 8216
+SMALL_MESSAGE_BYTES = 8224
 LINKS = {"10 Gbit/s, 50 µs": (10e9 / 8, 50e-6), "100 Gbit/s, 10 µs": (100e9 / 8, 10e-6)}
 
 

@@ -33,6 +33,18 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Hands a test that is marked `own_process` to a fresh interpreter."""
+    if not pyfuncitem.get_closest_marker("own_process") or os.environ.get("FULLTILT_TEST_IS_APART"):
+        return None
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", pyfuncitem.nodeid.partition("@")[0]]
+    environment = os.environ | {"FULLTILT_TEST_IS_APART": "1"}
+    done = subprocess.run(command, cwd=pyfuncitem.config.rootpath, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
+    return True
+
+
 @pytest.fixture(autouse=True)
 def _private_state(tmp_path_factory, monkeypatch):
     """Keep the record of trusted model files, and the cache, out of the developer's home."""

@@ -208,11 +208,11 @@ def test_a_processor_that_gains_nothing_keeps_floats(monkeypatch):
 )
 def test_a_bfloat16_unit_gets_all_three_products(monkeypatch, function, shapes):
     """Without the hardware, PyTorch multiplies floats, so this checks all but its rounding."""
-    formats, multiplying_in = [], arithmetic.multiplying_in
+    products, multiplying = [], arithmetic.multiplying_in_bfloat16
     monkeypatch.setattr(arithmetic, "has_bfloat16_unit", lambda: True)
-    monkeypatch.setattr(arithmetic, "multiplying_in", lambda *given: formats.append(given[0]) or multiplying_in(*given))
+    monkeypatch.setattr(arithmetic, "multiplying_in_bfloat16", lambda: products.append(1) or multiplying())
     assert max(fast_errors(function, *(0.1 * torch.randn(shape) for shape in shapes))) < LAYER
-    assert formats == ["bf16"] * 3
+    assert len(products) == 3
     assert torch.get_float32_matmul_precision() == "highest"
 
 

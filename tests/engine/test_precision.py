@@ -1,7 +1,6 @@
 import copy
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import fulltilt as ft
-from fulltilt.engine.precision import Precision, tf32_backends
 from fulltilt.engine.step import SplitStep
 from fulltilt.errors import InputError
 
@@ -97,11 +95,59 @@ def test_a_processor_without_the_format_gets_a_notice_that_names_fast(monkeypatc
     assert ('"fast"' in capsys.readouterr().err) != has_bfloat16
 
 
-def test_tf32_lasts_only_for_the_step():
-    before = [backend.fp32_precision for backend in tf32_backends()]
-    with Precision("fast", SimpleNamespace(device=torch.device("cuda"), is_cuda=True, is_cpu=False)).autocast():
-        assert {backend.fp32_precision for backend in tf32_backends()} == {"tf32"}
-    assert [backend.fp32_precision for backend in tf32_backends()] == before
+TF32_CHOICES = [
+    "",
+    "torch.set_float32_matmul_precision('high')",
+    "torch.set_float32_matmul_precision('medium')",
+    "cublas.allow_tf32 = True; cudnn.allow_tf32 = False",
+    "cublas.fp32_precision = 'tf32'; cudnn.conv.fp32_precision = 'ieee'",
+    "torch.backends.fp32_precision = 'ieee'",
+]
+TF32_SCRIPT = """
+import os, pickle, sys, types
+import torch
+from fulltilt.engine.precision import Precision
+from fulltilt.training.runtime import NumericSettings
+
+cublas, cudnn, mkldnn = torch.backends.cuda.matmul, torch.backends.cudnn, torch.backends.mkldnn
+NEWER = [f"{name}.fp32_precision" for name in ("cublas", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul")]
+
+def switches():
+    found = []
+    for name in ["cublas.allow_tf32", "cudnn.allow_tf32", *NEWER, "torch.get_float32_matmul_precision()"]:
+        try:
+            found.append(eval(name))
+        except RuntimeError:
+            found.append("unreadable")
+    return found
+
+def in_fresh_process(work):
+    reading, writing = os.pipe()
+    if not os.fork():
+        os.write(writing, pickle.dumps(work()))
+        os._exit(0)
+    os.close(writing)
+    return pickle.loads(os.read(reading, 1 << 16))
+
+def as_the_user(choice):
+    exec(choice)
+    chosen, settings = switches(), NumericSettings.current()
+    with Precision("fast", types.SimpleNamespace(device=torch.device("cuda"), is_cuda=True, is_cpu=False)).autocast():
+        in_step = switches()
+    return chosen, settings, in_step, switches()
+
+for choice in sys.argv[1:]:
+    chosen, settings, in_step, after_step = in_fresh_process(lambda: as_the_user(choice))
+    assert in_fresh_process(lambda: settings.apply() or switches()) == chosen, choice
+    assert after_step == chosen, choice
+    assert in_step[2:5] == ["tf32"] * 3, choice
+    assert all(now != "unreadable" or then == "unreadable" for now, then in zip(in_step, chosen)), choice
+"""
+
+
+def test_tf32_switches_reach_workers_as_they_are_and_change_only_for_the_step(python):
+    result = python("-c", TF32_SCRIPT, *TF32_CHOICES)
+    assert result.status == 0, result.err
 
 
 def test_the_manuals_example_trains():

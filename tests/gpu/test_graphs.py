@@ -9,10 +9,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from torch.optim import SGD, Adam, AdamW, RMSprop, lr_scheduler
 
 import fulltilt as ft
+from fulltilt.engine import extension
 from fulltilt.engine.step import SplitStep
+from fulltilt.errors import InputError
 
 MOMENTUM = partial(SGD, lr=0.05, momentum=0.9)
 ADAM = partial(Adam, lr=0.01, eps=1e-4)
@@ -368,3 +371,45 @@ def test_mixed_precision_is_replayed_and_learns(device, replays, notices, precis
     if precision == "float16":
         pair.step(x * 1e6, y)
         torch.testing.assert_close(pair.models[0].state_dict(), before, rtol=0, atol=0)
+
+
+def test_graphs_can_be_turned_off(device, replays, notices, monkeypatch):
+    monkeypatch.setenv("FULLTILT_CUDA_GRAPHS", "0")
+    Pair(device, optimizer=ADAM).train(8)
+    assert (replays, notices()) == ([], [])
+    monkeypatch.setenv("FULLTILT_CUDA_GRAPHS", "off")
+    with pytest.raises(InputError, match="Set it to 0"):
+        Pair(device)
+
+
+def test_the_update_is_replayed_without_the_cpus_kernels(device, replays, monkeypatch):
+    monkeypatch.setattr(extension, "load", lambda: "they cannot be loaded")
+    Pair(device, optimizer=ADAM).train(8)
+    assert replays == [5, 2]
+
+
+def test_a_capture_uses_no_autograd_node_that_an_older_output_keeps_alive(device, replays):
+    pair = Pair(device)
+    weight = pair.models[0][5].weight
+    held, node = (weight + 1).sum(), get_gradient_edge(weight).node
+    pair.train(5)
+    assert (replays, get_gradient_edge(weight).node is node) == ([2], False)
+    weight.grad = None
+    held.backward()
+    assert weight.grad.eq(1).all()
+
+
+def test_a_hook_on_such_a_node_runs_at_every_step(device, replays, notices):
+    pair, calls = Pair(device), []
+    node = get_gradient_edge(pair.models[0][5].weight).node
+    node.register_hook(lambda *_: calls.append(1))
+    pair.train(6)
+    assert (len(calls), replays, ["has a hook" in notice for notice in notices()]) == (6, [], [True])
+
+
+def test_a_recurrent_layer_with_dropout_takes_ordinary_steps(device, replays, notices):
+    model = nn.LSTM(4, 4, 2, dropout=0.5).to(device)
+    step = ft.TrainStep(model, lambda output, y: F.mse_loss(output[0], y), MOMENTUM(model.parameters()))
+    for _ in range(5):
+        step(*torch.randn(2, 3, 2, 4, device=device))
+    assert (replays, ["has dropout" in notice for notice in notices()]) == ([], [True])

@@ -55,8 +55,10 @@ def rare_branch(model, x):
 
 
 def noisy(model, x):
-    kept = torch.empty(len(x), 1, dtype=x.dtype).bernoulli_(0.7)  # stochastic depth
-    return model.head(x + kept * model.block(x + torch.randn_like(x)) * torch.rand(len(x), 5, dtype=x.dtype))
+    kept = x.new_empty(len(x), 1).bernoulli_(0.7)  # stochastic depth
+    return model.head(
+        x + kept * model.block(x + torch.randn_like(x)) * torch.rand(len(x), 5, dtype=x.dtype, device=x.device)
+    )
 
 
 @torch.compiler.disable
@@ -76,6 +78,12 @@ def checkpointed_job(reentrant):
     block = nn.Sequential(nn.Linear(400, 400), nn.BatchNorm1d(400), nn.Dropout(0.2), nn.Tanh())
     layers = {"first": nn.Linear(5, 400), "block": block, "head": nn.Linear(400, 3)}
     return job(Calls(partial(checkpointed, reentrant=reentrant), **layers), data(39, 5), steps=2)
+
+
+def wide():
+    """Its gradients fill several buckets."""
+    blocks = [nn.Sequential(nn.Linear(400, 400), nn.BatchNorm1d(400), nn.Tanh()) for _ in range(3)]
+    return nn.Sequential(nn.Linear(5, 400), *blocks, nn.Linear(400, 3)).double()
 
 
 def short_of_memory(model, x):
@@ -267,6 +275,7 @@ SCENARIOS = {
     "50 steps with batch norm": lambda: job(mlp(nn.BatchNorm1d(16)), data(100, 5), steps=50),
     "a last batch of one": lambda: job(mlp(nn.BatchNorm1d(16)), data(65, 5), batch_size=32),
     "a last batch of two": lambda: job(mlp(nn.BatchNorm1d(16)), data(66, 5), batch_size=32),
+    "buckets between batch norms, with an idle worker": lambda: job(wide(), data(28, 5)),
     "batch of 64": lambda: job(mlp(), data(128, 5), batch_size=64),
     "batch of 2": lambda: job(mlp(nn.Dropout(0.5)), data(8, 5), batch_size=2),
     "a dataset that draws": lambda: job(mlp(), Draws(), val=Draws()),
@@ -298,16 +307,21 @@ SCENARIOS = {
 }
 
 
-def run(name, **options):
+def run(name, device="cpu", **options):
     """The weights before and after, and the history."""
     torch.manual_seed(0)
     arguments = SCENARIOS[name]() | options
     before = {key: value.clone() for key, value in arguments["model"].state_dict().items()}
     if os.environ.get("RANK", "0") != "0":  # as in a script that sets no seed
         nn.init.normal_(next(arguments["model"].parameters()))
-    history = ft.fit(**arguments, device="cpu")
+    history = ft.fit(**arguments, device=device)
     epochs = [epoch.metrics for epoch in history.epochs]
-    return {"before": before, "after": arguments["model"].state_dict(), "losses": history.losses, "epochs": epochs}
+    return {
+        "before": before,
+        "after": arguments["model"].cpu().state_dict(),
+        "losses": history.losses,
+        "epochs": epochs,
+    }
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from fulltilt.hardware.cores import available_cores
 from fulltilt.tasks.job import Outcome
 
 
-def summary(outcome: Outcome, workers: int, *, elapsed: float, reading_seconds: float) -> str:
+def summary(outcome: Outcome, *, elapsed: float, reading_seconds: float) -> str:
     seconds = outcome.stopwatch.seconds
     spent = {
         "data": reading_seconds + seconds["data"],
@@ -21,19 +21,20 @@ def summary(outcome: Outcome, workers: int, *, elapsed: float, reading_seconds: 
     rows |= {
         "Elapsed": f"{elapsed:.1f} s",
         **{f"  {activity}": f"{time:.1f} s ({time / elapsed:.0%})" for activity, time in spent.items()},
-        **_speed(outcome, workers),
+        **_speed(outcome),
         "Run": str(outcome.run),
     }
     width = max(map(len, rows))
     return "\n".join(f"{name:<{width}}  {value}" for name, value in rows.items())
 
 
-def _speed(outcome: Outcome, workers: int) -> dict[str, str]:
+def _speed(outcome: Outcome) -> dict[str, str]:
     if not (seconds := outcome.stopwatch.seconds["training"]):  # the run that was resumed had finished
         return {}
     speed = (outcome.history.samples - outcome.samples_before) / seconds
     steps = "since resuming" if outcome.samples_before else f"over {len(outcome.history.losses):,} steps"
     busy, cores = outcome.stopwatch.cpu_seconds["training"] / seconds, available_cores()
+    workers = outcome.workers
     use = f"{busy / cores:.0%} of {cores} {'core' if cores == 1 else 'cores'} while training"
     return {
         "Speed": f"{speed:,.0f} samples/s {steps}",

@@ -59,7 +59,8 @@ def train(
         ),
     ] = None,
     workers: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Processes that train together. Default: 1, or one per GPU.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="Processes that train together. Default: 1, or one per GPU that helps."),
     ] = None,
     strategy: Annotated[
         Literal["sync", "local-sgd", "hogwild", "parameter-server"],
@@ -134,4 +135,4 @@ def train(
         outcome = train_classifier(splits, name or "run", options, placement)
     if outcome is not None:
         elapsed = time.perf_counter() - started
-        print(summary(outcome, placement.ranks.size, elapsed=elapsed, reading_seconds=reading_seconds))
+        print(summary(outcome, elapsed=elapsed, reading_seconds=reading_seconds))

@@ -49,13 +49,11 @@ def has_bfloat16_unit() -> bool:
 
 
 @contextmanager
-def multiplying_in(number_format: str, backends: list[Any]) -> Iterator[None]:
-    """Let these of PyTorch's backends round float32 operands to "tf32" or "bf16"."""
-    settings = [(backend, backend.fp32_precision) for backend in backends]
+def multiplying_in_bfloat16() -> Iterator[None]:
+    """Let oneDNN round the float32 operands of matrix products."""
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
     try:
-        for backend in backends:
-            backend.fp32_precision = number_format
         yield
     finally:
-        for backend, setting in settings:
-            backend.fp32_precision = setting
+        matmul.fp32_precision = before

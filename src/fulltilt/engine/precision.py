@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from fulltilt.engine import arithmetic
 from fulltilt.engine.fallback import notice
+from fulltilt.engine.tf32 import using_tf32
 from fulltilt.errors import InputError
 
 MIXED = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -32,11 +33,6 @@ def check_precision(name: str, device: torch.device) -> None:
 def _is_emulated_on_this_cpu(name: str) -> bool:
     features = arithmetic.cpu_features()
     return bool(features) and not any(map(features.get, _CPU_FEATURES[name]))
-
-
-def tf32_backends() -> list[Any]:
-    cudnn: Any = torch.backends.cudnn
-    return [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]
 
 
 class Precision:
@@ -66,7 +62,7 @@ class Precision:
         """For either pass. It changes nothing unless the precision is "fast"."""
         if self.name != "fast":
             return nullcontext()
-        return arithmetic.multiplying_in("tf32", tf32_backends()) if self._weight.is_cuda else arithmetic.fast()
+        return using_tf32() if self._weight.is_cuda else arithmetic.fast()
 
     def backward(self, loss: Tensor) -> None:
         """In float16 it scales the loss, so that small gradients survive."""

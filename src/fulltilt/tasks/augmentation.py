@@ -45,7 +45,7 @@ class Displacement:
             columns = torch.where(draws[:, 2:3] < 0.5, columns.flip(1), columns)
         batch = batch.gather(3, columns[:, None, None, :].expand_as(batch))
         if self.blank_columns:
-            distance = (torch.arange(width) - draws[:, 2:3] * width).abs()
+            distance = (torch.arange(width, device=draws.device) - draws[:, 2:3] * width).abs()
             batch *= (distance >= draws[:, 3:4] * self.blank_columns / 2)[:, None, None, :]
         return batch
 
@@ -111,4 +111,4 @@ def _lopsidedness(grey: Array, labels: Array) -> float:
 def _shifted(length: int, most: int, draws: Tensor) -> Tensor:
     """The positions to read, repeating the edge."""
     shifts = (draws * (2 * most + 1)).long() - most
-    return (torch.arange(length) + shifts[:, None]).clamp(0, length - 1)
+    return (torch.arange(length, device=draws.device) + shifts[:, None]).clamp(0, length - 1)

@@ -18,6 +18,8 @@ from fulltilt.training.batches.sources import GatheredSource, Source
 
 _AUGMENTATION_STREAM = 1  # keeps these draws apart from those that order the samples
 _MOST_VALUES_AT_ONCE = 1_000_000  # a smaller set is prepared an epoch at a time, since its steps are so short
+_VALUES_IN_CHUNK = 1 << 23
+_COMPACT_TYPES = (np.uint8, np.int8, np.int16, np.float16)
 
 
 class SampleSource(GatheredSource):
@@ -34,22 +36,32 @@ class SampleSource(GatheredSource):
             )
         self.samples, self.targets = len(samples), torch.from_numpy(classes)
         self._task, self._samples, self._augmentation, self._seed = task, samples, augmentation, seed
-        self._is_small = len(samples) * math.prod(task.input_shape) <= _MOST_VALUES_AT_ONCE
-        self._epoch, self._draws, self._all_inputs = -1, torch.empty(0), torch.empty(0)
+        self._standardise = task.standardise
+        self._epoch, self._draws = -1, torch.empty(0)
+        self._stored: Tensor | None = None  # the samples as they were read, if a device keeps them
+        self._prepared: Tensor | None = None  # as the model takes them in this epoch
+        if len(samples) * math.prod(task.input_shape) <= _MOST_VALUES_AT_ONCE:
+            self._prepared = torch.zeros(len(samples), *task.input_shape, dtype=torch.float32)
 
     def gather(self, indices: Indices, epoch: int) -> tuple[Tensor, Tensor]:
         if epoch != self._epoch:
             self._start(epoch)
-        chosen = torch.from_numpy(indices).to(self.targets.device, non_blocking=True)
-        inputs = self._all_inputs.index_select(0, chosen) if self._is_small else self._inputs(indices)
-        return inputs, self.targets.index_select(0, chosen)
+        rows = torch.from_numpy(indices).to(self.targets.device, non_blocking=True)
+        inputs = self._inputs(rows) if self._prepared is None else self._prepared.index_select(0, rows)
+        return inputs, self.targets.index_select(0, rows)
 
     def resident(self, device: torch.device, most_bytes: int) -> Source | None:
-        """The CPU prepares an epoch at a time, and the device keeps it."""
-        if self.samples * math.prod(self._task.input_shape) * torch.float32.itemsize > most_bytes:
+        """The device standardises and augments them: an epoch at a time if that fits too, or else each batch."""
+        shape, dtype = (self.samples, *self._task.input_shape), self._compact(slice(1)).dtype
+        if math.prod(shape) * dtype.itemsize > most_bytes:
             return None
         twin = copy.copy(self)
-        twin.targets, twin._is_small, twin._epoch = self.targets.to(device), True, -1
+        twin.targets, twin._standardise, twin._epoch = self.targets.to(device), self._standardise.to(device), -1
+        twin._stored, twin._prepared = torch.empty(shape, dtype=dtype, device=device), None
+        for chunk in self._chunks():
+            twin._stored[chunk] = self._compact(chunk)
+        if math.prod(shape) * (dtype.itemsize + torch.float32.itemsize) <= most_bytes:
+            twin._prepared = torch.empty(shape, dtype=torch.float32, device=device)
         return twin
 
     def fingerprint(self, preview: Batch) -> Fingerprint:
@@ -61,13 +73,30 @@ class SampleSource(GatheredSource):
         }
 
     def _start(self, epoch: int) -> None:
-        self._epoch = epoch
+        is_prepared, device = self._epoch > 0 and not self._augmentation, self.targets.device
+        self._epoch = -1  # until all is done, since a step that runs out of memory is tried again
         if self._augmentation:
             random = np.random.default_rng([self._seed, epoch, _AUGMENTATION_STREAM])
-            self._draws = torch.from_numpy(random.random((self.samples, self._augmentation.draws), np.float32))
-        if self._is_small and (self._augmentation or not len(self._all_inputs)):
-            self._all_inputs = self._inputs(np.arange(self.samples)).to(self.targets.device)
+            draws = random.random((self.samples, self._augmentation.draws), np.float32)
+            self._draws = torch.from_numpy(draws).to(device, non_blocking=True)
+        if self._prepared is not None and not is_prepared:
+            rows = torch.arange(self.samples, device=device)
+            for chunk in self._chunks():
+                self._prepared[chunk] = self._inputs(rows[chunk])
+        self._epoch = epoch
 
-    def _inputs(self, indices: Indices) -> Tensor:
-        inputs = self._task.prepare(self._samples.take(indices))
-        return self._augmentation.apply(inputs, self._draws[indices]) if self._augmentation else inputs
+    def _inputs(self, rows: Tensor) -> Tensor:
+        if self._stored is None:
+            inputs = self._task.prepare(self._samples.take(rows.numpy()))
+        else:
+            inputs = self._standardise(self._stored.index_select(0, rows).float())
+        return self._augmentation.apply(inputs, self._draws.index_select(0, rows)) if self._augmentation else inputs
+
+    def _compact(self, chunk: slice) -> Tensor:
+        """In their own type, if that is smaller than float32 and every device has it."""
+        values = self._samples.take(chunk)
+        return torch.from_numpy(values if values.dtype in _COMPACT_TYPES else values.astype(np.float32))
+
+    def _chunks(self) -> list[slice]:
+        rows = max(1, _VALUES_IN_CHUNK // math.prod(self._task.input_shape))
+        return [slice(start, start + rows) for start in range(0, self.samples, rows)]

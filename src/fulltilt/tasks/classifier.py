@@ -27,7 +27,7 @@ class Classifier:
         """The highest probability for each sample, and its class."""
         self.task.check_inputs(samples)
         weight = next(self.model.parameters())
-        probabilities, classes = torch.empty(len(samples)), torch.empty(len(samples), dtype=torch.int64)
+        probabilities, classes = (weight.new_empty(len(samples), dtype=dtype) for dtype in (torch.float32, torch.int64))
         with torch.no_grad():
             for start in range(0, len(samples), self._batch_size):
                 part = slice(start, start + self._batch_size)
@@ -41,6 +41,7 @@ class Classifier:
                         f"The model failed on {len(batch)} samples of {samples.source} ({describe(error)}). "
                         "It must give a row of scores for each sample, in a batch of any size."
                     ) from error
+        probabilities, classes = probabilities.cpu(), classes.cpu()
         if len(unscored := probabilities.isnan().nonzero()):
             raise InputError(
                 f"The model's scores for {samples.name_of(int(unscored[0]))} are not finite. "

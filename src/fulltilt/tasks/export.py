@@ -21,10 +21,10 @@ class _Probabilities(nn.Module):
 
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
-        self.model, self.task = classifier.model, classifier.task
+        self.model, self.standardise = classifier.model, classifier.task.standardise
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.softmax(self.model(self.task.standardise(inputs)), 1)
+        return torch.softmax(self.model(self.standardise(inputs)), 1)
 
 
 def export_onnx(classifier: Classifier, file: Path) -> None:
@@ -35,7 +35,6 @@ def export_onnx(classifier: Classifier, file: Path) -> None:
         raise InputError("Exporting needs two more packages. Run: pip install onnx onnxscript") from None
     task, module = classifier.task, _Probabilities(classifier).eval().float()
     example = torch.zeros(2, *task.input_shape)
-    task.standardise(example)  # makes the cached statistics real tensors, not the exporter's stand-ins
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):

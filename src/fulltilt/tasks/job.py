@@ -70,6 +70,7 @@ class Outcome:
     val: Score | None
     test: Score | None
     samples_before: int  # those that a resumed run had already trained on
+    workers: int
 
 
 def train_classifier(splits: Splits, name: str, options: Options, placement: Placement) -> Outcome | None:
@@ -120,7 +121,8 @@ def train_classifier(splits: Splits, name: str, options: Options, placement: Pla
         classifier = Classifier(model, task, replica.step.forward, replica.trial.batch.size)
         test_score = classifier.score(splits.test).overall() if splits.test else None
     run.update(scores={split: asdict(score) for split, score in [("val", val_score), ("test", test_score)] if score})
-    return Outcome(run.path, result.history, result.stopwatch, val_score, test_score, result.samples_before)
+    scores = val_score, test_score
+    return Outcome(run.path, result.history, result.stopwatch, *scores, result.samples_before, result.workers)
 
 
 def _train_and_val(splits: Splits, options: Options) -> tuple[Samples, Samples | None]:

@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self, get_args
 
@@ -21,6 +21,23 @@ UNKNOWN_CLASS = -1
 
 _VALUES_FOR_STATISTICS = 4_000_000
 _MOST_DEVIATIONS = 20  # of a table's value from its mean
+
+
+@dataclass(frozen=True)
+class Standardiser:
+    mean: Tensor
+    std: Tensor
+    is_table: bool
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        standard = (inputs - self.mean) / self.std
+        if not self.is_table:
+            return standard
+        filled = torch.where(standard.isnan(), 0.0, standard)  # a gap is the mean
+        return filled.clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, mean=self.mean.to(device), std=self.std.to(device))
 
 
 @dataclass(frozen=True)
@@ -90,19 +107,11 @@ class Task:
         # Always the same strides, however the samples lie in memory: other strides could round differently.
         return self.standardise(torch.from_numpy(np.array(inputs, np.float32, order="C")))
 
-    def standardise(self, inputs: Tensor) -> Tensor:
-        mean, std = self._statistics
-        standard = (inputs - mean) / std
-        if self.kind != "table":
-            return standard
-        return torch.where(standard.isnan(), 0.0, standard).clamp(
-            -_MOST_DEVIATIONS, _MOST_DEVIATIONS
-        )  # a gap is the mean
-
     @cached_property
-    def _statistics(self) -> tuple[Tensor, ...]:
+    def standardise(self) -> Standardiser:
         per_channel = (-1,) + (1,) * (len(self.input_shape) - 1)
-        return tuple(torch.tensor(values, dtype=torch.float32).view(per_channel) for values in (self.mean, self.std))
+        mean, std = (torch.tensor(values, dtype=torch.float32).view(per_channel) for values in (self.mean, self.std))
+        return Standardiser(mean, std, is_table=self.kind == "table")
 
     def classes_of(self, samples: Samples) -> Array:
         """Each label's place among the model's outputs, matched by name; UNKNOWN_CLASS where it has none."""

@@ -67,8 +67,8 @@ def fit(
         train: A DataLoader, a Dataset or an IterableDataset of (input, target) samples, or an (inputs, targets) pair of
             tensors or NumPy arrays. An input that is a tuple or a dict becomes the model's arguments or keywords.
         val: Data of the same forms, which is scored after each epoch.
-        loss: Takes the model's output and the targets, and returns the batch's mean loss. With None, the model gets
-            the whole batch, and returns its loss alone or as `.loss`.
+        loss: Takes the model's output and the targets, and returns the batch's mean loss. A module is moved to
+            `device`. With None, the model gets the whole batch, and returns its loss alone or as `.loss`.
         optimizer: Takes the parameters and returns an optimizer, as `lambda p: torch.optim.SGD(p, 0.1)` does.
         scheduler: Takes the optimizer and the run's length, and returns one of torch's schedulers. Write
             `lambda optimizer, steps: ...` for one that counts steps, and `lambda optimizer, epochs: ...` for epochs.
@@ -84,7 +84,7 @@ def fit(
         device: "cpu", "cuda:0" and so on. "auto" takes the GPUs that PyTorch can use, or else the CPU.
         precision: "float32", "fast", or mixed: "bfloat16" or "float16".
         workers: Processes that train together, this one included. By default one, or one for each GPU that "auto"
-            finds, or as many as torchrun started.
+            finds and that a batch can keep busy, or as many as torchrun started.
         strategy: "sync", with which the worker count changes only the speed; "local-sgd", "hogwild" or
             "parameter-server".
         out: A new or empty folder for the weights, checkpoints, metrics, learning curves and TensorBoard log.

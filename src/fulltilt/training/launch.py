@@ -2,12 +2,12 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 
 import torch
 
 from fulltilt.errors import InputError
+from fulltilt.training.gpu_count import useful_gpus
 from fulltilt.training.job import Job
 from fulltilt.training.runs.claims import Destination
 from fulltilt.training.runs.folder import require_unused
@@ -15,7 +15,7 @@ from fulltilt.training.runtime import thread_count
 from fulltilt.training.strategies import strategy_named
 from fulltilt.training.worker import Result, Worker
 from fulltilt.training.workers.local import UnshippableError, local_group, packed
-from fulltilt.training.workers.placement import Placement, Ranks
+from fulltilt.training.workers.placement import Placement
 from fulltilt.training.workers.process_group import ProcessGroup
 from fulltilt.training.workers.signals import Signals
 from fulltilt.training.workers.torchrun import torchrun_group
@@ -51,12 +51,29 @@ def _start_workers(job: Job, placement: Placement, signals: Signals, stack: Exit
         # Before the first sample makes a Dataset open its files.
         folder = stack.enter_context(packed(partial(_train_in_subprocess, job)))
     except UnshippableError as error:
-        if not placement.may_go_alone:
+        if not placement.may_use_fewer:
             raise
         logger.warning(f"Only one GPU will train. {error}")
-        alone = replace(placement, ranks=Ranks(), devices=placement.devices[:1])
-        return Worker(job, alone, stack), ProcessGroup.alone(alone.device)
-    return Worker(job, placement, stack), stack.enter_context(local_group(folder, placement, signals))
+        worker = Worker(job, placement.reduced_to(1), stack)
+    else:
+        is_choosing = placement.may_use_fewer and strategy_named(job.strategy).shares_gradients
+        worker = Worker(job, placement.reduced_to(1) if is_choosing else placement, stack)
+        if is_choosing:
+            worker.placement = _with_useful_gpus(worker, placement)
+    stack.enter_context(thread_count(worker.placement.threads))
+    if worker.placement.ranks.size == 1:
+        return worker, ProcessGroup.alone(placement.device)
+    return worker, stack.enter_context(local_group(folder, worker.placement, signals))
+
+
+def _with_useful_gpus(worker: Worker, placement: Placement) -> Placement:
+    present = placement.ranks.size
+    if (useful := useful_gpus(worker.replica, present)) < present:
+        logger.warning(
+            f"Training on {useful} of the {present} GPUs, since a batch of {worker.replica.rows_at_once:,} is too "
+            f"little work for more. To use them all, raise the batch size, or ask for {present} workers."
+        )
+    return placement.reduced_to(useful)
 
 
 def _train_in_subprocess(job: Job, placement: Placement, group: ProcessGroup, signals: Signals) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fulltilt.errors import InputError
+from fulltilt.errors import DivergedError, InputError, WorkerError
 from fulltilt.training.batches.feeding import Feeder
 from fulltilt.training.batches.plan import Step
 from fulltilt.training.callbacks import Callback, Training
@@ -39,6 +39,7 @@ class Loop:
         if checkpoint is not None:
             history, self._batch_sizes = history_from(checkpoint, job.plan.order)
             replica.load_state_dict(checkpoint, history)
+        self._unrecorded_sizes: list[int] = []  # of the steps whose losses are still on the device
         epoch = max(1, len(history.epochs) + bool(self._batch_sizes))
         self.training = Training(replica.model, replica.optimizer, history, group.rank, epoch)
         self._users = UserCallbacks(job.callbacks, job.plan, group, (checkpoint or {}).get("callbacks", {}))
@@ -55,6 +56,8 @@ class Loop:
             for number, steps in enumerate(() if training.stop_reason else rounds):
                 with self._group.watchdog.patient() if number == 0 else nullcontext():
                     self._train(steps, flags)
+                if self._unrecorded_sizes:
+                    continue
                 self._tell("on_step_end")
                 if training.ends_epoch:
                     self._end_epoch()
@@ -96,24 +99,46 @@ class Loop:
         training, last, sizes = self.training, steps[-1], [step.size for step in steps]
         extent = sum(sizes) + last.ends_epoch / 2
         started = time.perf_counter()
-        with self.stopwatch.measure("training"):
-            losses, (all_extents, *totals) = self._strategy.run_round(steps, lambda: [extent, *flags.own()])
-        self._group.watchdog.note_step((time.perf_counter() - started) / len(steps))
-        if all_extents != extent * self._group.size:
-            raise InputError(
-                f"The workers' batches differ in size or number at step {last.number}. Every worker must find the "
-                "same samples in `train`, since `fit` divides each batch among them."
-            )
-        flags.agree(totals)
-        self._replica.schedule.advance_to(last.number)
-        if last.is_last or flags.is_out_of_time:
-            self._check_last_update(last.number)
-        training.history.losses += losses
-        training.history.samples += sum(sizes)
-        self._batch_sizes += sizes
+        self._unrecorded_sizes += sizes
+        try:
+            with self.stopwatch.measure("training"):
+                all_extents, *totals = self._strategy.run_round(steps, lambda: [extent, *flags.own()])
+                if all_extents != extent * self._group.size:
+                    raise InputError(
+                        f"The workers' batches differ in size or number at step {last.number}. Every worker must find "
+                        "the same samples in `train`, since `fit` divides each batch among them."
+                    )
+                flags.agree(totals)
+                if self._needs_history_after(last, flags):
+                    self._strategy.read_losses()
+            self._group.watchdog.note_step((time.perf_counter() - started) / len(steps))
+            self._replica.schedule.advance_to(last.number)
+            if last.is_last or flags.is_out_of_time:
+                self._check_last_update(last.number)
+        except DivergedError as error:
+            self._record(self._strategy.losses[: error.step - 1 - training.step])
+            raise
+        except WorkerError:
+            if self._group.device.type != "cpu":  # an all-reduce that was given up has left garbage
+                self._strategy.guard.last_good.restore()
+            raise
+        self._record(self._strategy.losses)
         training.epoch, training.ends_epoch, training.ends_run = last.epoch, last.ends_epoch, last.is_last
         if flags.is_out_of_time and not last.is_last:
             training.stop(f"its {self._job.max_seconds:g} seconds have passed")
+
+    def _needs_history_after(self, step: Step, flags: SharedFlags) -> bool:
+        every = self._job.checkpoint_every
+        is_saved = flags.is_checkpoint_due if every is None else step.number % every == 0
+        is_stopping = step.is_last or flags.is_out_of_time or flags.signal is not None
+        return step.ends_epoch or is_stopping or is_saved or self._users.watches_steps
+
+    def _record(self, losses: list[float]) -> None:
+        history, sizes = self.training.history, self._unrecorded_sizes[: len(losses)]
+        history.losses += losses
+        history.samples += sum(sizes)
+        self._batch_sizes += sizes
+        self._unrecorded_sizes, self._strategy.losses = self._unrecorded_sizes[len(losses) :], []
 
     def _end_epoch(self) -> None:
         training, sizes, self._batch_sizes = self.training, self._batch_sizes, []

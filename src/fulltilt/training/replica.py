@@ -13,6 +13,7 @@ from fulltilt.training.batches.feeding import Feeder
 from fulltilt.training.history import History
 from fulltilt.training.job import Job
 from fulltilt.training.schedule import Schedule
+from fulltilt.training.step.losses import moved_to
 from fulltilt.training.step.trial import Trial
 from fulltilt.training.step.validation import Validation
 
@@ -24,20 +25,21 @@ class Replica:
         """`shards` is how many workers divide a batch."""
         self.model, self.micro_batch_size, self.clip_norm = job.model, job.micro_batch_size, job.clip_norm
         self._optimizer_factory = job.optimizer
-        model = self.model.to(train.device)
+        model, loss = self.model.to(train.device), moved_to(job.loss, train.device)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise InputError("The model has no parameters to train. Give it a layer with weights that are not frozen.")
         batch_size = len(train.data.order.peek())
-        rows = max(2, math.ceil(min(batch_size, job.micro_batch_size or batch_size) / shards))
-        self.trial = Trial(model, job.loss, train, rows)
-        val_trial = Trial(model, job.loss, val, rows, self.trial.call) if val else None
+        self.rows_at_once = min(batch_size, job.micro_batch_size or batch_size)  # over all workers
+        rows = max(2, math.ceil(self.rows_at_once / shards))
+        self.trial = Trial(model, loss, train, rows)
+        val_trial = Trial(model, loss, val, rows, self.trial.call) if val else None
 
         # Only now, since the trial pass is what gives lazy layers their parameters.
         self.optimizer = self.make_optimizer(list(model.parameters()))
         self.initial_groups = [dict(group) for group in self.optimizer.param_groups]  # before a scheduler changes them
         rising_metric = f"val_{next(iter(job.metrics), 'accuracy')}" if val else None
         self.schedule = Schedule(job.scheduler, self.optimizer, job.plan, rising_metric)
-        self.step = SplitStep(model, job.loss, self.optimizer, job.precision, self.trial.call, job.clip_norm)
+        self.step = SplitStep(model, loss, self.optimizer, job.precision, self.trial.call, job.clip_norm)
         self.validation = None
         if val and val_trial:
             self.validation = Validation(self.step, val, val_trial.loss_parts, job.metrics, job.micro_batch_size)

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from fulltilt.engine.precision import tf32_backends
+from fulltilt.engine.tf32 import Float32Settings
 from fulltilt.errors import InputError
 from fulltilt.hardware.cores import available_cores
 
@@ -51,7 +51,7 @@ class NumericSettings:
     deterministic: bool
     only_warns: bool
     cudnn: dict[str, bool]
-    float32_precisions: list[str]
+    float32: Float32Settings
 
     @classmethod
     def current(cls) -> Self:
@@ -60,7 +60,7 @@ class NumericSettings:
             torch.are_deterministic_algorithms_enabled(),
             torch.is_deterministic_algorithms_warn_only_enabled(),
             {name: getattr(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")},
-            [backend.fp32_precision for backend in tf32_backends()],
+            Float32Settings.current(),
         )
 
     def apply(self) -> None:
@@ -69,9 +69,7 @@ class NumericSettings:
             torch.use_deterministic_algorithms(True, warn_only=self.only_warns)
         for name, value in self.cudnn.items():
             setattr(torch.backends.cudnn, name, value)
-        for backend, precision in zip(tf32_backends(), self.float32_precisions, strict=True):
-            if backend.fp32_precision != precision:
-                backend.fp32_precision = precision
+        self.float32.apply()
 
 
 def derived_seed(*parts: object) -> int:
@@ -86,7 +84,12 @@ def reseed(seed: int, device: torch.device | None = None) -> None:
     random.seed(seed)
     np.random.seed(seed ^ 2**31)
     torch.default_generator.manual_seed(seed)
-    if device is not None and device.type != "cpu":
+    if device is not None and device.type == "cuda":
+        # Through a second handle on the same state. Seeding the generator itself makes cuDNN's recurrent layers build
+        # their dropout state again, and wait for the GPU.
+        index = torch.cuda.current_device() if device.index is None else device.index
+        torch.cuda.default_generators[index].graphsafe_get_state().manual_seed(seed)
+    elif device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
 
 
@@ -96,7 +99,9 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     on_cpu = device.type == "cpu"
     with torch.random.fork_rng([] if on_cpu else [device], device_type="cuda" if on_cpu else device.type):
-        reseed(seed, device)
+        reseed(seed)
+        if not on_cpu:
+            torch.get_device_module(device).manual_seed(seed % 2**32)
         try:
             yield
         finally:

@@ -24,6 +24,10 @@ class UserCallbacks(Callback):
         self._stop_reason: str | None = None
         self._hooks_in_use: set[str] = set()
 
+    @property
+    def watches_steps(self) -> bool:
+        return "on_step_end" in self._hooks_in_use
+
     def on_train_start(self, training: Training) -> None:
         # On any worker, since a script under torchrun may give a callback to the first one alone.
         own = (any(_overrides(callback, hook) for callback in self._by_name.values()) for hook in _HOOKS)

@@ -39,13 +39,14 @@ class Result:
     stopwatch: Stopwatch
     run: RunFolder | None  # None on a worker that keeps no folder
     samples_before: int  # those that a resumed run had already trained on
+    workers: int
 
 
 class Worker:
     """Making one checks the job, before any other process has to start. `stack` closes what it opens."""
 
     def __init__(self, job: Job, placement: Placement, stack: ExitStack) -> None:
-        self._job, self._placement = job, placement
+        self._job, self.placement = job, placement
         self._deadline = time.monotonic() + (job.max_seconds or math.inf)
         dtype = next((p.dtype for p in job.model.parameters() if p.is_floating_point()), torch.get_default_dtype())
         takes_every_batch = strategy_for(job.strategy, placement.ranks.size).shards_batches
@@ -56,30 +57,30 @@ class Worker:
         stack.enter_context(seeded(job.plan.seed, placement.device))
         self._feeder = feeder(job.train, placement.threads if takes_every_batch else 0)
         val_feeder = feeder(job.val, placement.threads) if job.val else None
-        self._replica = Replica(job, self._feeder, val_feeder, placement.ranks.size if takes_every_batch else 1)
-        self._identity = Identity(job, self._replica, self._feeder, val_feeder)
+        self.replica = Replica(job, self._feeder, val_feeder, placement.ranks.size if takes_every_batch else 1)
+        self._identity = Identity(job, self.replica, self._feeder, val_feeder)
 
     def train(self, group: ProcessGroup, signals: Signals, destination: Destination | None) -> Result:
         with closing(Claim()) as claimed, ExitStack() as stack:
             with group.watchdog.patient():
                 group.warm_up()
-                if self._placement.from_torchrun:
+                if self.placement.from_torchrun:
                     require_same_job(self._identity, group)
                 claim(destination, self._identity, group, claimed)
                 if claimed.state is None:
                     self._take_first_workers_weights(group)
-                loop, claimed.state = Loop(self._job, self._replica, self._feeder, group, claimed.state), None
+                loop, claimed.state = Loop(self._job, self.replica, self._feeder, group, claimed.state), None
             history, clock = loop.training.history, CheckpointClock()
             samples_before, flags = history.samples, SharedFlags(signals, clock.is_due, self._deadline)
             reports = self._open_reports(loop.training, claimed, stack) if group.ranks.local_rank == 0 else []
             checkpointer = Checkpointer(loop.state_dict, claimed, group, flags, clock, self._job.checkpoint_every)
             loop.run([*reports, checkpointer], flags)
-        return Result(self._replica, history, loop.stopwatch, claimed.run, samples_before)
+        return Result(self.replica, history, loop.stopwatch, claimed.run, samples_before, group.size)
 
     def _open_reports(self, training: Training, claimed: Claim, stack: ExitStack) -> list[Callback]:
-        job, replica, reports = self._job, self._replica, list[Callback]()
+        job, replica, reports = self._job, self.replica, list[Callback]()
         if claimed.run is not None:
-            stack.enter_context(storing_outcome(claimed, training, settings_of(job, replica, self._placement)))
+            stack.enter_context(storing_outcome(claimed, training, settings_of(job, replica, self.placement)))
             log = MetricsLog(claimed.run, job.plan.steps, job.metric_names, replica.schedule.rates)
             reports.append(stack.enter_context(closing(log)))
             log.add_graph(replica.trial, replica.model)
@@ -87,7 +88,7 @@ class Worker:
 
     def _heading(self) -> list[str]:
         """With the choices that a user might not expect."""
-        lines, schedule = [self._placement.describe()], self._replica.schedule
+        lines, schedule = [self.placement.describe()], self.replica.schedule
         if schedule.is_users_own:
             lines.append(f"Schedule: {schedule.name}, stepped after each {schedule.interval}")
         if kept := [name for name in layers_kept_in_eval(self._job.model) if name]:
@@ -98,7 +99,7 @@ class Worker:
     def _take_first_workers_weights(self, group: ProcessGroup) -> None:
         """Under torchrun, each worker has initialised a model of its own."""
         if group.size > 1:
-            for flat in map(Flat, grouped([*self._replica.parameters, *self._replica.model.buffers()], 1 << 26)):
+            for flat in map(Flat, grouped([*self.replica.parameters, *self.replica.model.buffers()], 1 << 26)):
                 flat.pull()
                 group.broadcast(flat.buffer)
                 flat.push()

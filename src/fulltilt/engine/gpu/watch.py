@@ -151,6 +151,8 @@ def _require_plain(item: object) -> None:
             raise FallbackError(f"a {name} has a hook")
         if isinstance(item, _PARALLEL) or is_compiled(item):
             raise FallbackError(f"a {name} has to run its own code at every step")
+        if isinstance(item, nn.RNNBase) and item.dropout and item.num_layers > 1:
+            raise FallbackError(f"a {name} has dropout, whose state in cuDNN cannot be put back to check a graph")
     bases = type(item).__mro__[:-1]
     is_python = all(base.__flags__ & _HEAP_TYPE and not _hides_state(base) for base in bases)
     if not (isinstance(item, types.SimpleNamespace) or (is_python and hasattr(item, "__dict__"))):

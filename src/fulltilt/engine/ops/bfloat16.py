@@ -46,7 +46,7 @@ def _matrix(dense: Tensor, rows: int) -> Tensor:
 
 
 def _multiply(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    with arithmetic.multiplying_in("bf16", [torch.backends.mkldnn.matmul]):  # type: ignore[attr-defined]
+    with arithmetic.multiplying_in_bfloat16():
         if bias is None:
             torch.mm(left, right, out=_matrix(out, len(left)))
         else:

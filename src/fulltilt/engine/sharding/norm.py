@@ -1,7 +1,7 @@
 """Batch norm over the batch that all workers hold together, wherever the kernels do not run it.
 
-It is registered with PyTorch's dispatcher, so it also reaches functional calls and TorchScript. It sends
-the same sums as csrc/kernels/norm.cpp, because one worker may run a layer on the kernels while another does not.
+It is registered with PyTorch's dispatcher, so it also reaches functional calls and TorchScript. On the CPU it
+sends the same sums as csrc/kernels/norm.cpp, because one worker may run a layer on the kernels while another does not.
 """
 
 from functools import cache
@@ -15,17 +15,18 @@ from torch.autograd.function import once_differentiable
 from fulltilt.engine import internals
 from fulltilt.engine.ops.base import KernelFunction, applier
 from fulltilt.engine.sharding import shard as sharding
-from fulltilt.engine.sharding.shard import AllReduce
+from fulltilt.engine.sharding.device_norm import normalise_on_device
+from fulltilt.engine.sharding.shard import Peers
 
 aten = torch.ops.aten
 
-_AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradXPU")
+AUTOGRAD_KEYS = ["AutogradCPU", "AutogradCUDA"]
 
 
 def take_over_batch_norm() -> torch.library.Library:
     """Lasts as long as the result does. Calls outside a shard with peers go on to PyTorch's own definition."""
     library = torch.library.Library("aten", "IMPL")
-    for key in _AUTOGRAD_KEYS:
+    for key in AUTOGRAD_KEYS:
         library.impl("batch_norm", _batch_norm, key)
         library.impl("instance_norm", _instance_norm, key)
     return library
@@ -36,7 +37,8 @@ def _batch_norm(x: Tensor, *arguments: Any) -> Any:
     shard = sharding.with_peers()
     if shard is None or not training or isinstance(x, internals.FakeTensor):
         return internals.call_composite(aten.batch_norm.default, x, *arguments)
-    return _normalise(x, weight, bias, (running_mean, running_variance), momentum, epsilon, shard.all_reduce)
+    normalise = _normalise if x.is_cpu else normalise_on_device
+    return normalise(x, weight, bias, (running_mean, running_variance), momentum, epsilon, shard.peers)
 
 
 def _instance_norm(*arguments: Any) -> Any:
@@ -54,7 +56,7 @@ class _SharedNorm(KernelFunction):
         running: tuple[Tensor | None, Tensor | None],
         momentum: float,
         epsilon: float,
-        all_reduce: AllReduce,
+        peers: Peers,
     ) -> Tensor:
         exact = torch.promote_types(x.dtype, torch.float32)
         own_count = x.numel() // x.shape[1]
@@ -62,7 +64,7 @@ class _SharedNorm(KernelFunction):
         if not own_count:
             variance, mean = variance.zero_(), mean.zero_()
         squares = variance.double() + mean.double().square()
-        count, sums, squares = _totals(all_reduce, own_count, own_count * mean.double(), own_count * squares)
+        count, sums, squares = _totals(peers, own_count, own_count * mean.double(), own_count * squares)
         mean = sums / count
         variance = (squares / count - mean.square()).clamp_min(0)
         if running[0] is not None and running[1] is not None:
@@ -70,7 +72,7 @@ class _SharedNorm(KernelFunction):
             running[0].data.lerp_(mean.to(running[0]), momentum)
             running[1].data.lerp_((variance * count / (count - 1)).to(running[1]), momentum)
         ctx.save_for_backward(x, weight, mean.to(exact), (variance + epsilon).rsqrt().to(exact))
-        ctx.all_reduce = all_reduce
+        ctx.peers = peers
         kept = x.dtype if weight is None else weight.dtype
         return torch.native_batch_norm(x, weight, bias, mean.to(kept), variance.to(kept), False, 0.0, epsilon)[0]
 
@@ -84,7 +86,7 @@ class _SharedNorm(KernelFunction):
         own_sums, own_products = upstream.sum(dimensions, dtype=mean.dtype), (upstream * centred).sum(dimensions)
         of_x = None
         if wants_x:
-            count, sums, products = _totals(ctx.all_reduce, x.numel() // x.shape[1], own_sums, own_products)
+            count, sums, products = _totals(ctx.peers, x.numel() // x.shape[1], own_sums, own_products)
             scale = inverse if weight is None else inverse * weight
             offset, variance_term = (sums / count).to(mean), (products / count).to(mean) * inverse.square()
             of_x = torch.addcmul(
@@ -103,7 +105,7 @@ def _all_but_channels(dimensions: int) -> list[int]:
     return [0, *range(2, dimensions)]
 
 
-def _totals(all_reduce: AllReduce, count: int, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _totals(peers: Peers, count: int, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     pairs = torch.stack([first, second], 1).double().flatten()
-    totals = torch.from_numpy(all_reduce(np.append(count, pairs.numpy(force=True)))).to(pairs.device)
+    totals = torch.from_numpy(peers.all_reduce(np.append(count, pairs.numpy(force=True))))
     return totals[0], totals[1::2], totals[2::2]

@@ -1,25 +1,39 @@
 """Which rows of a batch this process is working on."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 Doubles = NDArray[np.float64]
-AllReduce = Callable[[Doubles], Doubles]  # from a vector to its sum over the workers
+
+
+class Peers(Protocol):
+    """The workers that hold the rest of a batch."""
+
+    def all_reduce(self, values: Doubles) -> Doubles:
+        """The sum of every worker's vector."""
+
+    def all_reduce_tensor(self, values: Tensor) -> Tensor:
+        """The same for a dense tensor on any device, which it may overwrite."""
+
+    def all_gather_rows(self, row: Tensor, takes_part: bool) -> Tensor:
+        """A matrix on the GPU, with the vector of each worker that takes part."""
 
 
 @dataclass(frozen=True)
 class Shard:
-    """`rows` samples from `start` on, in a batch of `batch_size`. `all_reduce` reaches the other workers."""
+    """`rows` samples from `start` on, in a batch of `batch_size`."""
 
     start: int
     rows: int
     batch_size: int
-    all_reduce: AllReduce | None = None
+    peers: Peers | None = None
 
     def axis_in(self, shape: Sequence[int]) -> int | None:
         """The dimension that holds the samples, as far as sizes can tell. The first may hold several rows of each."""
@@ -36,8 +50,8 @@ class Shard:
         return whole, per_sample * self.start * math.prod(shape[axis + 1 :])
 
     def all_reduce_bytes(self, doubles: bytes) -> bytes:
-        assert self.all_reduce is not None
-        return self.all_reduce(np.frombuffer(doubles)).tobytes()
+        assert self.peers is not None
+        return self.peers.all_reduce(np.frombuffer(doubles)).tobytes()
 
 
 # Not kept per thread, since a GPU's backward pass runs on a thread of its own.
@@ -65,4 +79,4 @@ def current_rows() -> Shard | None:
 
 def with_peers() -> Shard | None:
     """The current shard, if other workers hold the rest of its batch."""
-    return current if current is not None and current.all_reduce is not None else None
+    return current if current is not None and current.peers is not None else None

@@ -32,7 +32,7 @@ class Feeder:
         """`cores` may be used for loading ahead. It is 0 if this worker cannot know which batch it gets next."""
         self.data, self.device, self._dtype = data, device, dtype
         self.stopwatch = Stopwatch()
-        resident = _resident(data.source, device) if device.type == "cuda" else None
+        resident = _resident(data.source, device)
         self._loader = Loader(data if resident is None else replace(data, source=resident), cores)
         self._previewer = self._loader if resident is None else Loader(data, 0)
         self._copier = _SideStream(device) if device.type == "cuda" and resident is None else None
@@ -84,7 +84,8 @@ class Feeder:
     def _input(self, value: Any) -> Any:
         """NumPy's float64 is not a type that models take."""
         if isinstance(value, Tensor):
-            return value.to(self.device, self._dtype if value.is_floating_point() else None)
+            dtype = self._dtype if value.is_floating_point() else None
+            return value.to(self.device, dtype, non_blocking=self.device.type == "cuda")
         return value.to(self.device) if hasattr(value, "to") else value  # such as a packed sequence or a graph
 
     def _target(self, value: Any) -> Any:
@@ -95,7 +96,10 @@ class Feeder:
 
 
 def _resident(source: Source, device: torch.device) -> Source | None:
-    free_bytes, _ = torch.cuda.mem_get_info(device)
+    module = torch.get_device_module(device)
+    if not hasattr(module, "mem_get_info"):  # the device has no memory of its own
+        return None
+    free_bytes, _ = module.mem_get_info(device)
     try:
         return source.resident(device, int(RESIDENT_SHARE * free_bytes))
     except torch.OutOfMemoryError:  # another process took it meanwhile, or this one has a quota

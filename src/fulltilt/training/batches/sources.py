@@ -70,7 +70,16 @@ class ArraySource(GatheredSource):
 
     def gather(self, indices: Indices, epoch: int) -> tuple[Any, Any]:
         indices = np.where(indices < 0, indices + self.samples, indices)  # as a sampler may give
-        return split(map_leaves(lambda values: _gather(values, indices), self._columns), self._name, self._has_own_loss)
+        sent: dict[torch.device, Tensor] = {}
+
+        def rows_of(values: Any) -> Tensor:
+            if not isinstance(values, Tensor):
+                return _gather(values, indices)
+            if (device := values.device) not in sent:
+                sent[device] = torch.from_numpy(indices).to(device, non_blocking=True)
+            return values.detach().index_select(0, sent[device])
+
+        return split(map_leaves(rows_of, self._columns), self._name, self._has_own_loss)
 
     def resident(self, device: torch.device, most_bytes: int) -> Source | None:
         # A sparse tensor is small, and has no nbytes.

@@ -51,6 +51,8 @@ class Checkpointer(Callback):
             with self._group.watchdog.patient():
                 self._save()
             self._clock.note_save(time.perf_counter() - started)
+        elif is_due:  # or it would stay due, and the loop would read every step's loss for it
+            self._clock.note_save(0)
 
     def _save(self) -> None:
         content = b""

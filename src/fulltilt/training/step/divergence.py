@@ -15,12 +15,6 @@ class DivergenceGuard:
         self.last_good.updates = updates
         self._model = model
 
-    def before_update(self, step: int, loss: float) -> None:
-        """The weights that gave a finite loss are good ones."""
-        self.require_finite_loss(step, loss)
-        if self.last_good.is_due(step - 1):
-            self.require_finite_weights(step, self.last_good.remember(step - 1))
-
     def require_finite_loss(self, step: int, loss: float) -> None:
         if not math.isfinite(loss):
             self._stop(step, f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} at step {step}")

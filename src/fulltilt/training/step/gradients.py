@@ -4,16 +4,15 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from fulltilt.engine import internals
 from fulltilt.engine.saved_tensors import SavedTensors
 from fulltilt.engine.sharding.draws import WholeBatchDraws
 from fulltilt.engine.sharding.norm import take_over_batch_norm
-from fulltilt.engine.sharding.shard import Doubles, Shard, working_on
+from fulltilt.engine.sharding.shard import Shard, working_on
 from fulltilt.errors import FulltiltError, describe
 from fulltilt.training.batches.batch import Batch
 from fulltilt.training.batches.feeding import Feeder
@@ -21,8 +20,11 @@ from fulltilt.training.batches.order import Position
 from fulltilt.training.batches.plan import Step
 from fulltilt.training.replica import Replica
 from fulltilt.training.runtime import reseed
+from fulltilt.training.step.late_reading import Number
+from fulltilt.training.step.losses import widest_float
 from fulltilt.training.step.memory import is_out_of_memory
 from fulltilt.training.workers.exchange import GradientExchange
+from fulltilt.training.workers.peers import GroupPeers
 from fulltilt.training.workers.process_group import PeerOutOfMemoryError, ProcessGroup, Topic
 
 logger = logging.getLogger(__name__)
@@ -55,8 +57,8 @@ class Gradients:
         if self._norm_library is not None:
             internals.destroy_library(self._norm_library)
 
-    def compute(self, step: Step, flags: Flags = tuple) -> list[float]:
-        """The loss, then the workers' totals of `flags`, which travel with it."""
+    def compute(self, step: Step, flags: Flags = tuple) -> tuple[Number, list[float]]:
+        """The loss, which an accelerator may not have computed yet, and the workers' totals of `flags`."""
         self._buffers.save()  # an attempt that fails has already moved running statistics
         rows = self._rows_of(step.size)
         while True:
@@ -64,7 +66,7 @@ class Gradients:
                 micro_batches = self._micro_batches_of(rows)
                 if self._group.size > 1 or len(micro_batches) > 1:
                     return self._in_parts(step, rows, micro_batches, flags)
-                return [self._at_once(step), *flags()]
+                return self._at_once(step), list(flags())
             except Exception as error:
                 if not (is_out_of_memory(error) or isinstance(error, PeerOutOfMemoryError)):
                     raise
@@ -76,21 +78,23 @@ class Gradients:
         if not self.step.update():  # float16 overflowed, so this batch must leave no trace
             self._buffers.restore()
 
-    def _at_once(self, step: Step) -> float:
+    def _at_once(self, step: Step) -> Tensor:
         self.latest = self._feeder.place(*self._feeder.load(step.position, self._wanted))
         reseed(step.seed, self._group.device)
         loss = self.step.compute_gradients(self.latest.inputs, self.latest.targets)
         self._prefetch(step)
-        return float(loss.item())
+        return loss
 
-    def _in_parts(self, step: Step, rows: range, micro_batches: list[range], flags: Flags) -> list[float]:
+    def _in_parts(
+        self, step: Step, rows: range, micro_batches: list[range], flags: Flags
+    ) -> tuple[Number, list[float]]:
         self.step.clear_gradients()
         exchange = self._current_exchange()
         try:
             loaded = zip(micro_batches, self._feeder.load(step.position, self._wanted), strict=True)
             parts = [self._backward(step, rows, micro_batch, batch, exchange) for micro_batch, batch in loaded]
             self._prefetch(step)
-            loss_sum, weight = (sum(map(float, column)) for column in zip(*parts, strict=True))
+            sums = self._added_up(parts)
         except Exception as error:
             if exchange is not None and (is_out_of_memory(error) or isinstance(error, PeerOutOfMemoryError)):
                 self.step.clear_gradients()
@@ -100,25 +104,42 @@ class Gradients:
                 exchange.wait()
             raise
         totals = list(flags())
-        if exchange is not None:
-            loss_sum, weight, *totals = self._all_reduce(exchange, [loss_sum, weight, *totals])
-        if weight and weight != len(rows):  # class weights, ignored labels or changing lengths
-            gradients = [parameter.grad for parameter in self._replica.trainable() if parameter.grad is not None]
-            internals.foreach_multiply(gradients, len(rows) / weight)
-        return [loss_sum / weight if weight else float("nan"), *totals]
+        if isinstance(sums, Tensor):
+            if exchange is not None:
+                totals = self._all_reduce(exchange, totals)
+                sums = self._group.all_reduce_tensor(sums)
+            loss_sum, weight = sums
+            self._scale_gradients(torch.where(weight == 0, 1, len(rows) / weight).float())
+            return loss_sum / weight, totals
+        loss, count, *totals = [*sums, *totals] if exchange is None else self._all_reduce(exchange, [*sums, *totals])
+        if count and count != len(rows):
+            self._scale_gradients(len(rows) / count)
+        return loss / count if count else float("nan"), totals
+
+    def _added_up(self, parts: list[tuple[Number, Number]]) -> Tensor | list[float]:
+        """The loss and its weight. On the CPU they travel with the flags, and on an accelerator they stay there."""
+        device = self._group.device
+        if device.type == "cpu":
+            return [sum(map(float, column)) for column in zip(*parts, strict=True)]
+        sums = torch.zeros(2, dtype=widest_float(device), device=device)
+        for total, column in zip(sums, zip(*parts, strict=True), strict=True):
+            for part in column:
+                total.add_(part.reshape(()) if isinstance(part, Tensor) else part)
+        return sums
+
+    def _scale_gradients(self, factor: Number) -> None:
+        """For class weights, ignored labels or changing lengths, with which a batch's weight is not its size."""
+        if gradients := [parameter.grad for parameter in self._replica.trainable() if parameter.grad is not None]:
+            internals.foreach_multiply(gradients, factor)
 
     def _backward(
         self, step: Step, whole: range, micro_batch: range, loaded: Batch, exchange: GradientExchange | None
-    ) -> tuple[Tensor | float, Tensor | float]:
+    ) -> tuple[Number, Number]:
         """Add this worker's shard of a micro-batch to the gradients. Returns its part of the loss and its weight."""
         group, shards, rows = self._group, self._shards_of(micro_batch), self._own_shard_of(micro_batch)
         batch = self.latest = self._feeder.place(loaded)
         is_idle = group.rank >= len(shards)
-
-        def all_reduce(topic: Topic, values: Doubles) -> Doubles:
-            return group.all_reduce(np.zeros_like(values) if is_idle else values, topic)
-
-        statistics = partial(all_reduce, Topic.STATISTICS) if exchange else None
+        statistics = GroupPeers(group, Topic.STATISTICS, is_idle) if exchange else None
         reseed(step.seed, group.device)
         with working_on(Shard(rows.start - whole.start, len(rows), len(whole), statistics)), self._draws:
             output = self.step.forward(batch.inputs)
@@ -127,8 +148,8 @@ class Gradients:
                     loss_sum, weight = self._parts.of_rows(output, batch)
                 else:
                     shard = Shard(rows.start - micro_batch.start, len(rows), len(micro_batch))
-                    gather = partial(all_reduce, Topic.OUTPUTS)
-                    loss_sum, weight = self._parts.of_shard(output, batch, shard, gather, len(shards))
+                    peers = GroupPeers(group, Topic.OUTPUTS, is_idle)
+                    loss_sum, weight = self._parts.of_shard(output, batch, shard, peers, len(shards))
             if self._parts.is_sum:  # the micro-batches' losses add up, and are not averaged
                 loss_sum = loss_sum * (len(whole) / len(micro_batch))
             loss = loss_sum / len(whole)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fulltilt.engine.internals import tree_flatten, tree_unflatten
 from fulltilt.engine.ops.base import applier
-from fulltilt.engine.sharding.shard import AllReduce, Shard
+from fulltilt.engine.sharding.shard import Peers, Shard
 from fulltilt.training.batches.batch import Batch, leaves_of, map_leaves
 from fulltilt.training.step.calling import logits_of, own_loss
 
@@ -36,6 +36,20 @@ def function_of(loss: Loss) -> Loss:
 
 def setting_of(loss: Loss, name: str, default: Any = None) -> Any:
     return loss.keywords.get(name, default) if isinstance(loss, partial) else getattr(loss, name, default)
+
+
+def moved_to(loss: Loss, device: torch.device) -> Loss:
+    """With its class weights and other tensors. A module moves in place, as the model does."""
+    if isinstance(loss, nn.Module):
+        return loss.to(device)
+    if not isinstance(loss, partial):
+        return loss
+
+    def moved(value: Any) -> Any:
+        return value.to(device) if isinstance(value, nn.Module) or type(value) is Tensor else value
+
+    keywords = {name: moved(value) for name, value in loss.keywords.items()}
+    return partial(moved(loss.func), *map(moved, loss.args), **keywords)
 
 
 def ignored_label(loss: Loss) -> int:
@@ -110,7 +124,7 @@ class LossParts:
         return self._summed(output, targets) / unit, _total(weights) / unit
 
     def of_shard(
-        self, output: Any, batch: Batch, shard: Shard, all_reduce: AllReduce, workers: int
+        self, output: Any, batch: Batch, shard: Shard, peers: Peers, workers: int
     ) -> tuple[Tensor, Tensor | float]:
         """Exact for any loss: one that we cannot take apart gets the outputs and targets of all `workers`."""
         if not self.needs_whole_batch or batch.is_collated_apart:
@@ -123,9 +137,9 @@ class LossParts:
 
         def whole(part: Any, axis: int | None) -> Any:
             if axis is not None and _shape_of(part):
-                return _gather(part, axis, shard, all_reduce, workers)
+                return _gather(part, axis, shard, peers, workers)
             if isinstance(part, Tensor) and not part.dim() and part.is_floating_point():  # a mean over the samples
-                return _gather(part.expand(shard.rows), 0, shard, all_reduce, workers).mean()
+                return _gather(part.expand(shard.rows), 0, shard, peers, workers).mean()
             return part
 
         wholes = map(whole, parts, axes)
@@ -145,8 +159,12 @@ def _leaves(value: Any) -> list[Any]:
     return leaves_of(tree_flatten(value)[0])
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
 def _total(weights: Tensor) -> Tensor:
-    return weights.sum(dtype=torch.float32 if weights.is_mps else torch.float64)
+    return weights.sum(dtype=widest_float(weights.device))
 
 
 def _predicts_next_token(output: Any, labels: Tensor) -> bool:
@@ -171,13 +189,13 @@ def _doubled_axis(once: object, twice: object) -> int | None:
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, part: Tensor, axis: int, shard: Shard, all_reduce: AllReduce, workers: int) -> Tensor:
+    def forward(ctx: Any, part: Tensor, axis: int, shard: Shard, peers: Peers, workers: int) -> Tensor:
         shape, per_sample = list(part.shape), part.shape[axis] // shard.rows
         shape[axis] = per_sample * shard.batch_size
         ctx.rows, ctx.workers = (axis, per_sample * shard.start, part.shape[axis]), workers
         whole = part.new_zeros(shape, dtype=torch.float64)
         whole.narrow(*ctx.rows).copy_(part)
-        return torch.from_numpy(all_reduce(whole.flatten().numpy(force=True))).view(shape).to(part)
+        return peers.all_reduce_tensor(whole).to(part)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:

@@ -16,13 +16,18 @@ from fulltilt.training.workers.process_group import ProcessGroup
 Metric = Callable[[Any, Any], Any]
 Scored = tuple[Any, Any, int]  # a batch's outputs, targets and size
 
+_MOST_PINNED_BYTES = 1 << 18  # a copy that does not wait needs pinned memory, which PyTorch never gives back
+
 
 def kept_on_cpu(values: Any) -> Any:
+    """A small tensor's values are there only once the host has next waited for the device."""
+
     def kept(value: Any) -> Any:
         if not isinstance(value, Tensor):  # what cannot be sent to another worker, such as a cache of keys, is dropped
             return value if isinstance(value, str | int | float) else None
         is_half = value.dtype in (torch.float16, torch.bfloat16)  # NumPy has no bfloat16
-        return value.to("cpu", torch.float32 if is_half else None, copy=True)
+        is_late = value.layout == torch.strided and value.nbytes <= _MOST_PINNED_BYTES
+        return value.to("cpu", torch.float32 if is_half else None, non_blocking=is_late, copy=True)
 
     return map_leaves(kept, values)
 
@@ -31,6 +36,7 @@ def compute_metrics(
     metrics: Mapping[str, Metric], scored: dict[int, Sequence[Scored]], group: ProcessGroup
 ) -> dict[str, float]:
     """`scored` has this worker's batches by their numbers. The first worker computes, so all get the same values."""
+    torch.zeros((), device=group.device).item()  # waits for the copies that `kept_on_cpu` began
     for source in range(1, group.size):
         own = {number: _as_lists(parts) for number, parts in scored.items() if group.rank == source}
         content = group.broadcast_bytes(state_file.encode(own), source)

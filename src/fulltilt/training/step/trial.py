@@ -1,7 +1,9 @@
 """A forward pass before training, which shows whether the model, the loss and the data fit together."""
 
+import math
+import time
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from fulltilt.training.step.memory import is_out_of_memory
 from fulltilt.training.step.modes import dry_run
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+_TIMED_PASSES = 3
 
 
 class Trial:
@@ -63,6 +66,27 @@ class Trial:
             pair = [0, 1 % len(self._request)]
             once, twice = ((self._output_for(batch), batch.targets) for batch in self._examples(pair, 2 * pair))
             self.loss_parts.find_sample_axes(once, twice)
+
+    def time_for(self, rows: int) -> tuple[float, float]:
+        """The seconds until a forward pass is launched, and until it has ended. Endless if it does not fit."""
+        device, timings = self._feeder.device, []
+        wait = partial(torch.get_device_module(device).synchronize, device)
+        try:
+            (batch,) = self._examples(range(rows))
+            with dry_run(self._model):
+                for _ in range(_TIMED_PASSES):
+                    wait()
+                    started = time.perf_counter()
+                    self.call(self._model, batch.inputs)
+                    launched = time.perf_counter()
+                    wait()
+                    timings.append((launched - started, time.perf_counter() - started))
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return math.inf, math.inf
+        launching, computing = map(min, zip(*timings, strict=True))
+        return launching, computing
 
     @cached_property
     def _fails_on_one(self) -> bool:

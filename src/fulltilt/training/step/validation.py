@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from fulltilt.training.batches.order import Position, walk
 from fulltilt.training.batches.plan import divide
 from fulltilt.training.runtime import derived_seed, reseed
 from fulltilt.training.step.calling import logits_of, own_loss
+from fulltilt.training.step.late_reading import Number, read_numbers
 from fulltilt.training.step.losses import LossParts, ignored_label
 from fulltilt.training.step.memory import is_out_of_memory
 from fulltilt.training.step.metrics import Metric, Scored, compute_metrics, kept_on_cpu
@@ -39,12 +41,13 @@ class Validation:
 
     def run(self, model: nn.Module, group: ProcessGroup, seed: int) -> dict[str, float]:
         """The mean loss, a classifier's accuracy, and the user's metrics."""
-        sums, scored = np.zeros(4), dict[int, Sequence[Scored]]()
+        unread, scored = list[Number](), dict[int, Sequence[Scored]]()
         with model_mode(model, training=False), torch.no_grad():
             for position in walk(self._feeder.data.order.start(1)):
                 if position.number % group.size == group.rank:
                     counts, scored[position.number] = zip(*self._score_in_parts(position, group, seed), strict=True)
-                    sums += np.sum(counts, 0)
+                    unread += chain.from_iterable(counts)
+        sums = np.reshape(read_numbers(unread), (-1, 4)).sum(0)
         with group.watchdog.patient():
             loss_sum, weight, correct, labelled = group.all_reduce_scalars(*sums.tolist())
             figures = {"loss": loss_sum / weight if weight else float("nan")}
@@ -52,7 +55,7 @@ class Validation:
             figures |= compute_metrics(self._metrics, scored, group) if self._metrics else {}
         return {f"val_{name}": value for name, value in figures.items()}
 
-    def _score_in_parts(self, position: Position, group: ProcessGroup, seed: int) -> list[tuple[list[float], Scored]]:
+    def _score_in_parts(self, position: Position, group: ProcessGroup, seed: int) -> list[tuple[list[Number], Scored]]:
         def wanted(position: Position) -> list[range]:
             size = len(position.request)
             parts = math.ceil(size / (self._most_at_once or size)) * self._splits
@@ -68,15 +71,17 @@ class Validation:
                     raise
             self._splits *= 2
 
-    def _score(self, loaded: Batch) -> tuple[list[float], Scored]:
+    def _score(self, loaded: Batch) -> tuple[list[Number], Scored]:
         batch = self._feeder.place(loaded)
         loss, targets = self._step.loss_fn, batch.targets
         with self._step.precision.autocast():
             output = self._step.forward(batch.inputs)
-            counts = [*map(float, self._loss_parts.of_rows(output, batch)), 0, 0]
+            counts: list[Number] = [*self._loss_parts.of_rows(output, batch), 0, 0]
         if _are_class_scores(logits := logits_of(output), targets):
             labelled = targets != ignored_label(loss)
-            counts[2:] = int(((logits.argmax(1) == targets) & labelled).sum()), int(labelled.sum())
+            counts[2:] = ((logits.argmax(1) == targets) & labelled).sum(), labelled.sum()
+        if self._feeder.device.type == "cpu":  # small tensors that outlive large ones would fragment the heap
+            counts = [*read_numbers(counts)]
         if not self._metrics:
             return counts, (None, None, batch.size)
         outputs = logits if loss is own_loss else output

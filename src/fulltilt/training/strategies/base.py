@@ -31,6 +31,7 @@ class Strategy(ABC):
         self.replica, self.group, self.guard = replica, group, guard
         peers = group if self.shares_gradients else ProcessGroup.alone(group.device)
         self.gradients = Gradients(replica, feeder, peers, self.rows_of)
+        self.losses: list[float] = []  # that were read and found finite, until the loop takes them
 
     @property
     @abstractmethod
@@ -38,8 +39,11 @@ class Strategy(ABC):
         """A round is shorter at the end of an epoch."""
 
     @abstractmethod
-    def run_round(self, steps: list[Step], flags: Flags) -> tuple[list[float], list[float]]:
-        """The loss of each step, and the workers' totals of `flags`."""
+    def run_round(self, steps: list[Step], flags: Flags) -> list[float]:
+        """Returns the workers' totals of `flags`. The steps' losses may reach `losses` only in a later round."""
+
+    def read_losses(self) -> None:  # noqa: B027
+        """Bring `losses` up to the latest step. Every worker must call this at the same step."""
 
     def optimizer_states(self) -> list[OptimizerState]:
         """Every worker calls this, and the result counts on the first."""
@@ -63,17 +67,24 @@ class LooseStrategy(Strategy):
     def train(self, steps: list[Step]) -> dict[int, float]:
         """This worker's part of the round. Returns what it adds to the loss of each step that it worked on."""
 
-    def run_round(self, steps: list[Step], flags: Flags) -> tuple[list[float], list[float]]:
+    def run_round(self, steps: list[Step], flags: Flags) -> list[float]:
         own = self.train(steps)
         totals = self.group.all_reduce_scalars(*(own.get(step.number, 0.0) for step in steps), *flags())
         losses = totals[: len(steps)]
         self.reconcile(len(own))
         (spoilt,) = self.group.all_reduce_scalars(not self.guard.last_good.model_is_finite())
+        self.group.require_intact()
         for step, loss in zip(steps, losses, strict=True):
             self.guard.require_finite_loss(step.number, loss)
         self.guard.require_finite_weights(steps[-1].number, not spoilt)
         self.guard.last_good.remember(steps[-1].number)
-        return losses, totals[len(steps) :]
+        self.losses += losses
+        return totals[len(steps) :]
+
+    def loss_of(self, step: Step) -> float:
+        """Computes the step's gradients."""
+        loss, _ = self.gradients.compute(step)
+        return float(loss)
 
     def require_trainable(self, parameters: Sequence[Tensor]) -> None:
         """For a strategy that has set memory aside for these."""

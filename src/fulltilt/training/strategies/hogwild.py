@@ -44,7 +44,7 @@ class Hogwild(LooseStrategy):
         self._share_weights()
         losses = {}
         for step in self._claimed(steps):
-            (losses[step.number],) = self.gradients.compute(step)
+            losses[step.number] = self.loss_of(step)
             if math.isfinite(losses[step.number]):
                 self.gradients.update(step)
         return losses

@@ -20,7 +20,7 @@ class LocalSgd(LooseStrategy):
         for step in steps:
             if not (rows := self.rows_of(step.size)):
                 continue
-            (loss,) = self.gradients.compute(replace(step, seed=derived_seed(step.seed, self.group.rank)))
+            loss = self.loss_of(replace(step, seed=derived_seed(step.seed, self.group.rank)))
             losses[step.number] = loss * len(rows) / step.size
             self._samples += len(rows)
             if not math.isfinite(loss):

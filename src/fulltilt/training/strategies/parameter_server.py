@@ -49,7 +49,7 @@ class ParameterServer(LooseStrategy):
         losses, numbers = {}, range(steps[0].number, steps[-1].number + 1)
         for step in self._remote_steps() if self._server is None else self._own_steps(self._server, numbers):
             self._buffer.unpack_weights()
-            (losses[step],) = self.gradients.compute(steps[step - numbers.start])
+            losses[step] = self.loss_of(steps[step - numbers.start])
             self._buffer.pack_gradients(are_usable=math.isfinite(losses[step]))
         return losses
 

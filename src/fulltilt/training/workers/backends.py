@@ -23,36 +23,40 @@ _c10d: Any = dist  # its classes for Gloo and NCCL have no complete type stubs
 
 @dataclass(frozen=True)
 class Backends:
-    """Small messages have a group of their own, so that they never queue behind the gradients."""
+    """Small messages never queue behind the gradients, and never wait for a GPU."""
 
     store: dist.Store
-    host: Any  # for tensors on the CPU
-    small: Any
-    bulk: Any
+    host: Any  # Gloo, for small messages and whatever else is on the CPU
+    bulk: Any  # for gradients. On GPUs it is the only NCCL communicator, since two can deadlock each other
 
     def abort(self) -> None:
         """Make NCCL give up on workers that are gone. Gloo notices that by itself."""
-        if self.small is not self.host:
-            self.small.abort()
+        if self._has_nccl:
             self.bulk.abort()
+
+    def has_failed(self) -> bool:
+        """Whether NCCL has given up an operation, which raises nothing."""
+        return self._has_nccl and self.bulk.get_error().name != "SUCCESS"
+
+    @property
+    def _has_nccl(self) -> bool:
+        return dist.is_nccl_available() and isinstance(self.bulk, _c10d.ProcessGroupNCCL)
 
 
 def connect(store: dist.Store, ranks: Ranks, device: torch.device, address: str | None) -> Backends:
     """Listens on `address` or, with None, where GLOO_SOCKET_IFNAME says."""
     host = _gloo(dist.PrefixStore("host", store), ranks, address)
     if device.type == "cpu":
-        return Backends(store, host, host, _gloo(dist.PrefixStore("bulk", store), ranks, address))
+        return Backends(store, host, _gloo(dist.PrefixStore("bulk", store), ranks, address))
     torch.cuda.set_device(device)
     if address == LOOPBACK:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     # By default a failure ends the whole process, which may be a notebook.
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
     options = internals.nccl_options(_FOREVER)
-    small, bulk = (
-        _c10d.ProcessGroupNCCL(dist.PrefixStore(name, store), ranks.rank, ranks.size, options)
-        for name in ("small", "bulk")
+    return Backends(
+        store, host, _c10d.ProcessGroupNCCL(dist.PrefixStore("bulk", store), ranks.rank, ranks.size, options)
     )
-    return Backends(store, host, small, bulk)
 
 
 def _gloo(store: dist.Store, ranks: Ranks, address: str | None) -> Any:

@@ -2,8 +2,9 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
+from typing import Self
 
 import torch
 
@@ -32,11 +33,17 @@ class Placement:
     devices: tuple[torch.device, ...]  # of this host's workers
     threads: int  # of each
     from_torchrun: bool = False
-    may_go_alone: bool = False  # nobody asked for several workers
+    may_use_fewer: bool = False  # nobody asked for this many workers
+    has_fixed_threads: bool = False
 
     @property
     def device(self) -> torch.device:
         return self.devices[self.ranks.local_rank]
+
+    def reduced_to(self, workers: int) -> Self:
+        ranks = Ranks(0, workers, 0, workers)
+        threads = self.threads if self.has_fixed_threads else max(1, self.threads * self.ranks.size // workers)
+        return replace(self, ranks=ranks, devices=self.devices[:workers], threads=threads)
 
     def describe(self) -> str:
         names = ", ".join(dict.fromkeys(map(_name_of, self.devices)))
@@ -60,8 +67,9 @@ def place(device: str | torch.device, workers: int | None, threads: int | None, 
     else:
         count = int(workers or (torch.cuda.device_count() if device == "auto" and first.type == "cuda" else 1))
         ranks = Ranks(0, count, 0, count)
-    threads = threads or _threads_for_each(ranks, from_torchrun=launched is not None)
-    return Placement(ranks, _devices(first, ranks), threads, launched is not None, workers is None and not launched)
+    each = threads or _threads_for_each(ranks, from_torchrun=launched is not None)
+    may_use_fewer = workers is None and not launched
+    return Placement(ranks, _devices(first, ranks), each, launched is not None, may_use_fewer, threads is not None)
 
 
 def torchrun_ranks() -> Ranks | None:

@@ -1,10 +1,16 @@
-"""What the workers of one job say to each other. A group of one says nothing."""
+"""What the workers of one job say to each other. A group of one says nothing.
+
+NCCL hangs unless all workers launch the same operations in the same order. So on GPUs nothing is launched until a
+message between the hosts has shown that every worker is about to launch it.
+"""
 
 import json
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -19,9 +25,10 @@ from fulltilt.training.workers.backends import Backends
 from fulltilt.training.workers.placement import Ranks
 from fulltilt.training.workers.watchdog import Watchdog
 
-_HEADER = 2  # the topic, and the number of values
+_HEADER = 3  # the topic, the number of values, and how many sums this worker has queued
 _MOST_VALUES_IN_MESSAGE = 1025  # enough for a batch norm of 512 channels
 _SECONDS_AWAKE = 0.02
+_NOTHING = np.empty(0)
 
 
 class Topic(IntEnum):
@@ -29,6 +36,8 @@ class Topic(IntEnum):
     STATISTICS = 1
     OUTPUTS = 2
     SCALARS = 3
+    BROADCAST = 4
+    QUEUED = 5  # says only that a sum was queued
 
 
 class LostWorkerError(WorkerError):
@@ -39,12 +48,19 @@ class PeerOutOfMemoryError(Exception):
     """Another worker has called this attempt at a step off."""
 
 
+@dataclass
+class PendingSum:
+    values: Tensor
+    work: Any = None  # PyTorch's, once it is launched
+
+
 class ProcessGroup:
     def __init__(self, ranks: Ranks, device: torch.device, backends: Backends | None, watchdog: Watchdog) -> None:
         self.ranks, self.rank, self.size, self.device = ranks, ranks.rank, ranks.size, device
         self.watchdog = watchdog
         self.first_failure: Callable[[], BaseException | None] = lambda: None
         self._backends = backends
+        self._queued: deque[PendingSum] = deque()
 
     @classmethod
     def alone(cls, device: torch.device) -> "ProcessGroup":
@@ -62,64 +78,93 @@ class ProcessGroup:
         self._backends = None
 
     def all_reduce(self, values: Doubles, topic: Topic = Topic.SCALARS) -> Doubles:
-        """The sum of every worker's vector.
-
-        All messages have one length, so that a worker which ran out of memory can answer whatever the others ask.
-        """
-        fits = len(values) <= _MOST_VALUES_IN_MESSAGE
-        messages = self._swap(topic, len(values), values if fits else values[:0])
-        headers = messages[:, :_HEADER].tolist()
-        if any(header[0] == Topic.OUT_OF_MEMORY for header in headers):
-            raise PeerOutOfMemoryError
-        if any(header != headers[0] for header in headers):
-            raise InputError(
-                "The workers reached different batch norm layers, or outputs of different shapes, in one step. "
-                "Move batch norm out of branches that depend on the samples, or use the strategy local-sgd."
-            )
-        if fits:
+        """The sum of every worker's vector."""
+        if len(values) <= _MOST_VALUES_IN_MESSAGE:
+            messages = self._agree_on(topic, len(values), values)
             with np.errstate(invalid="ignore", over="ignore"):
-                return np.asarray(messages[:, _HEADER : _HEADER + len(values)].sum(0))
-        totals = torch.tensor(values, device=self.device)
+                return np.asarray(messages[:, : len(values)].sum(0))
+        self._agree_on(topic, len(values))
+        totals = torch.tensor(values, device="cpu")
         with self.talking():
-            self._finish(self.backends.small.allreduce([totals]))
-            return totals.cpu().numpy()
+            self._finish(self.backends.host.allreduce([totals]))
+        return totals.numpy()
+
+    def all_reduce_tensor(self, values: Tensor, topic: Topic = Topic.SCALARS) -> Tensor:
+        """The same for a dense tensor, which it may overwrite. The host does not wait for a GPU."""
+        if values.is_cpu:
+            return torch.from_numpy(self.all_reduce(values.numpy().ravel(), topic)).view(values.shape)
+        self._agree_on(topic, values.numel())
+        self.wait(self._launch(PendingSum(values)))
+        return values
+
+    def all_gather_rows(self, row: Tensor, takes_part: bool, topic: Topic) -> Tensor:
+        """A matrix on the GPU, with the vector of each worker that takes part."""
+        taking_part = self._agree_on(topic, len(row), np.array([takes_part], np.float64))[:, 0]
+        rows = row.new_zeros(int(taking_part.sum()), len(row))
+        if takes_part:
+            rows[int(taking_part[: self.rank].sum())] = row
+        if len(rows):
+            self.wait(self._launch(PendingSum(rows)))
+        return rows
 
     def all_reduce_scalars(self, *figures: float) -> list[float]:
         return list(figures) if self.size == 1 else list(self.all_reduce(np.array(figures, np.float64)).tolist())
 
     def call_off(self) -> None:
         """Answers the others' next `all_reduce`, which then raises PeerOutOfMemoryError."""
-        self._swap(Topic.OUT_OF_MEMORY, 0, np.empty(0))
+        self._meet(Topic.OUT_OF_MEMORY)
 
     def barrier(self) -> None:
         self.all_reduce_scalars(0)
 
     def warm_up(self) -> None:
-        """NCCL connects a group on first use, and blocks until all have come. In a step, their order may differ."""
+        """NCCL connects on first use, which takes longer than the watchdog allows a step."""
         if self.size > 1:
             self.barrier()
             self.wait(self.start_all_reduce(torch.zeros(1, device=self.device)))
+
+    def require_intact(self) -> None:
+        """For results that have been read from a GPU. A sum that NCCL gave up on leaves garbage in its tensor."""
+        if self.size > 1 and self.device.type != "cpu" and self.all_reduce_scalars(self.backends.has_failed())[0]:
+            raise WorkerError("The connection between two GPUs broke. For the cause, run again with NCCL_DEBUG=WARN.")
 
     def draw_ticket(self) -> int:
         """0, 1, 2 and so on, each for one worker only."""
         with self.talking():
             return int(self.backends.store.add("tickets", 1)) - 1
 
-    def start_all_reduce(self, values: Tensor) -> Any:
-        """Begin to add up a large tensor in place. Pass the result to `wait`."""
-        with self.talking():
-            return self.backends.bulk.allreduce([values])
+    def start_all_reduce(self, values: Tensor) -> PendingSum:
+        """Begin to add up a large tensor in place. Pass the result to `wait`.
 
-    def wait(self, work: Any) -> None:
+        All workers must start the same sums in the same order, but each may do so between other messages of its own.
+        """
+        pending = PendingSum(values)
+        if self.device.type == "cpu":
+            return self._launch(pending)
+        self._queued.append(pending)
+        self._meet(Topic.QUEUED)
+        return pending
+
+    def wait(self, pending: PendingSum) -> None:
+        """On a GPU, only the stream waits."""
+        while pending.work is None:
+            self._meet(Topic.QUEUED)
         with self.talking():
-            self._finish(work)
+            self._finish(pending.work) if self.device.type == "cpu" else pending.work.wait()
 
     def broadcast(self, values: Tensor, source: int = 0) -> None:
         """A vector, in place. It goes as bytes, since Gloo and NCCL do not know every dtype."""
-        if self.size > 1:
-            group = self.backends.host if values.is_cpu else self.backends.bulk
+        if self.size == 1:
+            return
+        if values.is_cpu:
             with self.talking():
-                group.broadcast(values.view(torch.uint8), source).wait()
+                self.backends.host.broadcast(values.view(torch.uint8), source).wait()
+            return
+        self._agree_on(Topic.BROADCAST, values.nbytes)
+        with self.talking():
+            work = self.backends.bulk.broadcast(values.view(torch.uint8), source)
+            self.watchdog.follow(work.is_completed)
+            work.wait()
 
     def broadcast_bytes(self, content: bytes, source: int = 0) -> bytes:
         if self.size == 1:
@@ -155,23 +200,57 @@ class ProcessGroup:
                 raise failure from failure.__cause__
             raise LostWorkerError(f"The connection to another worker broke ({describe(error)}).") from error
 
-    def _swap(self, topic: Topic, count: int, values: Doubles) -> Doubles:
-        """Every worker's message. Gathering takes half the round trips of Gloo's all-reduce."""
-        own, sent, received, rows = self._post
-        own[0], own[1], own[_HEADER : _HEADER + len(values)] = topic, count, values
+    def _launch(self, pending: PendingSum) -> PendingSum:
         with self.talking():
-            self._finish(self.backends.small.allgather([rows], [sent if received.is_cpu else sent.to(self.device)]))
-            return received.cpu().numpy()
+            pending.work = self.backends.bulk.allreduce([pending.values])
+        if self.device.type != "cpu":
+            self.watchdog.follow(pending.work.is_completed)
+        return pending
+
+    def _agree_on(self, topic: Topic, count: int, values: Doubles = _NOTHING) -> Doubles:
+        """Every worker's values, once all have asked for the same."""
+        messages = self._meet(topic, count, values)
+        requests = messages[:, :2].tolist()
+        if any(request[0] == Topic.OUT_OF_MEMORY for request in requests):
+            raise PeerOutOfMemoryError
+        if any(request != requests[0] for request in requests):
+            raise InputError(
+                "The workers reached different batch norm layers, or outputs of different shapes, in one step. "
+                "Move batch norm out of branches that depend on the samples, or use the strategy local-sgd."
+            )
+        return messages[:, _HEADER:]
+
+    def _meet(self, topic: Topic, count: int = 0, values: Doubles = _NOTHING) -> Doubles:
+        """Launches the sums that all have queued. A worker with more to say repeats it until the others listen."""
+        while True:
+            messages = self._swap(topic, count, values)
+            if self.device.type == "cpu":
+                return messages
+            for _ in range(int(messages[:, 2].min())):
+                self._launch(self._queued.popleft())
+            if topic == Topic.QUEUED or Topic.QUEUED not in messages[:, 0].tolist():
+                return messages
+
+    def _swap(self, topic: Topic, count: int, values: Doubles) -> Doubles:
+        """Every worker's message. Gathering takes half the round trips of Gloo's all-reduce.
+
+        All messages have one length, so that a worker which ran out of memory can answer whatever the others ask.
+        """
+        own, sent, received, rows = self._post
+        own[0], own[1], own[2], own[_HEADER : _HEADER + len(values)] = topic, count, len(self._queued), values
+        with self.talking():
+            self._finish(self.backends.host.allgather([rows], [sent]))
+        return received
 
     @cached_property
-    def _post(self) -> tuple[Doubles, Tensor, Tensor, list[Tensor]]:
+    def _post(self) -> tuple[Doubles, Tensor, Doubles, list[Tensor]]:
         """Made once, since between two kernels each call into PyTorch starts with cold caches."""
         own = np.zeros(_HEADER + _MOST_VALUES_IN_MESSAGE)
-        received = torch.empty(self.size, len(own), dtype=torch.float64, device=self.device)
-        return own, torch.from_numpy(own), received, list(received)
+        received = np.zeros((self.size, len(own)))
+        return own, torch.from_numpy(own), received, list(torch.from_numpy(received))
 
     def _finish(self, work: Any) -> None:
-        if self.device.type == "cpu" and hasattr(os, "sched_yield"):
+        if hasattr(os, "sched_yield"):
             # A core that has gone to sleep takes longer to wake than a small message takes to arrive.
             end = time.perf_counter() + _SECONDS_AWAKE
             while not work.is_completed() and time.perf_counter() < end:

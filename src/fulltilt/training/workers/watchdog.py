@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -22,6 +23,7 @@ class Watchdog:
         self._factor = 1
         self._ticks = 0
         self._waiting_since: dict[int, int] = {}  # by thread
+        self._under_way: deque[tuple[int, Callable[[], bool]]] = deque()
         self._closed = threading.Event()
 
     def start(self, give_up: Callable[[WorkerError], None]) -> None:
@@ -32,6 +34,10 @@ class Watchdog:
 
     def note_step(self, seconds: float) -> None:
         self._slowest_step = max(self._slowest_step, seconds)
+
+    def follow(self, is_completed: Callable[[], bool]) -> None:
+        """Work that a GPU waits for. The host may later block behind it anywhere, so it counts as a wait from now."""
+        self._under_way.append((self._ticks, is_completed))
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -53,7 +59,7 @@ class Watchdog:
     def _watch(self, give_up: Callable[[WorkerError], None]) -> None:
         while not self._closed.wait(TICK_SECONDS):
             self._ticks += 1
-            waited = (self._ticks - min(self._waiting_since.copy().values(), default=self._ticks)) * TICK_SECONDS
+            waited = (self._ticks - self._start_of_longest_wait()) * TICK_SECONDS
             if waited > self._factor * self._seconds + _SLOW_FACTOR * self._slowest_step:
                 give_up(
                     WorkerError(
@@ -62,6 +68,12 @@ class Watchdog:
                     )
                 )
                 return
+
+    def _start_of_longest_wait(self) -> int:
+        while self._under_way and self._under_way[0][1]():
+            self._under_way.popleft()
+        on_device = self._under_way[0][0] if self._under_way else self._ticks
+        return min([on_device, *self._waiting_since.copy().values()])
 
 
 def _timeout() -> float:
