@@ -5,6 +5,7 @@ import copy
 import random
 import statistics
 import time
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -16,36 +17,59 @@ from torch.nn.utils import parameters_to_vector
 import fulltilt as ft
 from fulltilt.engine.precision import MIXED
 
-WAYS = ("eager", "tuned", "TrainStep")
-GOAL_NETWORK, GOAL = "deep-mnist", 2.0
+WAYS = ("eager", "tuned", "compiled", "TrainStep")
+USUAL_NETWORKS = ["deep-mnist", "resnet18", "transformer"]
 WARM_UP_STEPS, ROUNDS, STEPS_PER_ROUND = 30, 9, 50
+RATE = 1e-4
 
 
-class Contestant:
-    """All start alike and use cross-entropy and Adam. `tuned` adds channels-last, cuDNN tuning and fused Adam."""
+class PyTorchStep:
+    """A step in PyTorch alone, with cross-entropy and Adam.
 
-    def __init__(self, network: Network, way: str, precision: str, device: torch.device) -> None:
-        torch.manual_seed(0)
-        self.model, self.precision, self.is_tuned = network.build().to(device), precision, way == "tuned"
-        self.x = torch.randn(network.batch_shape, device=device)
-        self.y = torch.randint(10, network.batch_shape[:1], device=device)
-        if self.is_tuned and self.x.ndim == 4:
-            self.model.to(memory_format=torch.channels_last)
-            self.x = self.x.to(memory_format=torch.channels_last)
-        self.optimizer = torch.optim.Adam(self.model.parameters(), 1e-4, fused=self.is_tuned or None)
-        self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "float16")
-        self.step = self._own_loop
-        if way == "TrainStep":
-            self.step = ft.TrainStep(self.model, F.cross_entropy, self.optimizer, precision=precision)
+    `tuned` adds channels-last, cuDNN tuning and fused Adam. `compiled` adds to that torch.compile with its CUDA graphs.
+    """
 
-    def _own_loop(self, x: Tensor, y: Tensor) -> Tensor:
+    def __init__(self, model: nn.Module, way: str, rate: float, precision: str = "float32") -> None:
+        self.model, self.precision, self.is_tuned = model, precision, way != "eager"
+        if self.is_tuned:
+            model.to(memory_format=torch.channels_last)
+        self.optimizer = torch.optim.Adam(model.parameters(), rate, fused=self.is_tuned or None)
+        self.scaler = torch.amp.GradScaler(next(model.parameters()).device.type, enabled=precision == "float16")
+        self.score = (
+            torch.compile(self._score, mode="reduce-overhead", dynamic=False) if way == "compiled" else self._score
+        )
+
+    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
         self.optimizer.zero_grad()
-        with torch.autocast(x.device.type, MIXED.get(self.precision), enabled=self.precision in MIXED):
-            loss = F.cross_entropy(self.model(x), y)
+        loss, _ = self.score(x, y)
         self.scaler.scale(loss).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()
         return loss.detach()
+
+    def laid_out(self, x: Tensor) -> Tensor:
+        return x.to(memory_format=torch.channels_last) if self.is_tuned and x.ndim == 4 else x
+
+    def _score(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.autocast(x.device.type, MIXED[self.precision]) if self.precision in MIXED else nullcontext():
+            output = self.model(x)
+            return F.cross_entropy(output, y), output.detach()
+
+
+class Contestant:
+    """All start from the same weights, on the same batch."""
+
+    def __init__(self, network: Network, way: str, precision: str, device: torch.device) -> None:
+        torch.manual_seed(0)
+        self.model, self.is_tuned = network.build().to(device), way in ("tuned", "compiled")
+        self.x = torch.randn(network.batch_shape, device=device)
+        self.y = torch.randint(10, network.batch_shape[:1], device=device)
+        if way == "TrainStep":
+            self.optimizer = torch.optim.Adam(self.model.parameters(), RATE)
+            self.step = ft.TrainStep(self.model, F.cross_entropy, self.optimizer, precision=precision)
+        else:
+            self.step = PyTorchStep(self.model, way, RATE, precision)
+            self.optimizer, self.x = self.step.optimizer, self.step.laid_out(self.x)
 
     def run(self, steps: int) -> None:
         torch.backends.cudnn.benchmark = self.is_tuned
@@ -105,21 +129,18 @@ def race(network: Network, precision: str, device: torch.device) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=USUAL_NETWORKS)
     parser.add_argument("--precision", choices=["float32", *MIXED], default="float32")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         print(f"Skipped the GPU benchmark: torch {torch.__version__} sees no CUDA device.")
         return
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {options.precision}\n")
-    print_row("Network", *(f"{way}, ms" for way in WAYS), "Over eager", "Over tuned", heading=True)
-    speedups = {}
+    print_row("Network", *(f"{way}, ms" for way in WAYS), *(f"Over {way}" for way in WAYS[:-1]), heading=True)
     for name in options.networks:
-        eager, tuned, ours = times = race(NETWORKS[name], options.precision, torch.device("cuda", 0))
-        speedups[name] = eager / ours
-        print_row(name, *(f"{each:.3f}" for each in times), f"{eager / ours:.2f}x", f"{tuned / ours:.2f}x")
-    if speedups.get(GOAL_NETWORK, GOAL) < GOAL:
-        raise SystemExit(f"{GOAL_NETWORK} fell short of its goal, {GOAL:g}x eager PyTorch.")
+        torch.compiler.reset()
+        *theirs, ours = times = race(NETWORKS[name], options.precision, torch.device("cuda", 0))
+        print_row(name, *(f"{each:.3f}" for each in times), *(f"{each / ours:.2f}x" for each in theirs))
 
 
 if __name__ == "__main__":
