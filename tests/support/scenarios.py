@@ -81,8 +81,8 @@ def checkpointed_job(reentrant):
 
 
 def wide():
-    """Its gradients fill several buckets."""
-    blocks = [nn.Sequential(nn.Linear(400, 400), nn.BatchNorm1d(400), nn.Tanh()) for _ in range(3)]
+    """Its gradients fill several buckets. With the usual epsilon, a batch of two would magnify any rounding."""
+    blocks = [nn.Sequential(nn.Linear(400, 400), nn.BatchNorm1d(400, eps=0.5), nn.Tanh()) for _ in range(3)]
     return nn.Sequential(nn.Linear(5, 400), *blocks, nn.Linear(400, 3)).double()
 
 

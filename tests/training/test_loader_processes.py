@@ -1,5 +1,6 @@
 """Loading ahead of the step: where a DataLoader asks for it, and where a plain Dataset is slow enough and safe."""
 
+import gc
 import json
 import os
 import subprocess
@@ -163,3 +164,26 @@ def test_running_out_of_memory_reloads_what_was_under_way(network, tmp_path):
     model, loader = network(), DataLoader(Slow(tmp_path, 0), 8, num_workers=2)
     model.register_forward_pre_hook(short_of_memory)
     assert_close(weights(model, loader), weights(network(), loader, micro_batch_size=4), **EXACT)
+
+
+class Collects(Slow):
+    def extra(self, index):
+        gc.collect()
+        return 0
+
+
+def test_a_loaders_processes_leave_their_parents_garbage_alone(network, tmp_path):
+    class Cycle:
+        def __del__(self):
+            (tmp_path / f"{os.getpid()}.collector").touch()
+
+    gc.disable()
+    try:
+        garbage = Cycle()
+        garbage.itself = garbage
+        del garbage
+        weights(network(), DataLoader(Collects(tmp_path, 0), 2, num_workers=1), epochs=None, steps=1)
+    finally:
+        gc.enable()
+    gc.collect()
+    assert [file.stem for file in tmp_path.glob("*.collector")] == [str(os.getpid())]

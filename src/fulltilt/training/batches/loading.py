@@ -17,7 +17,7 @@ from fulltilt.training.batches.batch import Batch
 from fulltilt.training.batches.collating import Rows
 from fulltilt.training.batches.data import Data
 from fulltilt.training.batches.order import Position, Request, walk
-from fulltilt.training.batches.processes import LoaderSettings, StandIn, iterating
+from fulltilt.training.batches.processes import LoaderSettings, StandIn, iterating, start
 from fulltilt.training.batches.sources import DatasetSource, Source
 
 Wanted = Callable[[Position], list[range]]  # the parts of a batch that this worker needs, if any
@@ -109,7 +109,7 @@ class _Pipeline:
             if not self._is_persistent:
                 self.close()
             self._under_way, self._tasks = deque(), self._tasks_from(position, wanted)
-            self._results = iter(self._loader)
+            self._results = start(self._loader)
         batches = next(self._results)
         self._under_way.popleft()
         return batches

@@ -1,5 +1,6 @@
 """PyTorch's loader processes, set up to live beside a training loop that saves its work on a signal."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -69,10 +70,21 @@ def _stand_in(pickled: bytes) -> StandIn:
     return StandIn(*pickle.loads(pickled))
 
 
+def start(loader: DataLoader[Any]) -> Iterator[Any]:
+    """A forked process must not collect this one's garbage: ending a CUDA graph or a process group there is fatal."""
+    if not loader.num_workers:
+        return iter(loader)
+    gc.freeze()
+    try:
+        return iter(loader)
+    finally:
+        gc.unfreeze()
+
+
 @contextmanager
 def iterating(loader: DataLoader[Any]) -> Iterator[Iterator[Any]]:
     """The processes end with the block, and not only once no traceback refers to them."""
-    batches = iter(loader)
+    batches = start(loader)
     try:
         yield batches
     finally:
