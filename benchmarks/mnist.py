@@ -52,7 +52,9 @@ def main() -> None:
         return train_in_pytorch(options.folder)
     with tempfile.TemporaryDirectory() as scratch:
         flags = ["--model", "deep-mnist", "--steps", STEPS, "--batch-size", BATCH_SIZE, "--lr", RATE]
-        ours = timed("-m", "fulltilt", "train", options.folder, *flags, "--out", Path(scratch) / "run")
+        ours = timed(
+            "-m", "fulltilt", "train", options.folder, *flags, "--precision=float32", "--out", Path(scratch) / "run"
+        )
     theirs = timed(__file__, options.folder, "--pytorch")
     print(f"fulltilt {ours:.1f} s, tuned PyTorch {theirs:.1f} s: {theirs / ours:.2f}x")
     return None

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from machine import describe_machine, print_row
-from outside_models import FURTHER, MODELS, TUNED_ON
+from outside_models import FURTHER, MODELS, TUNED_ON, Model
 from training import summarise
 
 import fulltilt as ft
@@ -36,10 +36,10 @@ class Result(NamedTuple):
         return self.theirs / self.ours
 
 
-def trainer(name: str, way: str) -> Callable[[], float]:
-    """A function that takes a step and returns its seconds."""
+def trainer(entry: Model, way: str, precision: str = "float32") -> Callable[[], float]:
+    """A function that takes a step and returns its seconds. For PyTorch, bfloat16 means autocast."""
     torch.manual_seed(0)
-    model, x = MODELS[name].build().train(), MODELS[name].batch()
+    model, x = entry.build().train(), entry.batch()
     y = torch.randint(10, x.shape[:1])
     if way == "channels-last":
         layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
@@ -48,33 +48,43 @@ def trainer(name: str, way: str) -> Callable[[], float]:
 
     def in_pytorch(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
-        (loss := F.cross_entropy(model(x), y)).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
+            loss = F.cross_entropy(model(x), y)
+        loss.backward()
         optimizer.step()
         return loss
 
-    step = ft.TrainStep(model, F.cross_entropy, optimizer) if way == "fulltilt" else in_pytorch
+    step = ft.TrainStep(model, F.cross_entropy, optimizer, precision=precision) if way == "fulltilt" else in_pytorch
 
     def timed() -> float:
         start = time.perf_counter()
         if not step(x, y).isfinite():
-            raise RuntimeError(f"{name}: the loss of {way} is not finite")
+            raise RuntimeError(f"The loss of {way} is not finite")
         return time.perf_counter() - start
 
     return timed
 
 
-def race(name: str) -> tuple[float, float]:
-    """Median seconds of the faster PyTorch and of fulltilt. They take turns, so a noisy machine slows them alike."""
-    ways = ["fulltilt", "plain", *["channels-last"] * (len(MODELS[name].batch_shape) > 3)]
-    steps = [trainer(name, way) for way in ways]
+def pytorch_layouts(entry: Model) -> list[str]:
+    return ["plain", *["channels-last"] * (len(entry.batch_shape) > 3)]
+
+
+def median_seconds(steps: list[Callable[[], float]]) -> list[float]:
+    """They take turns, so a noisy machine slows them alike."""
     rounds = [[step() for step in steps] for _ in range(WARM_UP + ROUNDS)][WARM_UP:]
-    ours, *theirs = map(statistics.median, zip(*rounds, strict=True))
+    return list(map(statistics.median, zip(*rounds, strict=True)))
+
+
+def race(name: str) -> tuple[float, float]:
+    """The seconds of the faster PyTorch and of fulltilt."""
+    entry = MODELS[name]
+    ours, *theirs = median_seconds([trainer(entry, way) for way in ("fulltilt", *pytorch_layouts(entry))])
     return min(theirs), ours
 
 
 def train_alone(name: str, way: str) -> tuple[float, int]:
     """The first step's seconds, and the process's peak memory."""
-    step = trainer(name, way)
+    step = trainer(MODELS[name], way)
     first, *_ = [step() for _ in range(3)]
     return first, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 

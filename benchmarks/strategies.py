@@ -22,7 +22,9 @@ SETTINGS = {
 
 
 def command(flags: list[object], out: Path) -> list[str]:
-    return list(map(str, [sys.executable, "-m", "fulltilt", "train", *flags, "--out", out, "--resume"]))
+    return list(
+        map(str, [sys.executable, "-m", "fulltilt", "train", *flags, "--precision=float32", "--out", out, "--resume"])
+    )
 
 
 def train(flags: list[object], out: Path) -> float:

@@ -154,7 +154,8 @@ void direct_target(const Correlation& c) {
   const bool few_pixels = c.pixels(c.phases[0]) <= 256 && c.filters.taps == 1;
   const Index block = source_block(c, !few_pixels ? kLongestPatch : c.filters.source_stride == 1 ? 576 : 192);
   const Index depth = block * c.filters.taps;
-  const Index widest = std::min<Index>(512, (few_pixels ? kCachedFloats / 3 : kCachedFloats) / depth / kPanel * kPanel);
+  const Index cached = (few_pixels ? kCachedFloats / 3 : kCachedFloats) * (c.in_integers ? 2 : 1);  // half the bytes
+  const Index widest = std::min<Index>(512, cached / depth / kPanel * kPanel);
   const double whole_depth = c.source_channels() * c.filters.taps;
   const Grid grid = plan_grid(c.groups, c.pixels(c.phases[0]), c.target_channels(), widest, kLanes,
                               {whole_depth * kCopyCost, whole_depth * kPackCost, whole_depth * kMultiplyCost});
@@ -228,10 +229,11 @@ void direct_filters(const Correlation& c) {
                                  std::clamp<Index>(2 * kPatchFloats / stride, 16, 128) * (c.in_integers ? 2 : 1));
   const bool in_place = c.filters.taps == 1;
   // Both operands are read down their columns. Each is first copied together, if it is used often enough to pay.
+  // Rounding is such a copy.
   const bool packs_upstream = !c.in_integers && width >= kStripChannels && c.target.channels > kStripChannels;
+  const bool packs_source = !c.in_integers && c.target_channels() > kStripChannels;
   const bool rows_collide = c.source.channels % 128 == 0;  // in a few of the cache's sets
-  const bool gathers =
-      !is_pointwise(c) || c.target_channels() > kStripChannels || c.source_channels() % kLanes != 0 || rows_collide;
+  const bool gathers = !is_pointwise(c) || packs_source || c.source_channels() % kLanes != 0 || rows_collide;
 
   sum_filter_parts(c.filters, c.weights(), grid.parts, grid.tasks(), [&](Index index, std::span<const Filters> parts) {
     const Grid::Task task = grid.task(index);

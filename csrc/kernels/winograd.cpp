@@ -16,6 +16,8 @@ namespace {
 constexpr Index kTileFloats = 90'000;  // of the transformed tiles in flight
 // Tiles summed before the inverse transform, which magnifies the rounding error of a long sum.
 constexpr Index kLongestSum = 2048;
+// Tiles that a product in integers takes at once: as the depth of a weight's gradient, and otherwise at least.
+constexpr Index kRoundedDepth = 64, kFewestRoundedRows = 24;
 // In cycles per transformed float.
 constexpr double kMultiplyCost = 0.5 / kLanes, kTransformCost = 5.0 / kLanes;
 
@@ -119,11 +121,15 @@ struct Tiling {
     }
   }
 
+  // Integers halve the products' time but not the transforms', so they take twice the channels of each kind and
+  // transform them half as often. A longer sum rounds worse, which the largest tiles cannot afford.
+  Index growth() const { return c.in_integers && points < kMostPoints ? 2 : 1; }
+
   // The most channels of each kind whose transformed filters stay in cache.
-  Index widest_target_block() const { return points <= 8 ? 128 : 64; }
+  Index widest_target_block() const { return growth() * (points <= 8 ? 128 : 64); }
   Index source_block() const {
     const Index targets = std::min(round_up(c.target_channels(), kLanes), widest_target_block());
-    const Index limit = std::min<Index>(256, kCachedFloats / (points * targets)) / segments;
+    const Index limit = std::min<Index>(256, growth() * growth() * kCachedFloats / (points * targets)) / segments;
     return std::min(c.source_channels(), even_block(c.source_channels(), limit, 16));
   }
 };
@@ -145,7 +151,8 @@ void winograd_target(const Correlation& c, Tile tile_y, Tile tile_x) {
   const Grid grid = plan_grid(c.groups, t.tiles, c.target_channels(), t.widest_target_block(), kLanes,
                               {work * kTransformCost, work * 2 * kTransformCost, work * kMultiplyCost});
   const Index width = grid.channel_block;
-  const Index most = std::clamp<Index>(kTileFloats / (t.points * (depth + width)) / 6, 2, 8) * 6;
+  const Index most = std::clamp<Index>(kTileFloats / (t.points * (depth + width)) / 6 * 6,
+                                       c.in_integers ? kFewestRoundedRows : 12, 48);
   const Index share_size = ceil_div(t.tiles, grid.parts), chunk = share_size < 2 * most ? share_size : most;
   const Stack filter_stack(depth, width), source_stack(chunk, depth), target_stack(chunk, width);
   const Index slot_stride = 16 * width + 16;  // filters are transformed 16 source channels at a time
@@ -228,7 +235,8 @@ void winograd_filters(const Correlation& c, Tile tile_y, Tile tile_x) {
   const Grid grid = plan_grid(c.groups * blocks, t.tiles, c.target_channels(), t.widest_target_block(), kLanes,
                               {work * kTransformCost, work * 2 * kTransformCost, work * kMultiplyCost});
   const Index height = grid.channel_block;
-  const Index chunk = std::clamp<Index>(kTileFloats / (t.points * (columns + height)), 16, 64);
+  const Index chunk =
+      c.in_integers ? kRoundedDepth : std::clamp<Index>(kTileFloats / (t.points * (columns + height)), 16, 64);
   const Stack sum_stack(height, columns), source_stack(chunk, columns), target_stack(chunk, height);
   const Index padded_block = round_up(block, kLanes);
 
@@ -240,9 +248,10 @@ void winograd_filters(const Correlation& c, Tile tile_y, Tile tile_x) {
     const Range sources = in_group.shifted(group * c.source_channels());
     const Range targets = task.channels.shifted(group * c.target_channels());
     const Range share = Range{0, t.tiles}.part(task.part, grid.parts);
-    const auto [sums, inputs, upstream, filter, zeros, ignored] =
+    const auto [sums, inputs, upstream, filter, zeros, ignored, integers] =
         scratch(t.points * sum_stack.point_stride, t.points * source_stack.point_stride,
-                t.points * target_stack.point_stride, c.filters.taps * padded_block, std::max(block, height), block);
+                t.points * target_stack.point_stride, c.filters.taps * padded_block, std::max(block, height), block,
+                RoundedRight::room(c.in_integers, chunk, columns));
     std::fill_n(zeros, std::max(block, height), 0.f);
     std::vector<float*> taps(t.segments * kMostPoints);
     for (Index segment = 0; segment < t.segments; ++segment) {
@@ -264,18 +273,21 @@ void winograd_filters(const Correlation& c, Tile tile_y, Tile tile_x) {
         t.fetch(c.target, next, targets, lookahead);
         if (next.size() == 0) fetch_filters(result, in_group, task.channels, lookahead);
         for (Index point = 0; point < t.points; ++point) {
+          const float* const right = inputs + point * source_stack.point_stride;
+          const RoundedRight rounded(c.in_integers, right, source_stack.row_stride, tiles.size(),
+                                     t.segments * sources.size(), integers);
           multiply({.rows = targets.size(),
                     .columns = t.segments * sources.size(),
                     .depth = tiles.size(),
                     .left = upstream + point * target_stack.point_stride,
                     .left_row_stride = 1,
                     .left_depth_stride = target_stack.row_stride,
-                    .right = inputs + point * source_stack.point_stride,
+                    .right = right,
                     .right_stride = source_stack.row_stride,
                     .out = sums + point * sum_stack.point_stride,
                     .out_stride = sum_stack.row_stride,
                     .accumulate = start > summed.begin},
-                   lookahead);
+                   rounded, lookahead);
         }
       }
       for (Index row = 0; row < targets.size(); ++row) {

@@ -72,6 +72,16 @@ def test_convolutions(inputs, outputs, taps, data):
 
 
 @pytest.mark.parametrize(
+    ("shape", "taps"), [((5, 290, 18, 17), (3, 3)), ((5, 290, 18, 17), (5, 5)), ((5, 290, 1, 230), (1, 8))]
+)
+def test_winograd_over_several_blocks_of_channels_and_tiles(shape, taps):
+    x, weight = VALUES["sparse"](*shape), torch.randn(270, 290, *taps)
+    found = fast_errors(lambda *given: F.conv2d(*given, padding=(taps[0] // 2, taps[1] // 2)), x, weight)
+    assert min(found) > 20 * FLOAT32  # Winograd's own rounding in floats is less
+    assert max(found) < LAYER
+
+
+@pytest.mark.parametrize(
     ("length", "depth", "causal"), [(7, 5, False), (100, 64, True), (301, 40, True), (301, 72, False)]
 )
 def test_attention(length, depth, causal):

@@ -55,7 +55,7 @@ def train(
         Literal["float32", "fast", "bfloat16", "float16"] | None,
         typer.Option(
             help="fast is the quickest that is as accurate as bfloat16. The last two are for GPUs. "
-            "Default: float32, or a resumed run's own."
+            "Default: fast on a CPU, float32 on a GPU, or a resumed run's own."
         ),
     ] = None,
     workers: Annotated[

@@ -35,8 +35,6 @@ from fulltilt.training.workers.placement import Placement
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_PRECISION = "float32"
-
 
 @dataclass(frozen=True)
 class Options:
@@ -102,6 +100,9 @@ def train_classifier(splits: Splits, name: str, options: Options, placement: Pla
 
     destination = Destination(options.out or Path("runs", name), options.resume, options.out is None, annotate)
     precision = options.precision or destination.stored_setting("precision")
+    if precision is None and placement.device.type == "cpu":
+        precision = "fast"
+        logger.info("Precision: fast, the default on a CPU. For exact float32 products, give --precision float32.")
     job = _make_job(model, task, train, val, recipe, replace(options, precision=precision))
     try:
         result = launch(job, placement, destination)
@@ -166,7 +167,7 @@ def _make_job(
         optimizer=partial(torch.optim.Adam, lr=rate) if plain else partial(recipe.optimizer, rate=rate),
         scheduler=None if plain else NamedSchedule(warm_up_then_cosine),
         strategy=options.strategy,
-        precision=options.precision or DEFAULT_PRECISION,
+        precision=options.precision or "float32",
         checkpoint_every=options.checkpoint_every,
     )
     pace = f"Adam at {rate:g}" if plain else f"AdamW rising to {rate:g}, then falling"

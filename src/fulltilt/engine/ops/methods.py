@@ -14,7 +14,7 @@ IN_INTEGERS = " in 16-bit integers"  # for `explain`
 # Cycles per vector, fitted to timings of single layers.
 MULTIPLY, COPY, PACK, TRANSFORM = 0.55, 1.5, 12.0, 5.0
 # Rounding a value, and scaling a sum back, in multiplications of floats.
-ROUNDING, RESCALING = 11.0, 10.0
+ROUNDING, RESCALING = 8.0, 10.0
 
 
 class Problem(NamedTuple):
@@ -93,7 +93,7 @@ def estimate_cycles(problem: Problem, method: Method, lanes: int) -> float:
         per_pixel = depth * target_vectors * MULTIPLY + y.taps * _ceil_div(x.taps * sources, lanes) * COPY
         return batch * y.output * x.output * per_pixel + depth * target_vectors * PACK
     points = method.y[0] * method.x[0]
-    segments = _ceil_div(y.taps, method.y[1]) * _ceil_div(x.taps, method.x[1])
+    segments = _count_segments(problem, method)
     depth, block = segments * sources, 128 if points <= 8 else 64
     # Each block of one side's channels has the other side transformed again.
     transformed = segments * source_vectors * _ceil_div(targets, block) + target_vectors * _ceil_div(depth, 2 * block)
@@ -115,10 +115,14 @@ def gains_from_integers(problem: Problem, method: Method, of_weights: bool = Fal
         return (
             pays_to_round(targets, min(pixels, 256), window) if of_weights else pays_to_round(pixels, window, targets)
         )
-    if of_weights or method == DEPTHWISE:  # Winograd sums a weight's gradient over too few tiles at a time
+    if method == DEPTHWISE:
         return False
+    # The blocks of csrc/kernels/winograd.cpp.
     tiles = batch * _count_tiles(y, method.y) * _count_tiles(x, method.x)
-    return pays_to_round(tiles, min(sources, 128), min(targets, 64))
+    depth, width = min(sources * _count_segments(problem, method), 128), min(targets, 128)
+    if of_weights:  # floats add to their sums after few tiles too, so rescaling costs less than elsewhere
+        return pays_to_round(width, 2 * tiles, depth)
+    return pays_to_round(tiles, depth, width)
 
 
 def count_multiplications(problem: Problem, method: Method) -> int:
@@ -129,6 +133,10 @@ def count_multiplications(problem: Problem, method: Method) -> int:
     for axis, tile in ((problem.y, method.y), (problem.x, method.x)):
         count *= _count_tiles(axis, tile) * tile[0] * _ceil_div(axis.taps, tile[1])
     return count
+
+
+def _count_segments(problem: Problem, method: Method) -> int:
+    return _ceil_div(problem.y.taps, method.y[1]) * _ceil_div(problem.x.taps, method.x[1])
 
 
 def _count_tiles(axis: Axis, tile: Tile) -> int:
