@@ -25,7 +25,8 @@ def speed_ups(entry: Model, with_autocast: bool) -> list[float]:
     """Over PyTorch in float32, over fulltilt in float32, and over PyTorch under autocast."""
     layouts = pytorch_layouts(entry)
     rivals = [("fulltilt", "fast"), ("fulltilt", "float32"), *((layout, "float32") for layout in layouts)]
-    rivals += [(layouts[-1], "bfloat16")] * with_autocast
+    # Under autocast, PyTorch's channels-last 3-D convolutions have given NaN.
+    rivals += [("channels-last" if len(entry.batch_shape) == 4 else "plain", "bfloat16")] * with_autocast
     fast, exact, *others = median_seconds([trainer(entry, *rival) for rival in rivals])
     return [seconds / fast for seconds in (min(others[: len(layouts)]), exact, *others[len(layouts) :])]
 
