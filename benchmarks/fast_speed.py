@@ -10,6 +10,7 @@ if os.environ.get("FULLTILT_ISA") == "avx2":  # its libraries read these when th
 
 import argparse
 import statistics
+from itertools import zip_longest
 
 import networks
 from machine import describe_machine, print_row
@@ -25,8 +26,8 @@ def speed_ups(entry: Model, with_autocast: bool) -> list[float]:
     """Over PyTorch in float32, over fulltilt in float32, and over PyTorch under autocast."""
     layouts = pytorch_layouts(entry)
     rivals = [("fulltilt", "fast"), ("fulltilt", "float32"), *((layout, "float32") for layout in layouts)]
-    # Under autocast, PyTorch's channels-last 3-D convolutions have given NaN.
-    rivals += [("channels-last" if len(entry.batch_shape) == 4 else "plain", "bfloat16")] * with_autocast
+    # PyTorch's 3-D convolutions have given NaN under autocast, so they have no time worth comparing.
+    rivals += [(layouts[-1], "bfloat16")] * (with_autocast and len(entry.batch_shape) < 5)
     fast, exact, *others = median_seconds([trainer(entry, *rival) for rival in rivals])
     return [seconds / fast for seconds in (min(others[: len(layouts)]), exact, *others[len(layouts) :])]
 
@@ -44,7 +45,8 @@ def main() -> None:
         for name, entry in FAMILIES[family].items():
             rows.append(speed_ups(entry, with_autocast))
             print_row(name, *(f"{ratio:.2f}x" for ratio in rows[-1]))
-        print_row(f"**{family}**", *(f"**{statistics.geometric_mean(each):.2f}x**" for each in zip(*rows, strict=True)))
+        means = (statistics.geometric_mean(filter(None, column)) for column in zip_longest(*rows))
+        print_row(f"**{family}**", *(f"**{mean:.2f}x**" for mean in means))
 
 
 if __name__ == "__main__":
