@@ -25,6 +25,7 @@ from fulltilt.tasks.batches import SampleSource
 from fulltilt.tasks.task import Task
 from fulltilt.training.batches import feeding
 from fulltilt.training.batches.data import as_data
+from fulltilt.training.step.late_reading import UnreadLosses
 from fulltilt.training.step.trial import Trial
 from fulltilt.training.step.validation import Validation
 
@@ -163,6 +164,13 @@ def test_a_loss_that_is_read_late_still_names_its_step(accelerator, tmp_path):
     assert caught.value.step == 67
     assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
     assert (tmp_path / "metrics.csv").read_text().splitlines()[-1].startswith("66,")
+
+
+def test_a_loss_whose_memory_is_reused_is_kept_for_each_step(accelerator):
+    unread, loss = UnreadLosses(accelerator), torch.zeros((), device=accelerator)
+    for value in (1, 2):
+        unread.add(loss.fill_(value))
+    assert unread.read() == [1, 2]
 
 
 def test_a_callback_sees_every_step_with_its_loss(accelerator):

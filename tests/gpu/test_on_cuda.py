@@ -272,7 +272,7 @@ class Fails(ft.Callback):
         if training.rank and self.how == "dies":
             os._exit(3)
         if training.rank:
-            torch.cuda._sleep(60 * 10**9)  # in clock cycles
+            torch.cuda._sleep(300 * 10**9)  # in clock cycles, so for minutes
 
 
 @pytest.mark.own_process

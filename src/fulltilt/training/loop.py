@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fulltilt.errors import DivergedError, InputError, WorkerError
+from fulltilt.errors import DivergedError, InputError
 from fulltilt.training.batches.feeding import Feeder
 from fulltilt.training.batches.plan import Step
 from fulltilt.training.callbacks import Callback, Training
@@ -118,8 +118,8 @@ class Loop:
         except DivergedError as error:
             self._record(self._strategy.losses[: error.step - 1 - training.step])
             raise
-        except WorkerError:
-            if self._group.device.type != "cpu":  # an all-reduce that was given up has left garbage
+        except BaseException:
+            if self._group.size > 1 and self._group.device.type != "cpu":  # an all-reduce may be given up half done
                 self._strategy.guard.last_good.restore()
             raise
         self._record(self._strategy.losses)

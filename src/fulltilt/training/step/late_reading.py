@@ -36,7 +36,8 @@ class UnreadLosses:
         return len(self._losses)
 
     def add(self, loss: Number) -> None:
-        self._losses.append(loss)
+        # A model that torch.compile replays writes its next loss over this one.
+        self._losses.append(loss.clone() if isinstance(loss, Tensor) and not loss.is_cpu else loss)
 
     def is_full_with_one_more(self) -> bool:
         """It goes by the pace of the last group, since the host's clock cannot tell how far behind the device is."""

@@ -99,8 +99,9 @@ class ProcessGroup:
 
     def all_gather_rows(self, row: Tensor, takes_part: bool, topic: Topic) -> Tensor:
         """A matrix on the GPU, with the vector of each worker that takes part."""
+        room = row.new_zeros(self.size, len(row))  # once all have agreed, running out of memory would be too late
         taking_part = self._agree_on(topic, len(row), np.array([takes_part], np.float64))[:, 0]
-        rows = row.new_zeros(int(taking_part.sum()), len(row))
+        rows = room[: int(taking_part.sum())]
         if takes_part:
             rows[int(taking_part[: self.rank].sum())] = row
         if len(rows):
