@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from media import levels, write_picture, write_pictures, write_tone
 
-from fulltilt.data.media import class_folders
+from fulltilt.data import class_folders
 from fulltilt.data.media.splits import read_media
 from fulltilt.data.reading import read_splits
 from fulltilt.data.samples import Hints

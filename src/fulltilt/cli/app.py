@@ -60,6 +60,8 @@ def main(arguments: list[str] | None = None) -> None:
         _fail(str(error), error.exit_status)
     except OSError as error:  # such as a full disk
         _fail(str(error), 1)
+    except MemoryError:
+        _fail("Memory ran out. Use a part of the data, or a machine with more memory.", 1)
     finally:
         logger.removeHandler(notices)
 

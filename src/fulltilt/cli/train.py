@@ -73,7 +73,20 @@ def train(
     kind: Annotated[
         Literal["image", "audio", "signal", "table"] | None, typer.Option(help="What DATA is, where that is unclear.")
     ] = None,
-    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column or array to predict.")] = None,
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The column or array to predict, or `folder`.")
+    ] = None,
+    group: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN|REGEX",
+            help="Hold out whole speakers, patients or devices: a column, or a part of each file's name.",
+        ),
+    ] = None,
+    window: Annotated[
+        int | None,
+        typer.Option(min=2, max=100_000, metavar="N", help="Cut a recording over time into windows of this many rows."),
+    ] = None,
     use: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="Keep a column that would be left out.")
     ] = None,
@@ -92,6 +105,8 @@ def train(
         raise InputError("Give --epochs or --steps, not both.")
     if lr is not None and not 0 < lr <= _MAX_RATE:
         raise InputError(f"--lr must be above 0 and at most {_MAX_RATE:g}, such as 1e-3, not {lr}.")
+    if demo and (group or window):
+        raise InputError("The demo's digits have no groups or windows. Drop --group and --window.")
     if demo and epochs is None and steps is None:
         epochs = _DEMO_EPOCHS
     pretrained = pretrained or weights is not None
@@ -106,7 +121,7 @@ def train(
 
     columns = tuple(use or ()), tuple(ignore or ())
     image_size = _FINE_TUNING_IMAGE_SIZE if pretrained else None
-    hints = Hints(kind, label, separator, decimal, header, encoding, sheet, *columns, image_size)
+    hints = Hints(kind, label, separator, decimal, header, encoding, sheet, *columns, image_size, group, window)
 
     # Before torch is imported, so that bad data is refused at once.
     reading_started = time.perf_counter()

@@ -2,18 +2,39 @@
 
 import numpy as np
 
-from fulltilt.data.samples import Samples
+from fulltilt.data.samples import Array, Samples
 
 
 def hold_out(samples: Samples, count: int, seed: int) -> tuple[Samples, Samples]:
-    """Divide into the rest and at most `count` held-out samples. Every class keeps at least one in the rest."""
-    shuffled = np.random.default_rng(seed).permutation(len(samples))
-    _, classes, sizes = np.unique(samples.labels[shuffled], return_inverse=True, return_counts=True)
+    """Divide into the rest and about `count` held-out samples. Every class keeps at least one in the rest."""
+    if samples.groups is None:
+        held = _in_proportion(samples.labels, count, seed)
+    else:
+        groups = np.unique(samples.groups, return_inverse=True)[1]
+        held = _whole_groups(groups, np.unique(samples.labels, return_inverse=True)[1], count, seed)[groups]
+    return samples.select(~held), samples.select(held)
+
+
+def _in_proportion(labels: Array, count: int, seed: int) -> Array:
+    shuffled = np.random.default_rng(seed).permutation(len(labels))
+    _, classes, sizes = np.unique(labels[shuffled], return_inverse=True, return_counts=True)
     by_class = shuffled[np.argsort(classes, kind="stable")]
     candidates = np.delete(by_class, np.cumsum(sizes) - 1)
     count = min(count, len(candidates))
     # Even steps through the class-sorted list give each class its share, with no remainders to settle.
     picks = (2 * np.arange(count) + 1) * len(candidates) // max(2 * count, 1)
-    held = np.zeros(len(samples), dtype=bool)
+    held = np.zeros(len(labels), dtype=bool)
     held[candidates[picks]] = True
-    return samples.select(~held), samples.select(held)
+    return held
+
+
+def _whole_groups(groups: Array, classes: Array, count: int, seed: int) -> Array:
+    """Whether each group is held out. Its commonest class stands for it, to keep the classes in proportion."""
+    pairs, sizes = np.unique(np.stack([groups, classes]), axis=1, return_counts=True)
+    commonest, by_size = np.zeros(groups.max() + 1, int), np.argsort(sizes, kind="stable")
+    commonest[pairs[0, by_size]] = pairs[1, by_size]
+    wanted = max(1, round(count * len(commonest) / len(groups)))
+    held = _in_proportion(commonest if len(commonest) >= wanted + classes.max() + 1 else 0 * commonest, wanted, seed)
+    for lost in np.setdiff1d(classes, classes[~held[groups]]):
+        held[groups[classes == lost][0]] = False
+    return held

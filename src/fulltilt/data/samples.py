@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -12,6 +13,7 @@ Array = NDArray[Any]
 Kind = Literal["image", "audio", "signal", "table"]
 
 MAX_CLASSES = 10_000
+BY_FOLDER = "folder"  # what --label takes to say that the folders are the classes
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,8 @@ class Samples:
     labels: Array  # one for each sample: whole numbers or text. Empty for inputs to predict
     source: str  # names the samples in messages
     rows: Array | None = None  # the rows of `inputs` that belong here, if not all do
-    names: list[str] | None = None  # of each input to predict. Otherwise they are source[0], source[1] and so on
+    names: list[str] | None = None  # of each sample. Otherwise they are source[0], source[1] and so on
+    groups: Array | None = None  # one for each sample. Those of a group are held out together, or not at all
 
     def __len__(self) -> int:
         return len(self.inputs if self.rows is None else self.rows)
@@ -35,7 +38,11 @@ class Samples:
 
     def select(self, mask: NDArray[np.bool_]) -> Self:
         rows = np.flatnonzero(mask) if self.rows is None else self.rows[mask]
-        return replace(self, rows=rows, labels=self.labels[mask])
+        names, groups = (
+            self.names and list(compress(self.names, mask)),
+            None if self.groups is None else self.groups[mask],
+        )
+        return replace(self, rows=rows, labels=self.labels[mask], names=names, groups=groups)
 
 
 class Encoding(ABC):
@@ -94,6 +101,8 @@ class Hints:
     use: tuple[str, ...] = ()  # columns to keep although they look like ids
     ignore: tuple[str, ...] = ()  # columns to leave out
     image_size: int | None = None  # not a flag: the side of the colour squares that a pretrained network wants
+    group: str | None = None  # a column, or a regular expression for the files' names
+    window: int | None = None  # in rows of a recording
 
 
 def sample_axis_in(stored: dict[str, Any]) -> int | None:

@@ -17,8 +17,11 @@ from fulltilt.errors import InputError
 logger = logging.getLogger(__name__)
 
 ARRAY_SUFFIXES = (".npz", ".npy", ".mat")
+# These often lie beside the same data in other files, so in a folder they count only if there are none.
+_SECOND_CHOICES = (".parquet", ".arff")
+_TEXT_SUFFIXES = (".txt", ".data", ".train", ".test", ".dat", "")
 # Of one set saved in several formats, the first is read.
-DATA_SUFFIXES = (".ts", ".tsv", ".csv", ".tab", *WORKBOOK_SUFFIXES, *ARRAY_SUFFIXES, ".txt", ".data", ".dat", "")
+DATA_SUFFIXES = (".ts", ".tsv", ".csv", ".tab", *WORKBOOK_SUFFIXES, *ARRAY_SUFFIXES, *_TEXT_SUFFIXES, *_SECOND_CHOICES)
 
 _NOTES = {"readme", "license", "licence", "description", "changelog", "citation", "submission"}
 _UCR_NAME = re.compile(r"_(TRAIN|TEST)\b")
@@ -37,6 +40,14 @@ def is_data_file(path: Path) -> bool:
     return suffix in DATA_SUFFIXES and (bool(suffix) or has_ucr_name(path))  # old UCR files have no ending
 
 
+def is_table_file(path: Path) -> bool:
+    return is_data_file(path) and suffix_of(path) not in (".ts", *ARRAY_SUFFIXES)
+
+
+def is_note(path: Path) -> bool:
+    return bool(_NOTES & set(words_of(path.stem)))
+
+
 def check_exists(path: Path) -> None:
     if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises when a folder above may not be read
         raise InputError(f"{path}: no such folder or file. Check the path and its permissions.")
@@ -46,9 +57,11 @@ def check_exists(path: Path) -> None:
 
 def find_split_files(folder: Path) -> dict[str, Path]:
     """A file for each split that has one. A lone file with no split in its name is the training file."""
-    files = [file for file in visible_files(folder) if is_data_file(file) and not _NOTES & set(words_of(file.stem))]
+    files = [file for file in visible_files(folder) if is_data_file(file) and not is_note(file)]
     found: dict[str | None, list[Path]] = defaultdict(list)
-    for file in sorted(files, key=lambda file: (DATA_SUFFIXES.index(suffix_of(file)), file)):
+    has_first_choice = any(suffix_of(file) not in (".txt", *_SECOND_CHOICES) for file in files)
+    usable = [file for file in files if not (has_first_choice and suffix_of(file) in _SECOND_CHOICES)]
+    for file in sorted(usable, key=lambda file: (DATA_SUFFIXES.index(suffix_of(file)), file)):
         found[_split_of(file.relative_to(folder))].append(file)
     others = found.pop(None, [])
     if "train" not in found and others:
@@ -71,6 +84,8 @@ def find_split_files(folder: Path) -> dict[str, Path]:
 
 def partners_of(file: Path) -> dict[str, Path]:
     """For a file such as Name_TRAIN.tsv, the files beside it that differ only in their split."""
+    if file.suffix == ".data" and file.with_suffix(".test").is_file():  # as in the UCI repository
+        return {"test": file.with_suffix(".test")}
     if _split_of(Path(file.name)) != "train":
         return {}
     before, _, after = re.split(r"(train(?:ing)?)(?!.*train)", file.name.lower())

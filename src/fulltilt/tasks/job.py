@@ -5,12 +5,14 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fulltilt.data.holdout import hold_out
 from fulltilt.data.samples import Samples, Splits
+from fulltilt.data.tabular.cells import listed
 from fulltilt.errors import FulltiltError, InputError, describe
 from fulltilt.tasks.architecture import build_model, parse_architecture, store_architecture
 from fulltilt.tasks.augmentation import choose_augmentation
@@ -34,6 +36,8 @@ from fulltilt.training.step.trial import trial_output
 from fulltilt.training.workers.placement import Placement
 
 logger = logging.getLogger(__name__)
+
+_MOST_CLASSES_SHOWN = 50
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,7 @@ def train_classifier(splits: Splits, name: str, options: Options, placement: Pla
         _check_scores(model, model_name, task, train)
     if options.pretrained:
         load_pretrained(model, options.weights)
-    _announce(model_name, model, task, {"training": train, "validation": val, "test": splits.test})
+    _announce(model_name, model, task, train, {"validation": val, "test": splits.test})
 
     def annotate(run: RunFolder) -> None:
         run.update(task=task.to_json())
@@ -132,8 +136,14 @@ def _train_and_val(splits: Splits, options: Options) -> tuple[Samples, Samples |
     if options.batch_size is not None and options.batch_size >= len(splits.train):
         logger.info("The batch covers the data, so every step trains on all of it and none is held out.")
         return splits.train, None
-    count = validation_size(len(splits.train), has_test=splits.test is not None)
-    train, val = hold_out(splits.train, count, options.seed)
+    is_grouped = splits.train.groups is not None
+    # The data's own test split may share groups with the training split.
+    count = validation_size(len(splits.train), has_test=splits.test is not None and not is_grouped)
+    train, val = hold_out(splits.train, count or (len(splits.train) // 5 if is_grouped else 0), options.seed)
+    if is_grouped and not len(val):
+        logger.warning("No group can be held out, since some class would then have no training samples.")
+    elif val.groups is not None and val.groups.dtype.kind == "U":
+        logger.info(f"Held out for validation: the groups {listed(np.unique(val.groups).tolist(), 8)}.")
     return train, val if len(val) else None
 
 
@@ -176,7 +186,13 @@ def _make_job(
     return job
 
 
-def _announce(model_name: str, model: nn.Module, task: Task, parts: dict[str, Samples | None]) -> None:
+def _announce(
+    model_name: str, model: nn.Module, task: Task, train: Samples, held_out: dict[str, Samples | None]
+) -> None:
+    parts = {"training": train, **held_out}
     counts = ", ".join(f"{len(samples):,} {part}" for part, samples in parts.items() if samples)
     logger.info(f"Data:   {task.encoding.describe()}; {len(task.labels)} classes; {counts}")
+    counted = np.bincount(task.classes_of(train), minlength=len(task.labels)).tolist()
+    classes = (f"{label} ({count:,})" for label, count in zip(task.labels, counted, strict=True))
+    logger.info(f"Classes: {listed(classes, _MOST_CLASSES_SHOWN)}")
     logger.info(f"Model:  {model_name}, {sum(parameter.numel() for parameter in model.parameters()):,} weights")

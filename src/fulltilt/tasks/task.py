@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fulltilt.data.reading import encoding_class
+from fulltilt.data.reading import stored_encoding
 from fulltilt.data.samples import MAX_CLASSES, Array, Encoding, Kind, Samples, format_shape
 from fulltilt.errors import InputError
 
@@ -87,7 +87,7 @@ class Task:
             raise InputError(f"This run is for {stored['kind']!r} data, unknown to this version. Upgrade fulltilt.")
         preprocessing = stored["preprocessing"]
         mean, std = (tuple(map(float, preprocessing[name])) for name in ("mean", "std"))
-        encoding = encoding_class(stored["kind"]).from_json(preprocessing)
+        encoding = stored_encoding(stored["kind"], preprocessing)
         labels = tuple(map(str, stored["labels"]))
         if not (encoding.shape[0] == len(mean) == len(std) and min(std) > 0):
             raise ValueError("the input shape, mean and std do not agree")

@@ -24,7 +24,7 @@ def load_arrays(path: Path) -> Arrays:
     matlab = path.suffix.lower() == ".mat"
     try:
         arrays = dict(_matlab(path) if matlab else _numpy(path))
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except Exception as error:  # these libraries raise all sorts for a damaged file
         maker = "MATLAB's save" if matlab else "numpy.savez"
@@ -117,6 +117,8 @@ def _hdf5(path: Path) -> Iterator[tuple[str, Array | None]]:
 
     def read(item: Any, depth: int) -> Array | None:
         nonlocal total
+        if isinstance(item, h5py.Group) and "MATLAB_sparse" in item.attrs:
+            return read_sparse(item)
         if not isinstance(item, h5py.Dataset) or {"MATLAB_object_decode", "MATLAB_empty"} & set(item.attrs):
             return None
         if item.external or item.is_virtual:  # these would read other files
@@ -129,6 +131,22 @@ def _hdf5(path: Path) -> Iterator[tuple[str, Array | None]]:
         if item.attrs.get("MATLAB_class") in (b"char", "char"):
             return np.array([row.astype("<u2").tobytes().decode("utf-16-le") for row in np.atleast_2d(values)])
         return values
+
+    def read_sparse(group: Any) -> Array | None:
+        """By columns: the values, their rows, and where each column starts. With only zeros, it has just the last."""
+        nonlocal total
+        from scipy.sparse import csc_array
+
+        is_own = {name: isinstance(group.get(name, getlink=True), h5py.HardLink) for name in ("data", "ir", "jc")}
+        values, rows, starts = (read(group[name], 1) if own else np.empty(0, int) for name, own in is_own.items())
+        if values is None or rows is None or starts is None or values.dtype.kind not in _PLAIN_KINDS:
+            return None
+        shape = int(group.attrs["MATLAB_sparse"]), starts.size - 1
+        total += math.prod(shape) * values.itemsize
+        _check_size(path, total)
+        matrix = csc_array((values.ravel(), rows.ravel().astype(np.int64), starts.ravel().astype(np.int64)), shape)
+        matrix.check_format(full_check=True)  # a row out of range would be written outside the array
+        return matrix.toarray()
 
     def walk(group: Any, prefix: str, depth: int) -> Iterator[tuple[str, Array | None]]:
         for name in group:

@@ -32,7 +32,7 @@ def read_array_splits(path: Path, hints: Hints) -> Splits:
     inputs, labels = first.samples_first(axis)
     check_classes(labels, f"{path}: array {first.label_name!r}")
     kind = hints.kind or _kind_of(inputs)
-    shape = _shape_as(kind, inputs.shape[1:], first.source)
+    shape = shape_as(kind, inputs.shape[1:], first.source)
     train = samples_in_shape(first, shape, axis, labelled=True)
     known = spellings_of(labels)
     val, test = (_held_out(pairs.get(split), shape, axis, known) for split in ("val", "test"))
@@ -80,7 +80,7 @@ def _kind_of(inputs: Array) -> Kind:
     return "signal" if sizes and is_smooth(rows) else "table"
 
 
-def _shape_as(kind: Kind, found: tuple[int, ...], source: str) -> tuple[int, ...]:
+def shape_as(kind: Kind, found: tuple[int, ...], source: str) -> tuple[int, ...]:
     sizes = [size for size in found if size != 1]
     if kind == "table":
         return (math.prod(found),)

@@ -8,10 +8,11 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from fulltilt.data.archives import opened
-from fulltilt.data.media.file_encoding import FileEncoding, survey
+from fulltilt.data.media.file_encoding import FileEncoding, label_column_in, survey
 from fulltilt.data.media.kinds import MediaKind
 from fulltilt.data.media.log_mel import log_mel, loudest_part
 from fulltilt.data.samples import Array, Hints, Samples
+from fulltilt.data.split_files import is_table_file
 from fulltilt.errors import InputError
 
 MAX_RATE = 22_050
@@ -57,7 +58,7 @@ class AudioEncoding(FileEncoding):
         numbers = (bands, frames, rate, window, hop, range_db)
         if channels != 1 or not all(type(number) is int and 0 < number <= MAX_RATE for number in numbers):
             raise ValueError("the audio settings are out of range")
-        return cls((1, bands, frames), rate, window, hop, range_db)
+        return cls((1, bands, frames), rate, window, hop, range_db, label_column=label_column_in(stored))
 
     @classmethod
     def choose(cls, files: list[Path], hints: Hints) -> Self:
@@ -80,10 +81,11 @@ class AudioEncoding(FileEncoding):
 
     def read_labelled(self, path: Path) -> Samples:
         with opened(path) as folder:
-            if folder.is_file():
+            if folder.is_file() and not is_table_file(folder):
                 raise InputError(f"{path} is a file without labels. Give a folder with a subfolder for each class.")
             return self._read_split_to_score(folder)
 
     def read_inputs(self, path: Path) -> Samples:
         with opened(path) as found:
-            return self._read_files_to_predict(found) if found.is_dir() else self._read_file(path)
+            is_many = found.is_dir() or (found.is_file() and is_table_file(found))
+            return self._read_files_to_predict(found) if is_many else self._read_file(path)

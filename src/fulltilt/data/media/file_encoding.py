@@ -1,4 +1,4 @@
-"""What pictures and clips share: one file is one sample, and its folder is its label."""
+"""What pictures and clips share: one file is one sample, and its folder or a table gives its label."""
 
 import json
 import logging
@@ -7,6 +7,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -14,11 +15,19 @@ import numpy as np
 
 from fulltilt.data.archives import shown
 from fulltilt.data.cache import file_state
+from fulltilt.data.class_folders import Classes, ClassFolders
 from fulltilt.data.files import Split, most_held_out
-from fulltilt.data.media.class_folders import Classes, ClassFolders, files_by_kind
+from fulltilt.data.groups import groups_of_files
 from fulltilt.data.media.decoding import Decoded, Decoder, decode_all
-from fulltilt.data.media.kinds import NOUNS, MediaKind, UnreadableError
-from fulltilt.data.samples import Array, Encoding, Hints, Samples, Splits
+from fulltilt.data.media.duplicates import report_duplicates
+from fulltilt.data.media.file_index import FileIndex
+from fulltilt.data.media.kinds import NOUNS, MediaKind, UnreadableError, files_by_kind
+from fulltilt.data.media.labelling import Found, Labelled, label_files
+from fulltilt.data.media.listings import Listing, folder_named_by
+from fulltilt.data.samples import BY_FOLDER, Array, Encoding, Hints, Samples, Splits
+from fulltilt.data.tabular.cells import listed
+from fulltilt.data.tabular.grid import Dialect
+from fulltilt.data.tabular.table import read_grid
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -28,8 +37,11 @@ Header = TypeVar("Header")
 SURVEYED_FILES = 1000
 
 
+@dataclass(frozen=True)
 class FileEncoding(Encoding):
     kind: ClassVar[MediaKind]
+
+    label_column: str | None = field(default=None, kw_only=True)  # if a table gave the training labels
 
     @classmethod
     @abstractmethod
@@ -41,8 +53,8 @@ class FileEncoding(Encoding):
         """Raises UnreadableError."""
 
     @classmethod
-    def read_splits(cls, folders: ClassFolders, hints: Hints) -> Splits:
-        splits, path = folders.labelled(), folders.path
+    def read_splits(cls, labelled: Labelled, hints: Hints) -> Splits:
+        splits, path = dict(labelled.splits), labelled.folder
         if "train" not in splits:
             raise InputError(f"{path} has no training split with a folder for each class. Add {path}/train/CLASS/.")
         classes = splits.pop("train")
@@ -53,7 +65,12 @@ class FileEncoding(Encoding):
         train, settings = _labelled(path, "train", classes, f"{cls.kind} {hints.image_size}", choose)
         encoding = cls.from_json(settings)
         others = {split: encoding._read_classes(path, split, classes) for split, classes in splits.items()}
-        return Splits(encoding, train, others.get("val"), others.get("test"))
+        found: dict[Split, Samples] = {"train": train, **others}
+        report_duplicates(path, found)
+        for split, samples in found.items() if hints.group else ():
+            found[split] = replace(samples, groups=groups_of_files(samples, str(hints.group), labelled.groups))
+        encoding = replace(encoding, label_column=labelled.label_column)
+        return Splits(encoding, found["train"], found.get("val"), found.get("test"))
 
     def _read_file(self, path: Path) -> Samples:
         try:
@@ -64,19 +81,35 @@ class FileEncoding(Encoding):
             raise InputError(f"{path} cannot be read: {error}. This model takes {NOUNS[self.kind]}.") from None
         return Samples(inputs, np.empty(0), str(path), names=[str(path)])
 
-    def _class_folders(self, path: Path) -> ClassFolders:
-        found = files_by_kind(path)
-        if not found[self.kind]:
-            raise InputError(f"{path} has no {NOUNS[self.kind]}. Give data of the kind that the model was trained on.")
-        return ClassFolders(path, self.kind, found)
+    def _files_in(self, path: Path) -> tuple[Path, Found, Listing | None]:
+        """The folder with its files and, if `path` is a table of them, that too."""
+        grid = read_grid(path, Dialect(), Dialect()) if path.is_file() else None
+        folder = path if grid is None else folder_named_by(path, grid)
+        if folder and (found := files_by_kind(folder))[self.kind]:
+            listing = Listing.of(grid, FileIndex(folder, found[self.kind])) if grid else None
+            if listing or grid is None:
+                return folder, found, listing
+        verb = "has" if grid is None else "names"
+        raise InputError(f"{path} {verb} no {NOUNS[self.kind]}. Give data of the kind that the model was trained on.")
 
     def _read_split_to_score(self, path: Path) -> Samples:
-        splits = self._class_folders(path).labelled()
+        folder, found, listing = self._files_in(path)
+        splits = label_files(
+            folder, self.kind, found, Hints(), listing, trained_on=self.label_column or BY_FOLDER
+        ).splits
         split = split_to_score(path, splits)
-        return self._read_classes(path, split, splits[split])
+        return self._read_classes(folder, split, splits[split])
 
-    def _read_files_to_predict(self, path: Path) -> Samples:
-        names = self._class_folders(path).to_predict()
+    def _read_files_to_predict(self, given: Path) -> Samples:
+        path, found, listing = self._files_in(given)
+        if listing is None:
+            others = [name for kind, names in found.items() if kind != self.kind for name in names]
+            names = ClassFolders(path, NOUNS[self.kind], found[self.kind], others).to_predict()
+        else:
+            files = listing.files(FileIndex(path, found[self.kind]))
+            if missing := [cell for cell, file in zip(listing.column.cells(), files, strict=True) if file is None]:
+                raise InputError(f"{given} names files that are missing: {listed(missing, 5)}. Remove their rows.")
+            names = list(filter(None, files))
         decoded = _decode(path, names, f"predict {self._identity()}", lambda: self)
         if decoded.unreadable:
             files = "; ".join(f"{names[index]} ({cause})" for index, cause in decoded.unreadable.items())
@@ -88,6 +121,10 @@ class FileEncoding(Encoding):
 
     def _identity(self) -> str:
         return f"{self.kind} {json.dumps(self.to_json())}"
+
+
+def label_column_in(stored: dict[str, Any]) -> str | None:
+    return str(stored["label_column"]) if stored.get("label_column") else None
 
 
 def survey(files: list[Path], read_header: Callable[[Path], Header]) -> list[Header]:
@@ -130,7 +167,8 @@ def _labelled(
     if not len(decoded.inputs):
         raise InputError(f"{source} has no file that can be read. Replace the files listed above.")
     labels = np.repeat(list(classes), [len(names) for names in classes.values()])
-    return Samples(decoded.inputs, np.delete(labels, list(decoded.unreadable)), source), decoded.settings
+    names = [name for index, name in enumerate(names) if index not in decoded.unreadable]
+    return Samples(decoded.inputs, np.delete(labels, list(decoded.unreadable)), source, names=names), decoded.settings
 
 
 def _decode(path: Path, names: list[str], identity: str, choose: Callable[[], FileEncoding]) -> Decoded:

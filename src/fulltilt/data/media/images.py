@@ -12,13 +12,15 @@ import numpy as np
 
 from fulltilt.data.archives import opened, shown
 from fulltilt.data.files import visible_names
+from fulltilt.data.media.cifar import packed_images_in
 from fulltilt.data.media.decoding import decode_all
-from fulltilt.data.media.file_encoding import FileEncoding, split_to_score, survey
+from fulltilt.data.media.file_encoding import FileEncoding, label_column_in, split_to_score, survey
 from fulltilt.data.media.idx import is_idx, read_images
-from fulltilt.data.media.idx_folder import IdxFolder, has_idx_name
-from fulltilt.data.media.kinds import MediaKind, UnreadableError, media_kind
+from fulltilt.data.media.idx_folder import has_idx_name
+from fulltilt.data.media.kinds import MediaKind, UnreadableError, kind_by_ending, media_kind
 from fulltilt.data.samples import Array, Hints, Samples, Splits, format_shape, sample_axis_in
-from fulltilt.data.split_files import ARRAY_SUFFIXES, file_to_score
+from fulltilt.data.split_files import ARRAY_SUFFIXES, file_to_score, is_table_file
+from fulltilt.data.tabular.encoding import TableEncoding
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -39,6 +41,7 @@ class ImageEncoding(FileEncoding):
     array_shape: tuple[int, ...] | None = None  # of the training arrays, if they were resized
     label_array: str | None = None  # the name of the training file's labels, if it held arrays
     sample_axis: int | None = None  # 0 or -1, if it held arrays
+    pixel_table: TableEncoding | None = None  # if the training file had a column for each pixel
 
     def describe(self) -> str:
         return f"{format_shape(self.shape)} images"
@@ -52,6 +55,8 @@ class ImageEncoding(FileEncoding):
             "array_shape": self.array_shape and list(self.array_shape),
             "label_array": self.label_array,
             "sample_axis": self.sample_axis,
+            "label_column": self.label_column,
+            "pixel_table": self.pixel_table and self.pixel_table.to_json(),
         }
 
     @classmethod
@@ -62,7 +67,9 @@ class ImageEncoding(FileEncoding):
         array_shape = _shape(stored["array_shape"]) if stored.get("array_shape") else None
         label_array = str(stored["label_array"]) if stored.get("label_array") else None
         deep, resize_arrays = bool(stored.get("deep")), bool(stored.get("resize_arrays"))
-        return cls(shape, white, deep, resize_arrays, array_shape, label_array, sample_axis_in(stored))
+        arrays = array_shape, label_array, sample_axis_in(stored)
+        table = TableEncoding.from_json(stored["pixel_table"]) if stored.get("pixel_table") else None
+        return cls(shape, white, deep, resize_arrays, *arrays, table, label_column=label_column_in(stored))
 
     @classmethod
     def choose(cls, files: list[Path], hints: Hints) -> Self:
@@ -113,35 +120,46 @@ class ImageEncoding(FileEncoding):
         return pixels.round().astype(np.uint8)
 
     def read_labelled(self, path: Path) -> Samples:
+        if self.pixel_table and _holds_tables(path):
+            return self._from_rows(self.pixel_table.read_labelled(path))
         if path.suffix.lower() in ARRAY_SUFFIXES and not path.is_dir():
             return self._read_arrays(path, labelled=True)
         with opened(path) as folder:
+            if folder.is_file() and is_table_file(folder):
+                return self._read_split_to_score(folder)
             if folder.is_file():
                 raise InputError(
                     f"{path} is a file without labels. Give a folder with a subfolder for each class, "
                     "or the folder that holds the IDX image and label files."
                 )
-            if idx := IdxFolder.find(folder):
+            if idx := packed_images_in(folder):
                 return self._fitted(idx.samples(split_to_score(path, idx.splits)))
             if self._holds_arrays(folder):
                 return self._read_arrays(folder, labelled=True)
             return self._read_split_to_score(folder)
 
     def read_inputs(self, path: Path) -> Samples:
+        if self.pixel_table and _holds_tables(path):
+            return self._from_rows(self.pixel_table.read_inputs(path))
         if not path.is_dir():
             if path.suffix.lower() in ARRAY_SUFFIXES:
                 return self._read_arrays(path, labelled=False)
             if media_kind(path.parent, path.name):
                 return self._read_file(path)
         with opened(path) as found:
+            if found.is_file() and is_table_file(found):
+                return self._read_files_to_predict(found)
             if not found.is_dir():
                 return self._read_idx(path) if has_idx_name(path) or is_idx(path) else self._read_file(path)
-            if idx := IdxFolder.find(found):
+            if idx := packed_images_in(found):
                 file, images = idx.images(split_to_score(path, idx.splits))
                 return self._fitted(Samples(images, np.empty(0), shown(file)))
             if self._holds_arrays(found):
                 return self._read_arrays(found, labelled=False)
             return self._read_files_to_predict(found)
+
+    def _from_rows(self, rows: Samples) -> Samples:
+        return self._fitted(as_images(rows, self.array_shape or self.shape))
 
     def _holds_arrays(self, folder: Path) -> bool:
         trained_on_arrays = self.label_array is not None
@@ -185,6 +203,21 @@ class ImageEncoding(FileEncoding):
             )
         elif self.white == 255 and samples.inputs.any() and _within_one(samples.inputs):
             logger.warning("%s has values of 0-1, unlike the training images. Multiply them by 255.", samples.source)
+
+
+def as_images(rows: Samples, shape: tuple[int, ...]) -> Samples:
+    if (gaps := np.isnan(rows.inputs).any(axis=1)).any():
+        raise InputError(
+            f"{rows.source}: row {gaps.argmax() + 1:,} lacks some pixels. Fill them in, or remove the row."
+        )
+    return replace(rows, inputs=rows.inputs.reshape(-1, *shape))
+
+
+def _holds_tables(path: Path) -> bool:
+    """And no pictures."""
+    with opened(path) as place:
+        names = list(visible_names(place)) if place.is_dir() else [place.name]
+    return any(is_table_file(Path(name)) for name in names) and not any(map(kind_by_ending, names))
 
 
 def _within_one(images: Array) -> bool:

@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 from typing import Literal
 
+from fulltilt.data.files import visible_names
+
 MediaKind = Literal["image", "audio"]
 
 NOUNS: dict[MediaKind, str] = {"image": "pictures", "audio": "audio clips"}
@@ -16,14 +18,16 @@ _SUFFIXES: dict[str, MediaKind] = {
     **dict.fromkeys(["m4a", "aac", "wma"], "audio"),
 }
 _SIGNATURES: dict[MediaKind, re.Pattern[bytes]] = {
-    "image": re.compile(rb"\x89PNG|\xff\xd8\xff|BM....\0\0\0\0|II\*\0|MM\0\*|RIFF....WEBP|GIF8[79]a", re.DOTALL),
+    "image": re.compile(
+        rb"\x89PNG|\xff\xd8\xff|BM....\0\0\0\0|II\*\0|MM\0\*|RIFF....WEBP|GIF8[79]a|....ftyphei", re.DOTALL
+    ),
     "audio": re.compile(rb"(RIFF|RF64)....WAVE|fLaC|OggS|ID3[\2-\4]|\xff[\xfb\xf3\xe3]|FORM....AIF", re.DOTALL),
 }
 _CAUSES = {
     rb"\Z": "it is empty",
     rb"(\xef\xbb\xbf)?\s*<": "it is a web page or other markup, as a failed download leaves",
     rb"version https": "it is a Git LFS pointer; run `git lfs pull`",
-    rb"....ftyp(hei|hev|mif)": "it is a HEIC picture; convert it to JPEG or PNG",
+    rb"....ftyp(hei|hev|mif)": "it is a HEIC picture that is cut off or damaged",
     rb"....ftyp(M4A|mp4|iso|3gp)|\x1aE\xdf\xa3": "it is an M4A, MP4 or WebM file; convert it to WAV or FLAC",
 }
 
@@ -32,16 +36,27 @@ class UnreadableError(Exception):
     """A file does not decode. The message is the cause, as a phrase."""
 
 
+def kind_by_ending(name: str) -> MediaKind | None:
+    _, dot, suffix = name.rpartition(".")
+    return _SUFFIXES.get(suffix.strip().lower()) if dot else None
+
+
 def media_kind(folder: Path, name: str) -> MediaKind | None:
     """By the ending of the name in any letter case, or else by how the file starts."""
-    _, dot, suffix = name.rpartition(".")
-    if dot and (kind := _SUFFIXES.get(suffix.strip().lower())):
+    if kind := kind_by_ending(name):
         return kind
     try:
         start = _start_of(folder / name)
     except OSError:
         return None
     return next((kind for kind, signature in _SIGNATURES.items() if signature.match(start)), None)
+
+
+def files_by_kind(folder: Path) -> dict[MediaKind | None, list[str]]:
+    found: dict[MediaKind | None, list[str]] = {"image": [], "audio": [], None: []}
+    for name in visible_names(folder):
+        found[media_kind(folder, name)].append(name)
+    return found
 
 
 def unreadable(path: Path, otherwise: str) -> UnreadableError:

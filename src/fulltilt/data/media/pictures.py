@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from pi_heif import register_heif_opener
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fulltilt.data.media.kinds import UnreadableError, unreadable
@@ -16,10 +17,12 @@ MAX_PIXELS = 150_000_000
 BACKGROUND = 128  # on mid-grey, both black and white drawings on a transparent canvas show
 
 # Pillow knows many more, among them EPS, which it opens by running Ghostscript.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "HEIF")
 _TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels; scale it down"
 _SIDEWAYS = (5, 6, 7, 8)
 _DRAFT_MARGIN = 3
+
+register_heif_opener()
 
 
 @dataclass(frozen=True)
@@ -68,12 +71,14 @@ def _open(path: Path) -> Iterator[Image.Image]:
             if picture.width * picture.height > MAX_PIXELS:
                 raise UnreadableError(_TOO_LARGE)
             yield picture
-    except UnreadableError:
+    except (UnreadableError, MemoryError):
         raise
     except Image.DecompressionBombError:
         raise UnreadableError(_TOO_LARGE) from None
     except UnidentifiedImageError:
-        raise unreadable(path, "it is not a PNG, JPEG, BMP, TIFF, WebP or GIF picture of a known layout") from None
+        raise unreadable(
+            path, "it is not a PNG, JPEG, BMP, TIFF, WebP, GIF or HEIC picture of a known layout"
+        ) from None
     except Exception as error:  # damaged files raise errors of many types
         raise unreadable(path, f"it is cut off or damaged ({describe(error)})") from None
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from fulltilt.data.archives import shown
 from fulltilt.data.arrays.shapes import read_array_samples
+from fulltilt.data.groups import groups_in
 from fulltilt.data.samples import Array, Encoding, Hints, Kind, Samples
 from fulltilt.data.signals.series import MAX_LENGTH, Series
 from fulltilt.data.signals.ts import TsFile, read_ts
@@ -192,8 +193,9 @@ def learn_ts(path: Path, hints: Hints) -> tuple[SignalEncoding, Samples]:
 def learn_signal_rows(table: Table, hints: Hints) -> tuple[SignalEncoding, Samples]:
     """From a table with a signal in each row."""
     ignored = [table.chosen(name, "--ignore") for name in hints.ignore]
+    ignored += (grouping := [table.chosen(hints.group, "--group")] if hints.group else [])
     kept = {table.chosen(name, "--use").name for name in hints.use}
-    label = _label_column(table, hints, ignored)
+    label = label_beside_values(table, hints, ignored)
     skipped = [column.name for column in ignored if column is not label]
     table = labelled_rows(table, label)
     labels = spell_labels(table.chosen(label.name, "--label").cells(), str(table.path))
@@ -218,10 +220,11 @@ def learn_signal_rows(table: Table, hints: Hints) -> tuple[SignalEncoding, Sampl
     origin = Origin(dialect, names, label.name, spellings_of(labels), id_column)
     series = _series(numbers, steps)
     encoding = SignalEncoding.of_series(series, 1, origin, (*skipped, *reasons))
-    return encoding, Samples(series.stretched(*encoding.shape), labels, str(table.path))
+    groups = groups_in(table.chosen(grouping[0].name, "--group")) if grouping else None
+    return encoding, Samples(series.stretched(*encoding.shape), labels, str(table.path), groups=groups)
 
 
-def _label_column(table: Table, hints: Hints, ignored: list[Column]) -> Column:
+def label_beside_values(table: Table, hints: Hints, ignored: list[Column]) -> Column:
     if hints.label is not None or table.header is not None:
         return choose_label(table, hints.label, ignored)
     columns = [column for column in table.columns if column not in ignored] or table.columns

@@ -14,7 +14,8 @@ from fulltilt.data.tabular.numeric import finite_or_nan
 from fulltilt.data.tabular.text import read_text
 from fulltilt.errors import InputError
 
-_STAMPED = re.compile(r"\([^()]*,([^(),]*)\)")
+_STAMPED = re.compile(r"\(([^()]*),([^(),]*)\)")
+_STAMPED_CHANNEL = re.compile(rf"{_STAMPED.pattern}(?:\s*,\s*{_STAMPED.pattern})*")
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def read_ts(path: Path, encoding: str | None = None, usual: str | None = None, c
     if _is_true(tags, "targetlabel"):
         raise InputError(f"{path} has continuous values as targets, but a label must name a class. Give classes.")
     if _is_true(tags, "timestamps"):  # only their order is used
-        rows = {line: _STAMPED.sub(r"\1", row) for line, row in rows.items()}
+        rows = {line: _STAMPED_CHANNEL.sub(_in_time_order, row) for line, row in rows.items()}
     fields = {line: [field.strip() for field in row.removesuffix(":").split(":")] for line, row in rows.items()}
     first = next(iter(fields.values()))
     labelled = _is_true(tags, "classlabel") or ("classlabel" not in tags and len(first) > 1 and "," not in first[-1])
@@ -71,6 +72,14 @@ def _parts(path: Path, text: str) -> tuple[dict[str, list[str]], dict[int, str]]
     if not rows:
         raise InputError(f"{path} has no signals. They belong below a line @data, one to a line.")
     return tags, rows
+
+
+def _in_time_order(channel: re.Match[str]) -> str:
+    """Stamps are numbers, or else dates, which the format writes with the year first."""
+    pairs = [(stamp.strip(), value) for stamp, value in _STAMPED.findall(channel[0])]
+    numbers = [parse_number(stamp, ".") for stamp, _ in pairs]
+    order = np.argsort([stamp for stamp, _ in pairs] if None in numbers else np.array(numbers), kind="stable")
+    return ",".join(pairs[place][1] for place in order.tolist())
 
 
 def _is_true(tags: dict[str, list[str]], name: str) -> bool:

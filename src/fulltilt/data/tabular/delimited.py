@@ -31,6 +31,8 @@ def read_delimited(path: Path, given: Dialect, usual: Dialect) -> Grid:
     separator = _separator_called(given.separator) if given.separator else None
     if hint := _EXCEL_HINT.match(text):
         text, separator = text[hint.end() :], separator or hint[1]
+    if separator != ";" and _ends_lines_with_semicolons(text):
+        text = re.sub(r",?;+ *$", "", text, flags=re.MULTILINE)
     if not separator and usual.decimal == "," and usual.separator != "," and _ONE_COLUMN.fullmatch(text):
         separator = usual.separator or ";"
     separator = separator or _detect_separator(path, text, usual.separator)
@@ -42,6 +44,12 @@ def read_delimited(path: Path, given: Dialect, usual: Dialect) -> Grid:
             raise
     # Between tabs, many programs write quotes as plain text.
     return Grid.of(path, dialect, ((line, row.split("\t")) for line, row in enumerate(text.split("\n"), 1)))
+
+
+def _ends_lines_with_semicolons(text: str) -> bool:
+    """As some loggers do, and as a spreadsheet that expects semicolons does when it saves a comma-separated file."""
+    lines = [match[0].rstrip() for match in islice(re.finditer(r".+", text), _SAMPLE_ROWS)]
+    return sum(line.endswith(";") and ";" not in line.rstrip(";") for line in lines) >= max(1, 0.9 * (len(lines) - 1))
 
 
 def _separator_called(name: str) -> str:

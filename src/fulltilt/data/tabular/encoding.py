@@ -9,6 +9,7 @@ import numpy as np
 
 from fulltilt.data.archives import shown
 from fulltilt.data.arrays.shapes import read_array_samples
+from fulltilt.data.groups import groups_in
 from fulltilt.data.samples import Array, Encoding, Hints, Kind, Samples
 from fulltilt.data.split_files import ARRAY_SUFFIXES, file_to_score, suffix_of
 from fulltilt.data.tabular.cells import listed
@@ -16,6 +17,7 @@ from fulltilt.data.tabular.features import ID, Feature, is_named_as_id, judge, r
 from fulltilt.data.tabular.grid import Dialect
 from fulltilt.data.tabular.label_column import NoLabelsError, choose_label, labelled_rows
 from fulltilt.data.tabular.labels import check_classes, spell_labels, spellings_of
+from fulltilt.data.tabular.leaks import report_leaks
 from fulltilt.data.tabular.numeric import NumberReader, is_coarse, loses_spread, report_lost_spread
 from fulltilt.data.tabular.origin import Origin, texts
 from fulltilt.data.tabular.table import Column, Table, describe_dialect, given_dialect, numbered
@@ -83,11 +85,7 @@ class TableEncoding(Encoding):
     def _read(self, path: Path, *, labelled: bool) -> Samples:
         if suffix_of(path) in ARRAY_SUFFIXES:
             return self._read_array(path, labelled=labelled)
-        needed = [feature.name for feature in self.features]
-        measured = [feature.name for feature in self.features if feature.categories is None]
-        table = self.origin.read(path, needed, measured, labelled=labelled)
-        table.check_widths()
-        found = self._match(table)
+        table, found = self.columns_in(path, labelled=labelled)
         labels: Array = np.empty(0, str)
         if labelled:
             if self.origin.label not in found:
@@ -95,12 +93,25 @@ class TableEncoding(Encoding):
             table = labelled_rows(table, found[self.origin.label])
             found = self._match(table)
             labels = spell_labels(found[self.origin.label].cells(), shown(path), self.origin.labels)
-        numeric = [found[name] for name in measured]
+        return Samples(self.encode(table, found), labels, shown(path), names=self.origin.names_in(table, found))
+
+    def columns_in(self, path: Path, *, labelled: bool) -> tuple[Table, dict[str, Column]]:
+        """A later file, and its columns by their training names."""
+        needed = [feature.name for feature in self.features]
+        measured = [feature.name for feature in self.features if feature.categories is None]
+        table = self.origin.read(path, needed, measured, labelled=labelled)
+        table.check_widths()
+        return table, self._match(table)
+
+    def encode(self, table: Table, found: dict[str, Column]) -> Array:
+        numeric = [found[feature.name] for feature in self.features if feature.categories is None]
         numbers = NumberReader.of(table, numeric, None, self.origin.dialect.decimal or ".")
         inputs, unseen = _encode(self.features, found, numbers)
         for name, values in unseen.items():
-            logger.warning(f"{path}, column {name!r}: categories not seen in training count as gaps: {listed(values)}.")
-        return Samples(inputs, labels, shown(path), names=self.origin.names_in(table, found))
+            logger.warning(
+                f"{table.path}, column {name!r}: categories not seen in training count as gaps: {listed(values)}."
+            )
+        return inputs
 
     def _read_array(self, path: Path, *, labelled: bool) -> Samples:
         if any(feature.categories is not None for feature in self.features):
@@ -136,6 +147,7 @@ def learn_table(table: Table, hints: Hints) -> tuple[TableEncoding, Samples]:
     """The encoding that suits a training table, and its rows in that encoding."""
     table.check_widths()
     ignored = [table.chosen(name, "--ignore") for name in hints.ignore]
+    ignored += (grouping := [table.chosen(hints.group, "--group")] if hints.group else [])
     label = choose_label(table, hints.label, ignored)
     skipped = {column.name for column in (label, *ignored)}
     kept = {table.chosen(name, "--use").name for name in hints.use}
@@ -173,7 +185,10 @@ def learn_table(table: Table, hints: Hints) -> tuple[TableEncoding, Samples]:
     ]
     lost = [repr(item.name) for item in coarse if loses_spread(numbers.parse(found[item.name], item.unit)[0])]
     report_lost_spread(str(table.path), lost)
-    return encoding, Samples(inputs, labels, str(table.path))
+    if hints.kind != "image":
+        report_leaks(str(table.path), features, inputs, labels)
+    groups = groups_in(found[grouping[0].name]) if grouping else None
+    return encoding, Samples(inputs, labels, str(table.path), groups=groups)
 
 
 def _encode(

@@ -13,7 +13,7 @@ from fulltilt.errors import InputError
 logger = logging.getLogger(__name__)
 
 _PLAIN_NAMES = {"label", "labels", "target", "targets", "classlabel"}
-_OUTCOME_NAMES = LABEL_NAMES | {
+OUTCOME_NAMES = LABEL_NAMES | {
     *("activity", "category", "churn", "classification", "diagnosis", "digit", "fraud", "grade", "outcome", "output"),
     *("quality", "rating", "response", "result", "sentiment", "species", "survived", "variety"),
 }
@@ -27,7 +27,7 @@ def choose_label(table: Table, given: str | None, ignored: Collection[Column] = 
     columns = [column for column in table.columns if column not in ignored]
     candidates = [column for column in columns if could_be_labels(column)]
     plain = [column for column in columns if name_key(column.name) in _PLAIN_NAMES]
-    named = plain or [column for column in candidates if name_key(column.name) in _OUTCOME_NAMES]
+    named = plain or [column for column in candidates if name_key(column.name) in OUTCOME_NAMES]
     if not named and not candidates:  # too few rows for values to repeat, or a target that is no class
         named = [column for column in columns if name_key(column.name) in LABEL_NAMES]
     if len(named) == 1:

@@ -9,7 +9,7 @@ from fulltilt.data.samples import sample_axis_in
 from fulltilt.data.tabular.cells import is_gap, listed, value_key
 from fulltilt.data.tabular.grid import Dialect
 from fulltilt.data.tabular.layout import Known
-from fulltilt.data.tabular.table import Column, Table, read_table_like
+from fulltilt.data.tabular.table import Column, Table, read_grid, table_in
 from fulltilt.errors import InputError
 
 
@@ -50,7 +50,8 @@ class Origin:
         """`needed` are the columns that the model reads, and `numeric` those of them that hold numbers."""
         labels = frozenset(map(value_key, self.labels)) if labelled else None
         known = Known(self.columns, bool(self.dialect.header), self.label, tuple(needed), frozenset(numeric), labels)
-        return read_table_like(path, self.dialect, known)
+        # It may be written differently, and how the training file was settles doubts.
+        return table_in(read_grid(path, Dialect(), self.dialect), None, known)
 
     def by_name(self, table: Table, needed: Collection[str]) -> dict[str, Column]:
         """The training columns that a table with a header has."""

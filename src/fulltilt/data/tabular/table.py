@@ -10,14 +10,18 @@ import numpy as np
 
 from fulltilt.data.archives import shown
 from fulltilt.data.samples import Array, Hints
+from fulltilt.data.tabular.arff import read_arff
 from fulltilt.data.tabular.cells import is_gap, listed, name_key
 from fulltilt.data.tabular.delimited import SEPARATOR_NAMES, read_delimited
 from fulltilt.data.tabular.grid import Dialect, Grid
 from fulltilt.data.tabular.layout import Known, find_layout
+from fulltilt.data.tabular.parquet import read_parquet
 from fulltilt.data.tabular.workbook import WORKBOOK_SUFFIXES, read_workbook
 from fulltilt.errors import InputError
 
 MAX_COLUMNS = 100_001
+
+_READERS = dict.fromkeys(WORKBOOK_SUFFIXES, read_workbook) | {".arff": read_arff, ".parquet": read_parquet}
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,27 +139,28 @@ def given_dialect(hints: Hints) -> Dialect:
     return Dialect(hints.separator, decimal, hints.header, hints.encoding, hints.sheet)
 
 
-def read_training_table(path: Path, hints: Hints) -> Table:
-    return _read(path, given_dialect(hints), Dialect(), None)
-
-
-def read_table_like(path: Path, usual: Dialect, known: Known) -> Table:
-    """A file for a trained model. It may be written differently, and how the training file was settles doubts."""
-    return _read(path, Dialect(), usual, known)
-
-
-def _read(path: Path, given: Dialect, usual: Dialect, known: Known | None) -> Table:
-    read = read_workbook if path.suffix.lower() in WORKBOOK_SUFFIXES else read_delimited
+def read_grid(path: Path, given: Dialect, usual: Dialect) -> Grid:
+    read = _READERS.get(Path(path.name.lower().removesuffix(".gz")).suffix, read_delimited)
     grid = replace(read(path, given, usual), path=Path(shown(path)))
     if grid.codes.shape[1] > MAX_COLUMNS:
         raise InputError(f"{path} has more than the limit of {MAX_COLUMNS:,} columns. Give one sample to a row.")
-    layout = find_layout(grid, given.header, known)
+    return grid
+
+
+def table_in(grid: Grid, header: bool | None, known: Known | None = None) -> Table:
+    if grid.dialect.header:  # the format itself says what is a name and what a row
+        if len(grid) < 2:
+            raise InputError(f"{grid.path} has no rows of data. Export or copy it again.")
+        return Table(grid.select(slice(1, None)), grid.row(0))
+    layout = find_layout(grid, header, known)
     return Table(layout.body, layout.names)
 
 
 def describe_dialect(dialect: Dialect) -> str:
     if dialect.sheet is not None:
         parts = [f"sheet {dialect.sheet!r}"]
+    elif dialect.encoding is None:
+        return "Parquet"
     else:
         separator = SEPARATOR_NAMES.get(dialect.separator or "", repr(dialect.separator))
         parts = [f"{dialect.encoding} text", f"{separator}-separated"]

@@ -30,7 +30,7 @@ def read_workbook(path: Path, given: Dialect, usual: Dialect) -> Grid:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
             sheet = _choose_sheet(path, book.worksheets, given.sheet, usual.sheet)
             return Grid.of(path, Dialect(sheet=sheet.title), _rows(sheet, given.decimal or "."))
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except Exception as error:  # openpyxl has no error class of its own for a damaged file
         raise InputError(

@@ -1,6 +1,7 @@
 """Which class and split each file belongs to, going by the folders that it lies in."""
 
 import logging
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -8,9 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fulltilt.data.archives import shown
-from fulltilt.data.files import SPLIT_WORDS, Split, is_run, split_named, subfolders, visible_names
-from fulltilt.data.media.kinds import NOUNS, MediaKind, media_kind
-from fulltilt.data.samples import MAX_CLASSES
+from fulltilt.data.files import SPLIT_WORDS, Split, is_run, split_named, subfolders
+from fulltilt.data.samples import BY_FOLDER, MAX_CLASSES
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 Classes = dict[str, list[str]]  # the files of each label, relative to the data set's folder
 
 _MOST_NAMED = 5
+_PART = re.compile(r"((?:.*[\W_\d])?(?:fold|part|batch|chunk|shard|split|subset|volume|images))[\W_]?\d+")
+_NOISE = "_background_noise_"  # Speech Commands' recordings to mix in
 
 
 @dataclass
@@ -41,37 +43,48 @@ class _Folder:
         return folder
 
 
-def files_by_kind(folder: Path) -> dict[MediaKind | None, list[str]]:
-    found: dict[MediaKind | None, list[str]] = {"image": [], "audio": [], None: []}
-    for name in visible_names(folder):
-        found[media_kind(folder, name)].append(name)
-    return found
+def are_parts(names: Collection[str]) -> bool:
+    """Whether folders such as fold1 and fold2 only divide a data set."""
+    matches = [_PART.fullmatch(name.strip().casefold()) for name in names]
+    return len(matches) > 1 and all(matches) and len({match[1] for match in matches if match}) == 1
 
 
 class ClassFolders:
-    """The pictures, or the clips, below a folder."""
+    """The files of one kind below a folder. `noun` is their plural, and `others` are the files of no use."""
 
-    def __init__(self, path: Path, kind: MediaKind, found: dict[MediaKind | None, list[str]]) -> None:
-        self.path, self._noun = path, NOUNS[kind]
-        self._others = [name for other, names in found.items() if other != kind for name in names]
+    def __init__(self, path: Path, noun: str, names: list[str], others: list[str]) -> None:
+        self.path, self._noun, self._others = path, noun, others
         self._root = _Folder()
-        for name in found[kind]:
+        for name in names:
             folder = self._root
             for part in name.split("/")[:-1]:
                 folder = folder.folders[part]
             folder.files.append(name)
         self._splits = self._find_splits(self._root.unwrapped())
 
-    def labelled(self) -> dict[Split, Classes]:
-        """The splits that have classes. Says which files belong to none."""
+    def class_of_each(self) -> dict[str, str]:
+        splits = self._classes_by_split().values()
+        return {file: label for classes in splits for label, files in classes.items() for file in files}
+
+    def _classes_by_split(self) -> dict[Split, Classes]:
         splits: dict[Split, Classes] = {}
         for split, folder in (self._splits or {"train": self._root}).items():
-            if classes := _classes(folder, splits.get("train", {})):
+            if classes := _classes(_without_parts(folder), splits.get("train", {})):
                 splits[split] = classes
-        if not splits:
+        return splits
+
+    def labelled(self, are_classes: bool = False) -> dict[Split, Classes]:
+        """The splits that have classes. Says which files belong to none. With `are_classes`, even fold1 is one."""
+        if not (splits := self._classes_by_split()):
             raise InputError(
-                f"{self.path} has {self._noun} but no class folders, so they have no labels. "
-                f"Put them in a folder for each class, as in {self.path}/cat/ and {self.path}/dog/."
+                f"{self.path} has {self._noun} but no class folders, so they have no labels. Put them in a folder for "
+                f"each class, as in {self.path}/cat/ and {self.path}/dog/, or add a table of their names and labels."
+            )
+        if not are_classes and are_parts(labels := next(iter(splits.values()))):
+            raise InputError(
+                f"{self.path}: the folders {', '.join(list(labels)[:3])} look like parts of a data set, and not like "
+                "its classes. Add a table of the files' names and labels or, if they are classes, give "
+                f"--label {BY_FOLDER}."
             )
         if (count := max(map(len, splits.values()))) > MAX_CLASSES:
             raise InputError(
@@ -157,6 +170,17 @@ def _splits_inside_classes(top: _Folder) -> dict[Split, _Folder]:
     return {split: folder for split, folder in splits.items() if folder.folders}
 
 
+def _without_parts(split: _Folder) -> _Folder:
+    """For the layout fold1/cat/, fold1/dog/, fold2/cat/ and so on."""
+    parts, joined = split.unwrapped().folders, _Folder()
+    if not are_parts(parts):
+        return split
+    for part in parts.values():
+        for label, folder in part.unwrapped().folders.items():
+            joined.folders[label].files += folder.all_files()
+    return joined if len(joined.folders) > 1 else split
+
+
 def _classes(split: _Folder, known: Collection[str]) -> Classes:
     """`known` are the training labels, whose spelling is taken where only the letter case differs."""
     spellings = defaultdict(list)
@@ -167,6 +191,7 @@ def _classes(split: _Folder, known: Collection[str]) -> Classes:
         label = _label(name)
         alike = spellings[label.casefold()]
         classes[alike[0] if len(alike) == 1 else label] += folder.all_files()
+    classes.pop(_NOISE, None)
     # Competitions ship their unlabelled files as test/test/ or test/images/.
     is_wrapper = len(classes) == 1 and known and next(iter(classes)) not in known
     return {} if is_wrapper else dict(classes)

@@ -1,0 +1,176 @@
+"""Recordings: tables with a column for each channel and a row for each moment.
+
+Either one long table has a label in each row, or each file is one recording in its class's folder.
+"""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from fulltilt.data.archives import opened, shown
+from fulltilt.data.class_folders import Classes, ClassFolders
+from fulltilt.data.files import most_held_out, visible_names
+from fulltilt.data.groups import groups_in
+from fulltilt.data.progress import progress
+from fulltilt.data.samples import Array, Encoding, Kind, Samples
+from fulltilt.data.signals import windows
+from fulltilt.data.signals.series import MAX_LENGTH, Series
+from fulltilt.data.split_files import check_exists, file_to_score, is_note, is_table_file
+from fulltilt.data.tabular.cells import listed
+from fulltilt.data.tabular.encoding import TableEncoding
+from fulltilt.data.tabular.label_column import NoLabelsError
+from fulltilt.data.tabular.labels import spell_labels
+from fulltilt.data.tabular.origin import texts
+from fulltilt.data.tabular.table import Column, Table
+from fulltilt.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_NOUN = "recordings"
+
+
+@dataclass
+class RecordingEncoding(Encoding):
+    kind: ClassVar[Kind] = "signal"
+
+    channels: TableEncoding
+    length: int
+    is_windowed: bool  # or else each file is stretched to that length
+    subjects: tuple[str, ...] = ()  # columns that tell the recordings in one file apart
+    by_folder: bool = False
+
+    def __post_init__(self) -> None:
+        self.shape = (*self.channels.shape, self.length)
+
+    def describe(self) -> str:
+        count, noun = self.shape[0], "windows" if self.is_windowed else "signals"
+        return f"{noun} of {count} channel{'s' * (count > 1)} and {self.length:,} steps"
+
+    def to_json(self) -> dict[str, Any]:
+        own = {"windowed": self.is_windowed, "subject_columns": list(self.subjects), "by_folder": self.by_folder}
+        return {"input_shape": list(self.shape), "channels": self.channels.to_json(), **own}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        if not 1 <= (length := int(stored["input_shape"][1])) <= MAX_LENGTH:
+            raise ValueError(f"the length is {length}")
+        channels, subjects = TableEncoding.from_json(stored["channels"]), texts(stored["subject_columns"])
+        return cls(channels, length, bool(stored["windowed"]), subjects, bool(stored["by_folder"]))
+
+    def read_labelled(self, path: Path) -> Samples:
+        if not self.by_folder:
+            with file_to_score(path) as file:
+                return self.labelled_windows(*self.channels.columns_in(file, labelled=False), training=False)
+        with opened(path) as folder:
+            if not folder.is_dir():
+                raise InputError(f"{path} is no folder. Give one with a subfolder of recordings for each class.")
+            splits = recording_folders(folder).labelled(are_classes=True)
+            return self.samples_of(folder, *flattened(splits[most_held_out(splits)]), training=False)
+
+    def read_inputs(self, path: Path) -> Samples:
+        check_exists(path)
+        with opened(path) as place:
+            files = [place / name for name in recording_folders(place).to_predict()] if place.is_dir() else [place]
+            if not files:
+                raise InputError(f"{path} has no {_NOUN}. Give data of the kind that the model was trained on.")
+            if not self.is_windowed:
+                inputs = Series([self.values_in(file).T for file in files], shown(path)).stretched(*self.shape)
+                return Samples(inputs, np.empty(0), shown(path), names=list(map(shown, files)))
+            parts, names = zip(*map(self._stretch_by_stretch, files), strict=True)
+        return Samples(np.concatenate(parts), np.empty(0), shown(path), names=[name for each in names for name in each])
+
+    def labelled_windows(
+        self, table: Table, found: dict[str, Column], *, training: bool, group: Column | None = None
+    ) -> Samples:
+        """Those whose rows all have one label."""
+        origin, source = self.channels.origin, str(table.path)
+        if (label := found.get(origin.label)) is None or not label.counts:
+            raise NoLabelsError(f"{source} has no labels in a column {origin.label!r}. Add them.")
+        spelled = spell_labels(list(label.counts), source, origin.labels).tolist()
+        label_of = dict(zip(label.counts, spelled, strict=True))
+        classes = np.array([spelled.index(label_of[value]) if value in label_of else -1 for value in label.values])
+        order, subjects = self._by_subject(table, found)
+        classes = classes[label.codes[order]]
+        runs = [run for run in windows.stretches(subjects * (len(spelled) + 1) + classes) if classes[run.start] >= 0]
+        starts, blocks = (
+            windows.overlapping(runs, self.length)
+            if training
+            else (windows.end_to_end(runs, self.length, to_the_end=False), [])
+        )
+        if lost := set(spelled) - {spelled[place] for place in classes[starts].tolist()}:
+            longest = max(len(run) for run in runs if spelled[classes[run.start]] == min(lost))
+            problem = f"{source}: the label {min(lost)!r} lasts for {longest:,} rows at most, not for a whole window."
+            if not starts:
+                raise InputError(f"{problem} Give the rows in the order of time, or train with a smaller --window.")
+            logger.warning(f"{problem} It is left out.")
+        inputs = windows.cut(self.channels.encode(table, found)[order], starts, self.length, source)
+        groups = groups_in(group)[order[starts]] if group else np.array(blocks) if training else None
+        return Samples(inputs, np.array(spelled)[classes[starts]], source, groups=groups)
+
+    def values_in(self, file: Path) -> Array:
+        """As (rows, channels)."""
+        return self.channels.encode(*self.channels.columns_in(file, labelled=False))
+
+    def samples_of(self, folder: Path, names: list[str], labels: Array, *, training: bool) -> Samples:
+        """A file's windows are a group."""
+        with progress(f"reading {len(names):,} {_NOUN}", len(names)) as advance_to:
+            recordings = []
+            for name in names:
+                recordings.append(self.values_in(folder / name))
+                advance_to(len(recordings))
+        if not self.is_windowed:
+            series = Series([values.T for values in recordings], shown(folder))
+            if training:  # only now is the length known
+                self.length = series.common_length()
+                self.shape = (self.shape[0], self.length)
+            return Samples(series.stretched(*self.shape), labels, shown(folder), names=names)
+        hop = max(1, self.length // 2) if training else self.length
+        parts = [
+            windows.cut(values, list(range(0, len(values) - self.length + 1, hop)), self.length, shown(folder / name))
+            for name, values in zip(names, recordings, strict=True)
+        ]
+        files = np.repeat(np.arange(len(names)), list(map(len, parts)))
+        if short := [name for name, part in zip(names, parts, strict=True) if not len(part)]:
+            problem = f"{shown(folder)}: these are shorter than a window of {self.length:,} rows: {listed(short, 5)}."
+            if not len(files):
+                raise InputError(f"{problem} Give longer recordings, or train with a smaller --window.")
+            logger.warning(f"{problem} They are left out.")
+        return Samples(
+            np.concatenate(parts), labels[files], shown(folder), names=[names[file] for file in files], groups=files
+        )
+
+    def _stretch_by_stretch(self, file: Path) -> tuple[Array, list[str]]:
+        table, found = self.channels.columns_in(file, labelled=False)
+        order, subjects = self._by_subject(table, found)
+        runs, lines = windows.stretches(subjects), table.body.lines[order]
+        if not (starts := windows.end_to_end(runs, self.length, to_the_end=True)):
+            raise InputError(
+                f"{file} has no recording as long as the model's window of {self.length:,} rows. Give more."
+            )
+        if short := [int(lines[run.start]) for run in runs if len(run) < self.length]:
+            logger.warning(f"{table.path}: left out recordings shorter than a window, from line {listed(short)}.")
+        inputs = windows.cut(self.channels.encode(table, found)[order], starts, self.length, str(table.path))
+        return inputs, [f"{table.path}:{lines[start]}-{lines[start + self.length - 1]}" for start in starts]
+
+    def _by_subject(self, table: Table, found: dict[str, Column]) -> tuple[Array, Array]:
+        """An order of the rows that brings each recording's together, and the recording of each row in that order."""
+        columns = [found[name].codes for name in self.subjects if name in found] or [np.zeros(len(table), int)]
+        _, first_rows, subjects = np.unique(np.stack(columns), axis=1, return_index=True, return_inverse=True)
+        subjects = first_rows[subjects.ravel()]
+        order = np.argsort(subjects, kind="stable")
+        return order, subjects[order]
+
+
+def recording_folders(folder: Path) -> ClassFolders:
+    is_recording = {name: is_table_file(Path(name)) and not is_note(Path(name)) for name in visible_names(folder)}
+    names, others = ([name for name, found in is_recording.items() if found == wanted] for wanted in (True, False))
+    return ClassFolders(folder, _NOUN, names, others)
+
+
+def flattened(classes: Classes) -> tuple[list[str], Array]:
+    return [name for names in classes.values() for name in names], np.repeat(
+        list(classes), list(map(len, classes.values()))
+    )

@@ -1,0 +1,191 @@
+"""Pictures and clips whose labels and splits stand in tables and lists, in the layouts of well-known data sets."""
+
+import logging
+from pathlib import Path
+
+import pytest
+from media import levels, write_picture, write_pictures, write_tone
+
+from fulltilt.data.reading import read_splits, stored_encoding
+from fulltilt.data.samples import Hints
+from fulltilt.errors import InputError
+
+LABELS = ["cat", "dog"] * 6
+WANTED = sorted(zip(LABELS, range(12), strict=True))
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "fulltilt")
+    monkeypatch.chdir(tmp_path)
+
+
+def write_rows(name, *rows):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text("\n".join(rows) + "\n", encoding="utf-8")
+    return Path(name)
+
+
+def pets(
+    file="set/images/p{i}.png", cell="p{i}.png", table="set/labels.csv", header="file,label", row="{cell},{label}"
+):
+    """Each picture's grey level is its number."""
+    write_pictures(Path(), [file.format(i=i, fold=i % 3 + 1, label=label) for i, label in enumerate(LABELS)])
+    values = [{"i": i, "fold": i % 3 + 1, "label": label} for i, label in enumerate(LABELS)]
+    return write_rows(
+        table, *filter(None, [header]), *(row.format(cell=cell.format(**each), **each) for each in values)
+    )
+
+
+def read(path="set", **hints):
+    return read_splits(Path(path), Hints(**hints))
+
+
+LAYOUTS = {
+    "names": {},
+    "no endings": {"cell": "p{i}"},
+    "numbers": {"file": "set/train/{i}.png", "cell": "{i}", "header": "id,label"},
+    "paths": {"cell": "images/p{i}.png"},
+    "another computer's paths": {"cell": "C:\\Data\\Images\\P{i}.JPG"},
+    "beside the files": {"file": "set/p{i}.png"},
+    "no header": {"header": None},
+    "spaces": {"table": "set/labels.txt", "header": None, "row": "{cell} {label}"},
+    "any name for the label": {"header": "Bild;Tier", "row": "{cell};{label}"},
+    "row numbers too": {
+        "file": "set/x/{i}.png",
+        "cell": "{i}.png",
+        "header": ",file,class",
+        "row": "{i},{cell},{label}",
+    },
+    "folds": {
+        "file": "set/audio/fold{fold}/p{i}.png",
+        "table": "set/metadata/clips.csv",
+        "header": "slice_file_name,fold,classID,class",
+        "row": "{cell},{fold},{fold},{label}",
+    },
+    "parts": {"file": "set/HAM_images_part_{fold}/p{i}.png", "cell": "p{i}"},
+    "class folders that agree": {"file": "set/{label}/p{i}.png"},
+}
+
+
+@pytest.mark.parametrize("gives_the_table", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_table_labels_the_files(layout, gives_the_table):
+    table = pets(**LAYOUTS[layout])
+    splits = read(table if gives_the_table else "set")
+    assert (sorted(levels(splits.train)), splits.val, splits.test) == (WANTED, None, None)
+    encoding = stored_encoding("image", splits.encoding.to_json())
+    assert sorted(levels(encoding.read_labelled(Path("set")))) == WANTED
+    assert sorted(levels(encoding.read_labelled(table))) == WANTED
+    assert encoding.read_inputs(table).inputs[:, 0, 0, 0].tolist() == list(range(12))
+
+
+def test_a_table_of_clips_is_not_learned_in_their_place(caplog):
+    rows = [f"c{i}.wav,{i % 2},{label},{i % 5}" for i, label in enumerate(LABELS)]
+    table = write_rows("esc/meta/esc.csv", "filename,target,category,take", *rows)
+    assert read(table).encoding.kind == "table"
+    assert "names files such as c11.wav, which are not in its folder" in caplog.text
+    for i in range(12):
+        write_tone(Path(f"esc/audio/c{i}.wav"), seconds=0.1)
+    assert (read(table).encoding.kind, read(table, kind="table").encoding.kind) == ("audio", "table")
+    assert set(read(table, label="category").train.labels) == {"cat", "dog"}
+
+
+@pytest.mark.parametrize(("column", "values"), [("Usage", ["Training", "PublicTest"]), ("is_test", ["False", "True"])])
+def test_a_split_column_is_honoured(column, values):
+    pets()
+    write_rows("set/labels.csv", f"file,{column},label", *(f"p{i},{values[i > 8]},{x}" for i, x in enumerate(LABELS)))
+    splits = read()
+    assert (len(splits.train), sorted(level for _, level in levels(splits.test))) == (9, [9, 10, 11])
+
+
+@pytest.mark.parametrize("path", ["set", "set/train.csv"])
+def test_each_splits_table_finds_its_own_files_among_those_of_one_name(path):
+    write_pictures(Path("set"), [f"{split}_images/{i}.png" for split in ("train", "test") for i in range(6)])
+    for split in ("train", "test"):
+        write_rows(f"set/{split}.csv", "id,label", *(f"{i},{LABELS[i]}" for i in range(6)))
+    write_rows("set/sample_submission.csv", "id,label", *(f"{i},cat" for i in range(6)))
+    splits = read(path)
+    assert sorted(levels(splits.train) + levels(splits.test)) == WANTED
+    assert min(level for _, level in levels(splits.test)) == 6
+
+
+def test_files_of_one_name_are_told_apart_by_a_column_or_refused():
+    write_pictures(Path("set"), [f"fold{i // 4 + 1}/{i % 4}.png" for i in range(12)])
+    write_rows("set/t.csv", "file,fold,label", *(f"{i % 4}.png,{i // 4 + 1},{x}" for i, x in enumerate(LABELS)))
+    assert sorted(levels(read().train)) == WANTED
+    write_rows("set/t.csv", "file,label", *(f"{i % 4}.png,{label}" for i, label in enumerate(LABELS)))
+    with pytest.raises(InputError, match=r"t.csv, line 2: '0.png' could be fold1/0.png or fold2/0.png"):
+        read()
+
+
+def test_missing_and_unlisted_files_are_named(caplog):
+    pets()
+    Path("set/images/p3.png").rename("set/images/stray.png")
+    assert len(read().train) == 11
+    assert "names but are missing: p3.png" in caplog.text
+    assert "with no label: images/stray.png" in caplog.text
+
+
+def test_folds_are_never_classes_unless_the_user_says_so():
+    write_pictures(Path("set"), [f"fold{i % 2 + 1}/{i}.png" for i in range(4)])
+    with pytest.raises(InputError, match=r"fold1, fold2 look like parts.*--label folder"):
+        read()
+    splits = read(label="folder")
+    assert set(splits.encoding.read_labelled(Path("set")).labels) == set(splits.train.labels) == {"fold1", "fold2"}
+
+
+def test_classes_inside_folds_are_joined():
+    write_pictures(Path("set"), [f"fold_{i % 3}/{label}/{i}.png" for i, label in enumerate(LABELS)])
+    assert sorted(levels(read().train)) == WANTED
+
+
+def test_folders_and_a_table_that_disagree_need_a_flag():
+    pets(file="set/camera {fold}/p{i}.png")
+    with pytest.raises(InputError, match="Choose with --label 'label' or --label folder"):
+        read()
+    assert sorted(levels(read(label="label").train)) == WANTED
+    assert len(set(read(label="folder").train.labels)) == 3
+
+
+def test_a_table_of_other_facts_leaves_the_folders_as_the_classes():
+    pets(file="set/{label}/p{i}.png", header="file,width", row="{cell},{fold}")
+    assert sorted(levels(read().train)) == WANTED
+
+
+def test_lists_give_the_splits_and_background_noise_is_no_class():
+    write_pictures(
+        Path("set"), [*(f"{label}/s{i // 2}.png" for i, label in enumerate(LABELS)), "_background_noise_/a.png"]
+    )
+    write_rows("set/validation_list.txt", "cat/s0.png", "dog/s0.png")
+    write_rows("set/testing_list.txt", "dog/s1.png")
+    splits = read()
+    assert (len(splits.train), levels(splits.val), levels(splits.test)) == (9, [("cat", 0), ("dog", 1)], [("dog", 3)])
+    assert levels(splits.encoding.read_labelled(Path("set"))) == [("dog", 3)]
+    write_rows("set/meta/train.txt", "cat/s4", "dog/s5")
+    assert levels(read().train) == [("cat", 8), ("dog", 11)]
+
+
+def test_the_same_file_in_two_classes_or_splits_gets_a_warning(caplog):
+    for name, level in [
+        ("train/cat/a", 1),
+        ("train/dog/b", 1),
+        ("train/dog/c", 2),
+        ("test/dog/d", 2),
+        ("test/cat/e", 3),
+    ]:
+        write_picture(Path(f"set/{name}.png"), level)
+    read()
+    assert "in two classes: train/cat/a.png (cat) = train/dog/b.png (dog). " in caplog.text
+    assert "in two splits: train/dog/c.png (train) = test/dog/d.png (test). " in caplog.text
+
+
+def test_groups_come_from_a_column_or_from_the_files_names():
+    pets(file="set/x/p{i}_s{fold}.png", cell="p{i}_s{fold}", header="file,who,label", row="{cell},{fold},{label}")
+    for group in ("who", r"_s(\d)"):
+        train = read(group=group).train
+        assert train.groups.tolist() == [str(level % 3 + 1) for _, level in levels(train)]
+    with pytest.raises(InputError, match=r"does not match x/p0_s1.png"):
+        read(group="speaker")
+    with pytest.raises(InputError, match="neither a column nor a regular expression"):
+        read(group="(")

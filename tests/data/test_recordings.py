@@ -1,0 +1,114 @@
+import logging
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fulltilt.data.holdout import hold_out
+from fulltilt.data.reading import read_splits, stored_encoding
+from fulltilt.data.samples import Hints
+from fulltilt.data.signals import windows
+from fulltilt.errors import InputError
+
+
+def write_recording(path, rows=1200, header="time,subject,x,y,activity", line="{t:.2f},{who},{x},{y:.3f},{label}"):
+    """x holds the row's number, with a sign that keeps it from looking like the time."""
+    noise = np.random.default_rng(0).normal(size=rows)
+    values = [
+        {
+            "t": i / 50,
+            "who": i // 400 + 1,
+            "x": (i + 0.5) * (-1) ** i,
+            "y": noise[i],
+            "label": ["sit", "run"][i // 200 % 2],
+        }
+        for i in range(rows)
+    ]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("\n".join([*filter(None, [header]), *(line.format(**each) for each in values)]) + "\n")
+    return path
+
+
+def rows_in(samples):
+    return np.abs(samples.take(slice(None))[:, 0]).astype(int)
+
+
+@pytest.mark.parametrize(
+    ("form", "label"),
+    [({}, None), ({"header": None, "line": "{who},{label},{t:.2f},{x},{y:.3f};"}, "2")],
+    ids=["named", "no header"],
+)
+def test_windows_have_one_label_and_only_the_channels(tmp_path, form, label):
+    train = read_splits(write_recording(tmp_path / "a.csv", **form), Hints(window=20, label=label)).train
+    rows = rows_in(train)
+    assert train.inputs.shape[1:] == (2, 20)
+    assert (np.diff(rows) == 1).all()
+    assert (np.where(rows // 200 % 2, "run", "sit") == train.labels[:, None]).all()
+    assert len(np.unique(rows)) == 1200 < rows.size
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("group", [None, "subject"])
+def test_no_row_is_on_both_sides_of_the_split(tmp_path, group, seed):
+    samples = read_splits(write_recording(tmp_path / "a.csv"), Hints(window=20, group=group)).train
+    train, val = hold_out(samples, len(samples) // 5, seed)
+    assert set(val.labels) == {"sit", "run"}
+    assert not np.intersect1d(*(rows_in(side) // (400 if group else 1) for side in (train, val))).size
+
+
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=6), st.integers(2, 40))
+def test_windows_of_two_blocks_never_overlap(lengths, length):
+    runs = windows.stretches(np.repeat(np.arange(len(lengths)), lengths))
+    block_of = {}
+    for start, block in zip(*windows.overlapping(runs, length), strict=True):
+        assert any(start in run and start + length - 1 in run for run in runs)
+        assert all(block_of.setdefault(row, block) == block for row in range(start, start + length))
+
+
+def test_subjects_whose_rows_take_turns_get_windows_of_their_own(tmp_path):
+    rows = [f"{'ab'[i % 2]},{(i + 0.5) * (-1) ** (i // 2)},{['sit', 'run'][i // 100]}" for i in range(200)]
+    (tmp_path / "a.csv").write_text("\n".join(["user,x,label", *rows]))
+    assert (np.diff(rows_in(read_splits(tmp_path / "a.csv", Hints(window=10)).train)) == 2).all()
+
+
+def test_a_new_recording_is_predicted_stretch_by_stretch(tmp_path):
+    trained = read_splits(write_recording(tmp_path / "a.csv"), Hints(window=20)).encoding
+    encoding = stored_encoding("signal", trained.to_json())
+    new = write_recording(tmp_path / "new.csv", 50, "Y;X", "{y:.3f};{x}")
+    samples = encoding.read_inputs(new)
+    assert samples.names == [f"{new}:2-21", f"{new}:22-41", f"{new}:32-51"]
+    assert rows_in(samples)[:, 0].tolist() == [0, 20, 30]
+    assert len(encoding.read_labelled(tmp_path / "a.csv")) == 60
+    with pytest.raises(InputError, match="no recording as long as the model's window of 20"):
+        encoding.read_inputs(write_recording(new, 19))
+
+
+def test_a_window_longer_than_any_label_lasts_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"lasts for 200 rows at most.*smaller --window"):
+        read_splits(write_recording(tmp_path / "a.csv"), Hints(window=201))
+
+
+@pytest.mark.parametrize(("window", "shape"), [(None, (6, 2, 62)), (20, (30, 2, 20))])
+def test_a_file_for_each_recording_in_class_folders(tmp_path, caplog, window, shape):
+    caplog.set_level(logging.INFO, "fulltilt")
+    for label in ("sit", "run"):
+        for take in range(3):
+            write_recording(tmp_path / label / f"p{take}.csv", 60 + take, "t,x,y", "{t:.2f},{x},{y:.3f}")
+    splits = read_splits(tmp_path, Hints(window=window, group=r"p(\d)"))
+    assert (splits.train.inputs.shape, set(splits.train.labels)) == (shape, {"sit", "run"})
+    assert set(splits.train.groups) == {"0", "1", "2"}
+    encoding = stored_encoding("signal", splits.encoding.to_json())
+    assert len(encoding.read_inputs(tmp_path / "sit" / "p0.csv")) == (3 if window else 1)
+    assert len(encoding.read_labelled(tmp_path)) == (18 if window else 6)
+
+
+def test_the_command_line_learns_and_labels_a_recording(cli):
+    waves = [f"{i},{np.sin(i * (0.3, 1.5)[i // 250 % 2]):.3f},{('slow', 'quick')[i // 250 % 2]}" for i in range(2000)]
+    Path("a.csv").write_text("\n".join(["time,x,label", *waves]))
+    result = cli("train", "a.csv", "--window", 25, "--steps", 60, "--out", "run")
+    assert "100.00%" in result.out, result.err
+    assert "Classes: quick (" in result.err
+    labels = [row.split(",")[1] for row in cli("predict", "run", "a.csv").out.splitlines()[1:]]
+    assert labels == (["slow"] * 10 + ["quick"] * 10) * 4
