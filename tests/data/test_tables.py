@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 from fulltilt.data.reading import read_splits
 from fulltilt.data.samples import Hints
-from fulltilt.data.tabular import grid, text
+from fulltilt.data.tabular import collecting, delimited, text
 from fulltilt.data.tabular.cells import parse_number
 from fulltilt.data.tabular.encoding import TableEncoding
+from fulltilt.data.tabular.grid import Dialect
 from fulltilt.errors import InputError
 
 HEADER = ["body_mass", "depth", "town", "label"]
@@ -35,6 +36,14 @@ def with_numbers(change, **dialect):
 
 
 CLEAN = as_csv([HEADER, *ROWS])
+
+
+@pytest.fixture(autouse=True, params=["one block", "many blocks"])
+def _blocks(request, monkeypatch):
+    """In a file of many blocks, measurements are held only as numbers."""
+    if request.param == "many blocks":
+        monkeypatch.setattr(collecting, "BLOCK_CELLS", 8)
+        monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", 8)
 
 
 @pytest.fixture
@@ -167,7 +176,7 @@ def test_prediction_copes_with_gaps_new_categories_and_another_order(trained, sa
 
 @pytest.mark.parametrize("row", ["7,1.5,Köln", "7,1.5,Köln,no", "7,1.5,Köln,", "7;1,5;Köln"])
 def test_one_bare_row_is_predicted(trained, save, row):
-    assert trained.read_inputs(save(row)).inputs.tolist() == [[7, 1.5, 1, 0, 0]]
+    assert trained.read_inputs(save(row)).inputs[:].tolist() == [[7, 1.5, 1, 0, 0]]
 
 
 def test_a_lone_column_keeps_its_decimal_commas(read, save):
@@ -223,7 +232,7 @@ def test_bad_input_is_refused_with_its_cause(read, content, hints, cause):
         read(content, **hints)
 
 
-@pytest.mark.parametrize(("module", "limit"), [(text, "MAX_TEXT_BYTES"), (grid, "MAX_CELLS")])
+@pytest.mark.parametrize(("module", "limit"), [(text, "MAX_TEXT_BYTES"), (collecting, "MAX_CELLS")])
 def test_limits_hold(read, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 50)
     with pytest.raises(InputError, match="limit"):
@@ -304,10 +313,24 @@ def test_a_category_called_average_is_no_total_in_training(read):
 def test_a_header_of_only_the_needed_categories_is_a_header(read, save):
     rows = "".join(f"{i},n{i},7,{'SM'[i % 2]},{['red', 'blue'][i % 3 > 0]},{'ny'[i % 2]}\n" for i in range(24))
     encoding = read("id,name,fixed,size,colour,label\n" + rows).encoding
-    assert encoding.read_inputs(save("colour,size\nred,S\nblue,M\n")).inputs.tolist() == [[0, 1, 0, 1], [1, 0, 1, 0]]
+    assert encoding.read_inputs(save("colour,size\nred,S\nblue,M\n")).inputs[:].tolist() == [[0, 1, 0, 1], [1, 0, 1, 0]]
 
 
 @pytest.mark.parametrize("offset", [0, 1_700_000_000])
 def test_a_spread_lost_in_float32_is_named(read, caplog, offset):
     read("a,b,label\n" + "".join(f"{offset + i % 2 * 20 + i % 3},{i / 7},{i % 2}\n" for i in range(24)))
     assert ("column 'a': the values differ too little" in caplog.text) == bool(offset)
+
+
+def test_measurements_are_not_kept_as_text_and_may_still_be_labels(save, monkeypatch):
+    monkeypatch.setattr(collecting, "BLOCK_CELLS", 8)
+    monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", 8)
+    rows = [f"{i / 7:.4f},{['0.5', '1.5', '2.0'][i % 3]}" for i in range(300)]
+    rows[200] = "NA,2.0"
+    path = save("\n".join(["x,stars", *rows]))
+    assert len(delimited.read_delimited(path, Dialect(), Dialect()).texts) < 30
+    train = read_splits(path, Hints()).train
+    assert train.labels.tolist() == ["0.5", "1.5", "2.0"] * 100
+    np.testing.assert_array_equal(train.inputs[199:202, 0], np.float32([28.4286, np.nan, 28.7143]))
+    with pytest.raises(InputError, match=r"line 302, column 'x': expected a number, but found '1O.5'"):
+        read_splits(save("\n".join(["x,stars", *rows, "1O.5,0.5"])), Hints())

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 def groups_in(column: Column) -> Array:
     """Rows with a gap count as one group, since they may well be one."""
+    column = column.as_text()
     return np.array(["" if is_gap(value) else value_key(value) for value in column.values])[column.codes]
 
 

@@ -18,7 +18,10 @@ BY_FOLDER = "folder"  # what --label takes to say that the folders are the class
 
 @dataclass(frozen=True)
 class Samples:
-    """Encoded inputs with the user's own labels. `inputs` may be a mapped file, so take only a batch at a time."""
+    """Encoded inputs with the user's own labels.
+
+    `inputs` may be a mapped file, or make its rows on demand, so `take` a batch at a time.
+    """
 
     inputs: Array
     labels: Array  # one for each sample: whole numbers or text. Empty for inputs to predict

@@ -48,10 +48,9 @@ def _role_of(column: Column, numbers: NumberReader, keep: bool, window: int | No
         return verdict
     if words & _TIME_WORDS or name_key(column.name) in _TIME_NAMES:
         return _TIME
-    if len(column.values) == 1:
+    if not (changes := np.count_nonzero(np.diff(column.codes if column.numbers is None else column.numbers))):
         return "constant"
-    changes = np.count_nonzero(np.diff(column.codes))
-    if words and words <= _SUBJECT_WORDS and len(column.values) < len(column.codes) / 2:
+    if words and words <= _SUBJECT_WORDS and len(column.as_text().values) < len(column.codes) / 2:
         return _SUBJECT
     holds_still = window is not None and changes < len(column.codes) / max(2 * window, 100)
     if not is_number:

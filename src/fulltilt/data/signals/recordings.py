@@ -89,6 +89,7 @@ class RecordingEncoding(Encoding):
         origin, source = self.channels.origin, str(table.path)
         if (label := found.get(origin.label)) is None or not label.counts:
             raise NoLabelsError(f"{source} has no labels in a column {origin.label!r}. Add them.")
+        label = label.as_text()
         spelled = spell_labels(list(label.counts), source, origin.labels).tolist()
         label_of = dict(zip(label.counts, spelled, strict=True))
         classes = np.array([spelled.index(label_of[value]) if value in label_of else -1 for value in label.values])
@@ -157,7 +158,9 @@ class RecordingEncoding(Encoding):
 
     def _by_subject(self, table: Table, found: dict[str, Column]) -> tuple[Array, Array]:
         """An order of the rows that brings each recording's together, and the recording of each row in that order."""
-        columns = [found[name].codes for name in self.subjects if name in found] or [np.zeros(len(table), int)]
+        columns = [found[name].as_text().codes for name in self.subjects if name in found] or [
+            np.zeros(len(table), int)
+        ]
         _, first_rows, subjects = np.unique(np.stack(columns), axis=1, return_index=True, return_inverse=True)
         subjects = first_rows[subjects.ravel()]
         order = np.argsort(subjects, kind="stable")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from fulltilt.data.tabular.collecting import blocks_of, collect
 from fulltilt.data.tabular.grid import Dialect, Grid
 from fulltilt.data.tabular.text import read_text
 from fulltilt.errors import InputError
@@ -15,7 +16,7 @@ _VALUE = re.compile(rf"{_QUOTED}|%.*|[^\s,{{}}%]+")
 
 def read_arff(path: Path, given: Dialect, usual: Dialect) -> Grid:
     text, encoding = read_text(path, given.encoding, usual.encoding)
-    return Grid.of(path, Dialect(",", header=True, encoding=encoding), _rows(path, text))
+    return collect(path, Dialect(",", header=True, encoding=encoding), blocks_of(_rows(path, text)))
 
 
 def _rows(path: Path, text: str) -> Iterator[tuple[int, list[str]]]:

@@ -4,10 +4,16 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fulltilt.data.progress import progress
 from fulltilt.data.tabular.cells import is_gap, is_number
+from fulltilt.data.tabular.collecting import BLOCK_ROWS, Block, blocks_of, collect
 from fulltilt.data.tabular.grid import Dialect, Grid
 from fulltilt.data.tabular.text import read_text
 from fulltilt.errors import InputError
@@ -17,6 +23,9 @@ SEPARATOR_NAMES = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", " ":
 
 _SAMPLE_ROWS = 100
 _SAMPLE_CELLS = 40
+_SAMPLE_CHARACTERS = 1 << 20
+_BLOCK_CHARACTERS = 1 << 19
+_LINE = re.compile(r".*\n|.+")
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
 _ONE_COLUMN = re.compile(r"(?:[^,;\t\n]*\n)?(?:\s*+[+-]?\d++(?:,\d++)?+ *+(?:\n|\Z))++\s*")
 
@@ -36,20 +45,50 @@ def read_delimited(path: Path, given: Dialect, usual: Dialect) -> Grid:
     if not separator and usual.decimal == "," and usual.separator != "," and _ONE_COLUMN.fullmatch(text):
         separator = usual.separator or ";"
     separator = separator or _detect_separator(path, text, usual.separator)
-    dialect = Dialect(separator, encoding=encoding)
+    dialect, lines = Dialect(separator, given.decimal, encoding=encoding), text.count("\n") + 1
+    # Up to the last quote, a cell may hold separators and line ends.
+    plain_from = (text.find("\n", text.rindex('"')) + 1 or len(text)) if '"' in text else 0
     try:
-        return Grid.of(path, dialect, _rows(path, text, separator))
+        quoted = blocks_of(_rows(path, text, separator, plain_from))
+        return collect(path, dialect, chain(quoted, _split(path, text, separator, plain_from)), lines)
     except _QuoteError:
         if separator != "\t":
             raise
     # Between tabs, many programs write quotes as plain text.
-    return Grid.of(path, dialect, ((line, row.split("\t")) for line, row in enumerate(text.split("\n"), 1)))
+    return collect(path, dialect, _split(path, text, separator, 0), lines)
+
+
+def _split(path: Path, text: str, separator: str, start: int) -> Iterator[Block]:
+    line = text.count("\n", 0, start) + 1
+    with progress(f"reading {path.name}", len(text)) as advance_to:
+        while start < len(text):
+            stop = start + _BLOCK_CHARACTERS
+            for _ in range(BLOCK_ROWS):
+                stop = text.find("\n", stop) + 1 or len(text)
+            rows = pc.split_pattern(pa.array([text[start:stop].removesuffix("\n")]), "\n").flatten()
+            is_padded = separator == " "
+            cells = (
+                pc.ascii_split_whitespace(pc.utf8_trim_whitespace(rows))
+                if is_padded
+                else pc.split_pattern(rows, separator)
+            )
+            yield np.arange(line, line + len(rows)), cells
+            line, start = line + len(rows), stop
+            advance_to(start)
 
 
 def _ends_lines_with_semicolons(text: str) -> bool:
     """As some loggers do, and as a spreadsheet that expects semicolons does when it saves a comma-separated file."""
-    lines = [match[0].rstrip() for match in islice(re.finditer(r".+", text), _SAMPLE_ROWS)]
+    lines = [line.rstrip() for line in _first_lines(text, _SAMPLE_ROWS)]
     return sum(line.endswith(";") and ";" not in line.rstrip(";") for line in lines) >= max(1, 0.9 * (len(lines) - 1))
+
+
+def _first_lines(text: str, most: int) -> list[str]:
+    """Fewer, if they are very long."""
+    matches = enumerate(islice(re.finditer(r".+", text), most))
+    return [
+        match[0] for _, match in takewhile(lambda each: each[0] < 5 or each[1].start() < _SAMPLE_CHARACTERS, matches)
+    ]
 
 
 def _separator_called(name: str) -> str:
@@ -59,8 +98,8 @@ def _separator_called(name: str) -> str:
     return separator
 
 
-def _rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    lines = (match[0] for match in re.finditer(r".*\n|.+", text))
+def _rows(path: Path, text: str, separator: str, stop: int) -> Iterator[tuple[int, list[str]]]:
+    lines = (match[0] for match in _LINE.finditer(text, 0, stop))
     if separator == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
     elif '" ' in text:  # the strict reader refuses spaces after a closing quote
@@ -81,7 +120,7 @@ def _rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str
 
 
 def _detect_separator(path: Path, text: str, usual: str | None) -> str:
-    start = "".join(match[0] for match in islice(re.finditer(r".+\n?", text), 3 * _SAMPLE_ROWS))
+    start = "".join(f"{line}\n" for line in _first_lines(text, 3 * _SAMPLE_ROWS))
     candidates = [*SEPARATOR_NAMES, *([usual] if usual and usual not in SEPARATOR_NAMES else [])]
     scores = {mark: _score(path, start, mark) for mark in candidates if mark in start}
     if " " in scores:
@@ -94,7 +133,7 @@ def _score(path: Path, text: str, separator: str) -> float:
     """The right separator gives rows of one width, and leaves numbers whole."""
     rows: list[list[str]] = []
     try:
-        for _, row in islice(_rows(path, text, separator), _SAMPLE_ROWS):
+        for _, row in islice(_rows(path, text, separator, len(text)), _SAMPLE_ROWS):
             if "".join(row).strip() and not row[0].startswith(("# ", "```")):
                 rows.append(row)
     except _QuoteError:

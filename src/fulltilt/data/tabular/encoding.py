@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from fulltilt.data.groups import groups_in
 from fulltilt.data.samples import Array, Encoding, Hints, Kind, Samples
 from fulltilt.data.split_files import ARRAY_SUFFIXES, file_to_score, suffix_of
 from fulltilt.data.tabular.cells import listed
-from fulltilt.data.tabular.features import ID, Feature, is_named_as_id, judge, report_left_out
+from fulltilt.data.tabular.features import ID, Feature, OneHotRows, is_named_as_id, judge, report_left_out
 from fulltilt.data.tabular.grid import Dialect
 from fulltilt.data.tabular.label_column import NoLabelsError, choose_label, labelled_rows
 from fulltilt.data.tabular.labels import check_classes, spell_labels, spellings_of
@@ -24,8 +24,6 @@ from fulltilt.data.tabular.table import Column, Table, describe_dialect, given_d
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
-
-MAX_VALUES = 500_000_000  # once encoded
 
 
 @dataclass
@@ -111,7 +109,7 @@ class TableEncoding(Encoding):
             logger.warning(
                 f"{table.path}, column {name!r}: categories not seen in training count as gaps: {listed(values)}."
             )
-        return inputs
+        return _spread(inputs, self.features)
 
     def _read_array(self, path: Path, *, labelled: bool) -> Samples:
         if any(feature.categories is not None for feature in self.features):
@@ -178,32 +176,29 @@ def learn_table(table: Table, hints: Hints) -> tuple[TableEncoding, Samples]:
     names = tuple(found)[: max(len(table.columns), list(found).index(label.name) + 1)]
     encoding = TableEncoding(features, Origin(dialect, names, label.name, spellings_of(labels), id_column))
     inputs = _encode(features, found, numbers)[0]
-    starts = np.cumsum([0, *(feature.width for feature in features)])
     # Parsing is slow, so only the columns that float32 may have harmed are parsed again.
-    coarse = [
-        item for item, at in zip(features, starts, strict=False) if not item.categories and is_coarse(inputs[:, at])
+    written = [
+        (item, values) for item, values in zip(features, inputs.T, strict=True) if found[item.name].numbers is None
     ]
+    coarse = [item for item, values in written if not item.categories and is_coarse(values)]
     lost = [repr(item.name) for item in coarse if loses_spread(numbers.parse(found[item.name], item.unit)[0])]
     report_lost_spread(str(table.path), lost)
     if hints.kind != "image":
-        report_leaks(str(table.path), features, inputs, labels)
+        report_leaks(str(table.path), [feature.name for feature in features], inputs, labels)
     groups = groups_in(found[grouping[0].name]) if grouping else None
-    return encoding, Samples(inputs, labels, str(table.path), groups=groups)
+    return encoding, Samples(_spread(inputs, features), labels, str(table.path), groups=groups)
 
 
 def _encode(
     features: tuple[Feature, ...], found: dict[str, Column], numbers: NumberReader
 ) -> tuple[Array, dict[str, list[str]]]:
-    """The rows, and each column's values that are not among its categories."""
-    rows, width = len(numbers.table), sum(feature.width for feature in features)
-    if rows * width > MAX_VALUES:
-        raise InputError(
-            f"{numbers.table.path}: {rows:,} rows of {width:,} values are over the limit of {MAX_VALUES:,}. "
-            "Use a part of the rows, or leave out columns with many categories with --ignore."
-        )
-    inputs, unseen, start = np.zeros((rows, width), np.float32), {}, 0
-    for feature in features:
-        if values := feature.encode(found[feature.name], numbers, inputs[:, start : start + feature.width]):
-            unseen[feature.name] = values
-        start += feature.width
-    return inputs, unseen
+    """A value for each row and feature, and each column's values that are not among its categories."""
+    inputs, unseen = np.empty((len(numbers.table), len(features)), np.float32), {}
+    for place, feature in enumerate(features):
+        inputs[:, place], unseen[feature.name] = feature.encode(found[feature.name], numbers)
+    return inputs, {name: values for name, values in unseen.items() if values}
+
+
+def _spread(inputs: Array, features: tuple[Feature, ...]) -> Array:
+    has_categories = any(feature.categories is not None for feature in features)
+    return cast(Array, OneHotRows(inputs, features)) if has_categories else inputs

@@ -36,16 +36,37 @@ class Feature:
     def width(self) -> int:
         return 1 if self.categories is None else len(self.categories)
 
-    def encode(self, column: Column, numbers: NumberReader, out: Array) -> list[str]:
-        """Fills `out`, of zeros and of shape (rows, width). Returns the categories that it has no place for."""
+    def encode(self, column: Column, numbers: NumberReader) -> tuple[Array, list[str]]:
+        """A number or a category's place for each row, or -1, and the categories that it has no place for."""
         if self.categories is None:
-            out[:, 0] = numbers.read(column, self.unit)
-            return []
-        place_of = {category: place for place, category in enumerate(self.categories)}
+            return numbers.read(column, self.unit), []
+        column, place_of = column.as_text(), {category: place for place, category in enumerate(self.categories)}
         places = np.array([place_of.get(value_key(value), -1) for value in column.values])
-        rows = np.flatnonzero(places[column.codes] >= 0)
-        out[rows, places[column.codes[rows]]] = 1
-        return [value for value, place in zip(column.values, places, strict=True) if place < 0 and not is_gap(value)]
+        unseen = [value for value, place in zip(column.values, places, strict=True) if place < 0 and not is_gap(value)]
+        return places[column.codes], unseen
+
+
+class OneHotRows:
+    """Holds a value for each feature, and spreads the categories out only in the rows that are asked for."""
+
+    def __init__(self, values: Array, features: tuple[Feature, ...]) -> None:
+        self._values, self._is_category = values, np.array([feature.categories is not None for feature in features])
+        *starts, width = np.cumsum([0, *(feature.width for feature in features)]).tolist()
+        self._starts, self.shape = np.array(starts), (len(values), width)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __array__(self, dtype: None = None, copy: bool | None = None) -> Array:
+        return self[:]
+
+    def __getitem__(self, rows: Array | slice) -> Array:
+        values, is_category = self._values[rows], self._is_category
+        spread = np.zeros((len(values), self.shape[1]), np.float32)
+        spread[:, self._starts[~is_category]] = values[:, ~is_category]
+        row, feature = np.nonzero(is_category & (values >= 0))
+        spread[row, self._starts[feature] + values[row, feature].astype(int)] = 1
+        return spread
 
 
 def judge(column: Column, numbers: NumberReader, *, keep: bool) -> Feature | str:
@@ -53,14 +74,15 @@ def judge(column: Column, numbers: NumberReader, *, keep: bool) -> Feature | str
     if all(map(is_gap_among_numbers, column.values)) and len(column.counts) < 2:
         return "empty"
     if is_mostly_numbers(column):
-        unit = unit_of(column)
+        unit = unit_of(column) if column.numbers is None else ""
         values, strays = numbers.parse(column, unit)
         # A few strays among many numbers are slips, which reading reports. "1, 2, 3, more" are categories.
         slips = sum(column.counts[value] for value in strays) <= max(2, len(values) / 10)
-        varied = len(column.values) > min(_FEW_VALUES, len(values) / 2)
+        varied = column.numbers is not None or len(column.values) > min(_FEW_VALUES, len(values) / 2)
         if not strays or (slips and varied) or (numbers.forced and not unit and all(map(_is_digits, strays))):
             reason = None if keep else _why_not_a_measurement(column, values, numbers)
             return reason or Feature(column.name, unit=unit)
+        column = column.as_text()
     counts: Counter[str] = Counter()
     for value, number in column.counts.items():
         counts[value_key(value)] += number
@@ -89,14 +111,14 @@ def _is_digits(text: str) -> bool:
 
 def _why_not_a_measurement(column: Column, values: Array, numbers: NumberReader) -> str | None:
     values = values[np.isfinite(values)]
-    rows, distinct = len(values), len(np.unique(values))
-    if distinct <= 1:
+    if not len(values) or values.min() == values.max():
         return "constant"
     words = words_of(column.name)
     if _DATE_WORDS.intersection(words) and values.min() > 10_000:  # a spreadsheet's day, or seconds since 1970
         return "dates"
     if (values != np.round(values)).any():
         return None
+    rows, distinct = len(values), len(np.unique(values))
     if is_named_as_id(column.name) and distinct > min(_FEW_VALUES, rows / 2):
         return ID
     first = column is numbers.table.columns[0]

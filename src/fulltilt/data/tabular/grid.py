@@ -1,19 +1,12 @@
 """The cells of a text file or a sheet, before anything is known of their meaning."""
 
-from array import array
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
 from fulltilt.data.samples import Array
-from fulltilt.errors import InputError
 
-MAX_CELLS = 60_000_000
+MEASURED = 1  # the code of a cell that is held only as a number
 
 
 @dataclass(frozen=True)
@@ -29,33 +22,16 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Grid:
-    """Each distinct text is held once, since most cells of a large table repeat others."""
+    """Each distinct text is held once, and a large file's measurements only as numbers."""
 
     path: Path  # as messages name it
     dialect: Dialect
-    texts: list[str]  # the first is ""
+    texts: list[str]  # the first is "", and the second a number that stands for any measurement
     codes: Array  # (rows, columns), into `texts`
     lines: Array  # the line of the file on which each row starts
     widths: Array  # the number of cells that each row was written with
-
-    @classmethod
-    def of(cls, path: Path, dialect: Dialect, rows: Iterable[tuple[int, Sequence[str]]]) -> Self:
-        """From numbered rows. Drops the empty ones."""
-        code_of: dict[str, int] = defaultdict(count(1).__next__, {"": 0})
-        flat, lines, widths, widest = array("i"), array("i"), array("i"), 0
-        for line, row in rows:
-            cells = list(map(str.strip, row))
-            if not any(cells):
-                continue
-            flat.extend(map(code_of.__getitem__, cells))
-            lines.append(line)
-            widths.append(len(cells))
-            widest = max(widest, len(cells))
-            if widest * len(lines) > MAX_CELLS:
-                raise InputError(f"{path} has more than the limit of {MAX_CELLS:,} cells. Use a part, or an .npz file.")
-        codes = np.zeros((len(lines), widest), np.int32)
-        codes[np.arange(widest) < np.array(widths)[:, np.newaxis]] = flat
-        return cls(path, dialect, list(code_of), codes, np.array(lines), np.array(widths))
+    numbers: Array  # (rows, measured columns), with NaN where the text has to be read
+    measured: dict[int, int]  # for each such column, its place in `numbers`
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -64,4 +40,11 @@ class Grid:
         return [self.texts[code] for code in self.codes[index].tolist()]
 
     def select(self, rows: Array | slice) -> Self:
-        return replace(self, codes=self.codes[rows], lines=self.lines[rows], widths=self.widths[rows])
+        if not isinstance(rows, slice) and rows.all():
+            return self
+        parts = self.codes[rows], self.lines[rows], self.widths[rows], self.numbers[rows]
+        return type(self)(self.path, self.dialect, self.texts, *parts, self.measured)
+
+    def from_column(self, start: int) -> Self:
+        measured = {place - start: at for place, at in self.measured.items()}
+        return replace(self, codes=self.codes[:, start:], measured=measured)

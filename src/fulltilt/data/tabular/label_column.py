@@ -5,6 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
+import numpy as np
+
 from fulltilt.data.tabular.cells import listed, name_key, value_key
 from fulltilt.data.tabular.labels import LABEL_NAMES, why_not_classes
 from fulltilt.data.tabular.table import Column, Table
@@ -49,7 +51,9 @@ def choose_label(table: Table, given: str | None, ignored: Collection[Column] = 
 
 
 def could_be_labels(column: Column) -> bool:
-    if len(column.values) > 3 * _MOST_GUESSED_CLASSES:
+    if column.numbers is not None and len(np.unique(column.numbers[:1000])) > 2 * _MOST_GUESSED_FRACTIONS:
+        return False
+    if len((column := column.as_text()).values) > 3 * _MOST_GUESSED_CLASSES:
         return False
     counts: Counter[str] = Counter()
     for value, number in column.counts.items():

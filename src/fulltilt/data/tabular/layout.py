@@ -4,7 +4,8 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -71,7 +72,7 @@ def find_layout(grid: Grid, header: bool | None, known: Known | None = None) -> 
         raise InputError(f"{grid.path} has no rows of data. Export or copy it again.")
     if grid.dialect.sheet is not None:  # a sheet's table may start in any column
         start = int(grid.codes.any(axis=0).argmax())
-        grid, whole = replace(grid, codes=grid.codes[:, start:]), replace(whole, codes=whole.codes[:, start:])
+        grid, whole = grid.from_column(start), whole.from_column(start)
     top = _Top(grid)
     header_row = top.row_naming(known) if known and known.named else None
     if header_row is None and header is not False:
@@ -96,7 +97,7 @@ def find_layout(grid: Grid, header: bool | None, known: Known | None = None) -> 
     if not len(body):
         raise InputError(f"{grid.path} has no rows of data below its header. Export it again, or use --no-header.")
     used = body.lines if header_row is None else np.append(body.lines, grid.lines[header_row])
-    if skipped := np.setdiff1d(whole.lines, used).tolist():
+    if skipped := whole.lines[~np.isin(whole.lines, used)].tolist():
         logger.info(f"{grid.path}: skipped titles, notes, units or totals on line {listed(skipped)}.")
     if names and header_row is not None and _has_row_names(body, int(grid.widths[header_row])):
         names = ["", *names[:-1]]
@@ -108,10 +109,12 @@ class _Top:
 
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
+        self._numbers, self._words = cache(self._count_numbers), cache(self._count_words)
         self.rows = [grid.row(index) for index in range(min(len(grid), _TOP_ROWS))]
         lower = np.unique(np.linspace(min(len(grid) // 2, _TOP_ROWS), len(grid) - 1, _SAMPLE_ROWS).astype(int))
         sample = [grid.row(index) for index in lower]
-        self._numeric = [place for place, cells in enumerate(zip(*sample, strict=True)) if _mostly_numbers(cells)]
+        columns = enumerate(zip(*sample, strict=True))
+        self._numeric = [place for place, cells in columns if place in grid.measured or _mostly_numbers(cells)]
         usual = float(np.median([_filled(row) for row in sample]))
         least = max(0.6 * usual, min(usual, 2))
         self._first_full = next((index for index, row in enumerate(self.rows) if _filled(row) >= least), 0)
@@ -174,10 +177,10 @@ class _Top:
         shared = np.flatnonzero((codes[1:] == codes[0]).any(axis=0)).tolist()
         return all(is_gap_among_numbers(self.rows[index][place]) for place in shared)
 
-    def _numbers(self, index: int) -> int:
+    def _count_numbers(self, index: int) -> int:
         return sum(is_quantity(self.rows[index][place]) for place in self._numeric)
 
-    def _words(self, index: int) -> int:
+    def _count_words(self, index: int) -> int:
         cells = (self.rows[index][place] for place in self._numeric)
         return sum(not is_gap_among_numbers(cell) and not is_quantity(cell) for cell in cells)
 

@@ -6,30 +6,22 @@ import numpy as np
 
 from fulltilt.data.samples import Array
 from fulltilt.data.tabular.cells import listed
-from fulltilt.data.tabular.features import Feature
 
 logger = logging.getLogger(__name__)
 
-_MOST_VALUES = 1_000_000
+_MOST_VALUES = 500_000
 _ROWS = range(30, 5000)  # with fewer it may be chance, and more tell nothing new
 _FEWEST_ROWS_FOR_A_VALUE = 5
 
 
-def report_leaks(source: str, features: tuple[Feature, ...], inputs: Array, labels: Array) -> None:
+def report_leaks(source: str, names: list[str], inputs: Array, labels: Array) -> None:
+    """`inputs` has a column for each name."""
     count = min(len(labels), _ROWS.stop, max(2 * _ROWS.start, _MOST_VALUES // inputs.shape[1]))
     rows = np.sort(np.random.default_rng(0).permutation(len(labels))[:count])
     _, classes, sizes = np.unique(labels[rows], return_inverse=True, return_counts=True)
     if count - sizes.max() < _ROWS.start / 2:
         return
-    sample, ends = np.nan_to_num(inputs[rows], nan=np.inf), np.cumsum([feature.width for feature in features])
-    values = np.stack(
-        [
-            sample[:, end - 1]
-            if feature.categories is None
-            else sample[:, end - feature.width : end] @ np.arange(1, feature.width + 1)
-            for feature, end in zip(features, ends, strict=True)
-        ]
-    )
+    values = np.nan_to_num(inputs[rows], nan=np.inf).T
     order = values.argsort(axis=1)
     values, classes = np.take_along_axis(values, order, 1), classes[order]
     new_value, new_class = values[:, 1:] != values[:, :-1], classes[:, 1:] != classes[:, :-1]
@@ -38,6 +30,6 @@ def report_leaks(source: str, features: tuple[Feature, ...], inputs: Array, labe
     leaks = np.flatnonzero(is_simple & ~(new_class & ~new_value).any(1)).tolist()
     if leaks:
         logger.warning(
-            f"{source}: the label follows from {listed(repr(features[place].name) for place in leaks)} alone, so a "
+            f"{source}: the label follows from {listed(repr(names[place]) for place in leaks)} alone, so a "
             "high score may mean nothing. If that is not known when you predict, leave it out with --ignore COLUMN."
         )

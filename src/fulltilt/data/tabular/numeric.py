@@ -54,6 +54,8 @@ class NumberReader:
 
     def parse(self, column: Column, unit: str = "") -> tuple[Array, list[str]]:
         """The number in each row, or NaN, and the values that are neither numbers nor gaps."""
+        if column.numbers is not None and len(column.values) == 1 and not np.isnan(column.numbers[0]):
+            return column.numbers, []
         proofs = Counter[str]() if self.forced else _evidence(column, _SAMPLE_VALUES // 10)[0]
         decimal = proofs.most_common(1)[0][0] if proofs else self.decimal
         numbers, strays = np.full(len(column.values), np.nan), []
@@ -74,7 +76,8 @@ class NumberReader:
                     strays.append(value)
                 else:
                     numbers[index] = number
-        return numbers[column.codes], strays
+        parsed = numbers[column.codes]
+        return parsed if column.numbers is None else np.where(np.isnan(column.numbers), parsed, column.numbers), strays
 
     def read(self, column: Column, unit: str = "") -> Array:
         """The column as float32, with NaN for gaps."""
@@ -123,6 +126,8 @@ def report_lost_spread(source: str, columns: list[str]) -> None:
 
 
 def is_mostly_numbers(column: Column) -> bool:
+    if column.numbers is not None:
+        return True
     step = max(1, len(column.values) // (_SAMPLE_VALUES // 10))
     values = [value for value in column.values[::step] if not is_gap_among_numbers(value)]
     return bool(values) and sum(map(is_quantity, values)) >= len(values) / 2

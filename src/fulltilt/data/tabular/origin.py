@@ -66,7 +66,7 @@ class Origin:
     def holds_labels(self, column: Column, share: float = 0.5) -> bool:
         """Whether at least a share of the column's cells are labels of the training data, or left blank."""
         keys = {value_key(label) for label in self.labels}
-        others = sum(number for value, number in column.counts.items() if value_key(value) not in keys)
+        others = sum(number for value, number in column.as_text().counts.items() if value_key(value) not in keys)
         return others <= (1 - share) * len(column.codes)
 
     def names_in(self, table: Table, found: dict[str, Column]) -> list[str] | None:

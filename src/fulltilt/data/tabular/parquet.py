@@ -1,43 +1,46 @@
-"""A Parquet file's columns. Lists, structures and bytes are left out."""
+"""A Parquet file's columns, but for those of lists, structures and bytes."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
 
 from fulltilt.data.tabular.cells import listed
-from fulltilt.data.tabular.grid import MAX_CELLS, Dialect, Grid
+from fulltilt.data.tabular.collecting import BLOCK_CELLS, BLOCK_ROWS, MAX_CELLS, Block, blocks_of, collect
+from fulltilt.data.tabular.grid import Dialect, Grid
 from fulltilt.errors import InputError, describe
 
 logger = logging.getLogger(__name__)
 
+_UNREAD = (pa.types.is_nested, pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary)
+
 
 def read_parquet(path: Path, given: Dialect, usual: Dialect) -> Grid:
-    import pyarrow
+    from pyarrow import parquet
 
     try:
-        return Grid.of(path, Dialect(",", header=True), _rows(path))
-    except (pyarrow.ArrowException, OSError) as error:
-        if isinstance(error, MemoryError):
-            raise
+        with path.open("rb") as stream:  # given a name, pyarrow might take it for an address
+            file = parquet.ParquetFile(stream)
+            if file.metadata.num_rows * file.metadata.num_columns > MAX_CELLS:
+                raise InputError(f"{path} has more than the limit of {MAX_CELLS:,} cells. Use a part of it.")
+            return collect(path, Dialect(",", header=True), _blocks(path, file), file.metadata.num_rows + 1)
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path} cannot be read as Parquet ({describe(error)}). Write or download it again.") from None
 
 
-def _rows(path: Path) -> Iterator[tuple[int, Sequence[str]]]:
+def _blocks(path: Path, file: Any) -> Iterator[Block]:
     """The header counts as line 0, so that lines are row numbers."""
-    from pyarrow import parquet, string, types
-
-    with path.open("rb") as stream:  # given a name, pyarrow might take it for an address
-        file = parquet.ParquetFile(stream)
-        if file.metadata.num_rows * file.metadata.num_columns > MAX_CELLS:
-            raise InputError(f"{path} has more than the limit of {MAX_CELLS:,} cells. Use a part, or an .npz file.")
-        unread = (types.is_nested, types.is_binary, types.is_large_binary, types.is_fixed_size_binary)
-        skipped = [field.name for field in file.schema_arrow if any(test(field.type) for test in unread)]
-        if skipped:
-            logger.warning(f"{path}: left out columns of lists, structures or bytes: {listed(skipped)}.")
-        names = [name for name in file.schema_arrow.names if name not in skipped]
-        yield 0, ["" if name == "__index_level_0__" else name for name in names]
-        done = 0
-        for batch in file.iter_batches(columns=names):
-            columns = [column.cast(string()).fill_null("").to_pylist() for column in batch.columns]
-            yield from enumerate(zip(*columns, strict=True), done + 1)
-            done += len(batch)
+    if skipped := [field.name for field in file.schema_arrow if any(test(field.type) for test in _UNREAD)]:
+        logger.warning(f"{path}: left out columns of lists, structures or bytes: {listed(skipped)}.")
+    names, done = [name for name in file.schema_arrow.names if name not in skipped], 0
+    yield from blocks_of([(0, ["" if name == "__index_level_0__" else name for name in names])])
+    for batch in file.iter_batches(max(25 * BLOCK_ROWS, BLOCK_CELLS // len(names)), columns=names) if names else ():
+        cells = pa.concat_arrays([column.cast(pa.string()).fill_null("") for column in batch.columns])
+        by_row = cells.take(np.arange(len(cells)).reshape(len(names), -1).T.ravel())
+        yield np.arange(len(batch)) + done + 1, pa.ListArray.from_arrays(np.arange(len(batch) + 1) * len(names), by_row)
+        done += len(batch)

@@ -10,7 +10,7 @@ _TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no
 def split_column(table: Table) -> tuple[Column, list[Split | None]] | None:
     """Its values name splits, as "train" and "test" do; or its name does, as "is_valid" does. None is for a gap."""
     for column in table.columns:
-        if not 0 < len(column.values) <= 8 or not (values := list(column.counts)):
+        if column.numbers is not None or not 0 < len(column.values) <= 8 or not (values := list(column.counts)):
             continue
         splits = {value: split_named(value) for value in values}
         if all(splits.values()):

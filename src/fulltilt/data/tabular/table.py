@@ -13,7 +13,7 @@ from fulltilt.data.samples import Array, Hints
 from fulltilt.data.tabular.arff import read_arff
 from fulltilt.data.tabular.cells import is_gap, listed, name_key
 from fulltilt.data.tabular.delimited import SEPARATOR_NAMES, read_delimited
-from fulltilt.data.tabular.grid import Dialect, Grid
+from fulltilt.data.tabular.grid import MEASURED, Dialect, Grid
 from fulltilt.data.tabular.layout import Known, find_layout
 from fulltilt.data.tabular.parquet import read_parquet
 from fulltilt.data.tabular.workbook import WORKBOOK_SUFFIXES, read_workbook
@@ -29,6 +29,7 @@ class Column:
     name: str
     values: list[str]  # each distinct text once
     codes: Array  # for each row, into `values`
+    numbers: Array | None = None  # a large file's measurements. Where one is not NaN, the value only stands for it
 
     @cached_property
     def counts(self) -> dict[str, int]:
@@ -36,8 +37,17 @@ class Column:
         numbers = np.bincount(self.codes, minlength=len(self.values)).tolist()
         return {value: number for value, number in zip(self.values, numbers, strict=True) if not is_gap(value)}
 
+    def as_text(self) -> "Column":
+        """With each measurement written out, for one that serves as a label, a category or a group."""
+        if self.numbers is None:
+            return self
+        texts = np.where(np.isnan(self.numbers), np.array(self.values)[self.codes], self.numbers.astype(str))
+        values, codes = np.unique(texts, return_inverse=True)
+        return Column(self.name, values.tolist(), codes)
+
     def cells(self) -> list[str]:
-        return [self.values[code] for code in self.codes.tolist()]
+        column = self.as_text()
+        return [column.values[code] for code in column.codes.tolist()]
 
     def gaps(self) -> Array:
         return np.array([is_gap(value) for value in self.values])[self.codes]
@@ -64,9 +74,18 @@ class Table:
             name = title or numbered(place)
             seen[name] += 1
             name = name if seen[name] == 1 else f"{name} ({seen[name]})"
-            distinct, codes = np.unique(self.body.codes[:, place], return_inverse=True)
-            columns.append(Column(name, [self.body.texts[code] for code in distinct.tolist()], codes.astype(np.int32)))
+            columns.append(self._column(name, place))
         return columns
+
+    def _column(self, name: str, place: int) -> Column:
+        body = self.body
+        codes, numbers = body.codes[:, place], body.numbers[:, body.measured[place]] if place in body.measured else None
+        if numbers is not None and not (is_text := np.isnan(numbers)).any():
+            return Column(name, [body.texts[MEASURED]], np.zeros(len(body), np.uint8), numbers)
+        distinct, codes = np.unique(
+            codes if numbers is None else np.where(is_text, codes, MEASURED), return_inverse=True
+        )
+        return Column(name, [body.texts[code] for code in distinct.tolist()], codes.astype(np.int32), numbers)
 
     @cached_property
     def columns(self) -> list[Column]:
@@ -110,7 +129,7 @@ class Table:
         widths, codes = self.body.widths, self.body.codes
         usual = int(np.bincount(widths).argmax())
         # Separators at the end of a row do no harm.
-        needed = int(np.flatnonzero(codes[widths == usual].any(axis=0))[-1]) + 1
+        needed = int(np.flatnonzero(codes.any(axis=0, where=(widths == usual)[:, np.newaxis]))[-1]) + 1
         if self.header:
             named = max((place + 1 for place, name in enumerate(self.header) if name), default=0)
             needed = usual = named if needed > named + 1 else max(named, needed)

@@ -2,13 +2,14 @@
 
 import codecs
 import gzip
+import io
 import re
 import zlib
 from pathlib import Path
 
 from fulltilt.errors import InputError, describe
 
-MAX_TEXT_BYTES = 256 << 20
+MAX_TEXT_BYTES = 4 << 30
 
 _SAMPLE_BYTES = 1 << 16
 _WESTERN = "cp1252"
@@ -45,6 +46,7 @@ def read_text(path: Path, encoding: str | None = None, usual: str | None = None)
         raise InputError(
             f"{path} is not {encoding} text ({describe(error)}). Save it as UTF-8, or train with the right --encoding."
         ) from None
+    del content  # before the text is copied
     start = text.rstrip("\0")[:_SAMPLE_BYTES]
     if len(_CONTROL.findall(start)) > max(2, len(start) // 50):
         raise InputError(f"{path} holds binary data, not text. Check that it is the right file.")
@@ -52,7 +54,7 @@ def read_text(path: Path, encoding: str | None = None, usual: str | None = None)
     text = text.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
     if not text or text.isspace():
         raise InputError(f"{path} is empty. Export or copy it again.")
-    return text.replace("\r\n", "\n").replace("\r", "\n"), encoding
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text, encoding
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -60,16 +62,22 @@ def _read_bytes(path: Path) -> bytes:
         with path.open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
             too_large = path.stat().st_size > MAX_TEXT_BYTES
-            content = b"" if too_large else stream.read(MAX_TEXT_BYTES + 1)
+            content = b"" if too_large else file.read() if stream is file else _unzipped(stream)
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise InputError(f"{path} is a damaged gzip file ({error}). Download or copy it again.") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from None
     if too_large or len(content) > MAX_TEXT_BYTES:
-        raise InputError(
-            f"{path} holds more than the limit of {MAX_TEXT_BYTES >> 20} MiB of text. Use a part, or save it as .npz."
-        )
+        raise InputError(f"{path} holds more than the limit of {MAX_TEXT_BYTES >> 30} GiB of text. Use a part of it.")
     return content
+
+
+def _unzipped(stream: io.BufferedIOBase) -> bytes:
+    """In pieces, since one read would set the whole limit aside."""
+    content = io.BytesIO()
+    while content.tell() <= MAX_TEXT_BYTES and content.write(stream.read(1 << 20)):
+        pass
+    return content.getvalue()
 
 
 def _detect(content: bytes, usual: str | None) -> str:

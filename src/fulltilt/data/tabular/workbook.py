@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fulltilt.data.tabular.cells import listed, name_key
+from fulltilt.data.tabular.collecting import blocks_of, collect
 from fulltilt.data.tabular.grid import Dialect, Grid
 from fulltilt.errors import InputError, describe
 
@@ -29,7 +30,9 @@ def read_workbook(path: Path, given: Dialect, usual: Dialect) -> Grid:
                 raise InputError(f"{path} unpacks to over the limit of {MAX_UNPACKED_BYTES >> 20} MiB. Save it as CSV.")
             book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
             sheet = _choose_sheet(path, book.worksheets, given.sheet, usual.sheet)
-            return Grid.of(path, Dialect(sheet=sheet.title), _rows(sheet, given.decimal or "."))
+            return collect(
+                path, Dialect(decimal=given.decimal, sheet=sheet.title), blocks_of(_rows(sheet, given.decimal or "."))
+            )
     except (InputError, MemoryError):
         raise
     except Exception as error:  # openpyxl has no error class of its own for a damaged file
