@@ -106,10 +106,10 @@ class FileEncoding(Encoding):
             others = [name for kind, names in found.items() if kind != self.kind for name in names]
             names = ClassFolders(path, NOUNS[self.kind], found[self.kind], others).to_predict()
         else:
-            files = listing.files(FileIndex(path, found[self.kind]))
-            if missing := [cell for cell, file in zip(listing.column.cells(), files, strict=True) if file is None]:
+            named = listing.files(FileIndex(path, found[self.kind]))
+            if missing := [cell for cell, file in zip(listing.column.cells(), named, strict=True) if file is None]:
                 raise InputError(f"{given} names files that are missing: {listed(missing, 5)}. Remove their rows.")
-            names = list(filter(None, files))
+            names = list(filter(None, named))
         decoded = _decode(path, names, f"predict {self._identity()}", lambda: self)
         if decoded.unreadable:
             files = "; ".join(f"{names[index]} ({cause})" for index, cause in decoded.unreadable.items())

@@ -45,9 +45,11 @@ class FileIndex:
         if len(found) > 1:
             keys = {_parts(clue)[-1] for clue in clues}
             found = _best(found, [sum(_fits(folder, keys) for folder in _parts(name)[:-1]) for name in found])
-        first, *others = found or [None]
+        if not found:
+            return None
+        first, *others = found
         for other in others:
-            if not filecmp.cmp(self.folder / str(first), self.folder / str(other), shallow=False):
+            if not filecmp.cmp(self.folder / first, self.folder / other, shallow=False):
                 raise InputError(f"{where}: {cell!r} could be {first} or {other}. Write its folder before the name.")
         return first
 

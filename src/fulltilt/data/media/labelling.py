@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -120,8 +121,10 @@ def _labelled_rows(listings: list[Listing], index: FileIndex, hints: Hints) -> t
             continue
         files, group = listing.files(index), table.find(hints.group) if hints.group else None
         report_missing(str(table.path), listing.column.cells(), files)
-        columns = files, column.cells(), listing.splits(), group.cells() if group else [None] * len(files)
-        rows += [_Row(file, *rest) for file, *rest in zip(*columns, strict=True) if file and not is_gap(rest[0])]
+        groups: Sequence[str | None] = group.cells() if group else [None] * len(files)
+        for file, text, split, member_of in zip(files, column.cells(), listing.splits(), groups, strict=True):
+            if file and not is_gap(text):
+                rows.append(_Row(file, text, split, member_of))
         logger.info(f"{table.path}: {listing.column.name!r} names the files, and {column.name!r} gives their labels.")
     labels = spell_labels([row.label for row in rows], str(first.table.path))
     if len(set(labels.tolist())) != 1:  # a model may be scored on one class

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow import csv
 
 from fulltilt.data.samples import Array
 from fulltilt.data.tabular.grid import MEASURED, Dialect, Grid
@@ -17,8 +18,10 @@ from fulltilt.errors import InputError
 MAX_CELLS = 500_000_000
 BLOCK_CELLS, BLOCK_ROWS = 50_000, 4  # a block has at least so many of each. A file of one block stays text
 
-Block = tuple[Array, Any]  # the line of each row, and pyarrow's lists of their cells
+Block = tuple[Array, Any]  # the line of each row; and pyarrow's lists of their cells, or their text if it has no quotes
 
+_MOST_PARSED_COLUMNS = 1000  # the CSV parser has a fixed cost for each
+_LARGEST = float(np.finfo(np.float32).max)
 _NUMBER = r"^[+-]?\d+(?:[{0}]\d*)?(?:[eE][+-]?\d{{1,2}})?$"
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 
@@ -38,7 +41,8 @@ def collect(path: Path, dialect: Dialect, blocks: Iterable[Block], expected_rows
     """Drops the empty rows. `dialect.decimal` is the mark that the user gave, if any."""
     collector = _Collector(path, dialect, expected_rows)
     for lines, rows in blocks:
-        collector.add(lines, rows)
+        collector.add_text(lines, rows) if isinstance(rows, str) else collector.add(lines, rows)
+    pa.default_memory_pool().release_unused()
     return collector.grid()
 
 
@@ -50,6 +54,58 @@ class _Collector:
         self._lines, self._widths = [np.empty(0, np.int32)], [np.empty(0, np.int32)]
         self._rows, self._mark, self._measured = 0, ".", np.empty(0, int)
         self._unjudged: tuple[Any, Array, Array] | None = None  # the latest block, while no column is measured
+
+    def add_text(self, lines: Array, text: str) -> None:
+        is_padded = (separator := self._dialect.separator) == " "
+        may_be_regular = len(self._measured) and self._codes.shape[1] <= _MOST_PARSED_COLUMNS and not is_padded
+        if may_be_regular and self._add_regular(lines, text):
+            return
+        rows = pc.split_pattern(pa.array([text]), "\n").flatten()
+        self.add(
+            lines,
+            pc.ascii_split_whitespace(pc.utf8_trim_whitespace(rows))
+            if is_padded
+            else pc.split_pattern(rows, separator),
+        )
+
+    def _add_regular(self, lines: Array, text: str) -> bool:
+        """The quick way, if every row has all its cells and every measurement is a number or a usual gap."""
+        width, measured = self._codes.shape[1], self._measured.tolist()
+        types = {str(place): pa.float64() if place in measured else pa.string() for place in range(width)}
+        try:
+            columns = csv.read_csv(
+                pa.py_buffer(text.encode()),
+                csv.ReadOptions(block_size=1 << 18, column_names=list(types)),
+                csv.ParseOptions(delimiter=self._dialect.separator, quote_char=False, ignore_empty_lines=False),
+                csv.ConvertOptions(
+                    column_types=types, null_values=["", "NA", "NaN", "nan", "?"], decimal_point=self._mark
+                ),
+            ).columns
+        except ValueError:
+            return False
+        codes, numbers = (
+            np.empty((width, len(lines)), np.int32),
+            np.array([columns[place].to_numpy() for place in measured]),
+        )
+        codes[measured] = np.where(np.isnan(numbers), 0, MEASURED)
+        for place in set(range(width)).difference(measured):
+            codes[place] = self._codes_of(pc.utf8_trim_whitespace(columns[place].combine_chunks()))
+        if not codes.any(axis=0).all() or (np.abs(numbers) > _LARGEST).any():
+            return False
+        self._make_room(self._rows + len(lines), width)
+        self._codes[self._rows - len(lines) : self._rows], self._numbers[self._rows - len(lines) : self._rows] = (
+            codes.T,
+            numbers.T,
+        )
+        self._lines.append(lines.astype(np.int32))
+        self._widths.append(np.full(len(lines), width, np.int32))
+        return True
+
+    def _codes_of(self, cells: Any) -> Array:
+        encoded = cells.dictionary_encode()
+        return np.array([self._code_of[text] for text in encoded.dictionary.to_pylist()], np.int32)[
+            _numpy(encoded.indices)
+        ]
 
     def add(self, lines: Array, block: Any) -> None:
         cells, widths = pc.utf8_trim_whitespace(block.flatten()), _numpy(block.value_lengths())
@@ -68,10 +124,8 @@ class _Collector:
         self._widths.append(widths[is_kept])
         self._unjudged = None if len(self._measured) else (cells, rows, places)
         is_text = ~self._read_numbers(cells, rows, places)
-        codes, encoded = np.full(len(cells), MEASURED, np.int32), cells.filter(is_text).dictionary_encode()
-        codes[is_text] = np.array([self._code_of[text] for text in encoded.dictionary.to_pylist()])[
-            _numpy(encoded.indices)
-        ]
+        codes = np.full(len(cells), MEASURED, np.int32)
+        codes[is_text] = self._codes_of(cells.filter(is_text))
         self._codes[rows, places] = codes
 
     def grid(self) -> Grid:
@@ -138,7 +192,7 @@ class _Collector:
             values = _numpy(plain.cast(pa.float64()))
         except pa.ArrowInvalid:
             return self._parse(cells, is_strict=True)
-        is_number[is_number] = fits = np.abs(values) < np.finfo(np.float32).max
+        is_number[is_number] = fits = np.abs(values) < _LARGEST
         return is_number, values[fits]
 
 

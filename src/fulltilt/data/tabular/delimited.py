@@ -8,8 +8,6 @@ from itertools import chain, islice, takewhile
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from fulltilt.data.progress import progress
 from fulltilt.data.tabular.cells import is_gap, is_number
@@ -50,30 +48,26 @@ def read_delimited(path: Path, given: Dialect, usual: Dialect) -> Grid:
     plain_from = (text.find("\n", text.rindex('"')) + 1 or len(text)) if '"' in text else 0
     try:
         quoted = blocks_of(_rows(path, text, separator, plain_from))
-        return collect(path, dialect, chain(quoted, _split(path, text, separator, plain_from)), lines)
+        return collect(path, dialect, chain(quoted, _plain_blocks(path, text, plain_from)), lines)
     except _QuoteError:
         if separator != "\t":
             raise
     # Between tabs, many programs write quotes as plain text.
-    return collect(path, dialect, _split(path, text, separator, 0), lines)
+    return collect(path, dialect, _plain_blocks(path, text, 0), lines)
 
 
-def _split(path: Path, text: str, separator: str, start: int) -> Iterator[Block]:
+def _plain_blocks(path: Path, text: str, start: int) -> Iterator[Block]:
     line = text.count("\n", 0, start) + 1
     with progress(f"reading {path.name}", len(text)) as advance_to:
         while start < len(text):
-            stop = start + _BLOCK_CHARACTERS
+            # The first is judged as text, so it is short. Later ones give the parser's threads more to share.
+            stop, size = start, min(max(_BLOCK_CHARACTERS, start // 32), 16 * _BLOCK_CHARACTERS)
             for _ in range(BLOCK_ROWS):
                 stop = text.find("\n", stop) + 1 or len(text)
-            rows = pc.split_pattern(pa.array([text[start:stop].removesuffix("\n")]), "\n").flatten()
-            is_padded = separator == " "
-            cells = (
-                pc.ascii_split_whitespace(pc.utf8_trim_whitespace(rows))
-                if is_padded
-                else pc.split_pattern(rows, separator)
-            )
-            yield np.arange(line, line + len(rows)), cells
-            line, start = line + len(rows), stop
+            stop = text.find("\n", max(stop - 1, start + size)) + 1 or len(text)
+            rows = (block := text[start:stop].removesuffix("\n")).count("\n") + 1
+            yield np.arange(line, line + rows), block
+            line, start = line + rows, stop
             advance_to(start)
 
 

@@ -110,13 +110,14 @@ def _is_digits(text: str) -> bool:
 
 
 def _why_not_a_measurement(column: Column, values: Array, numbers: NumberReader) -> str | None:
-    values = values[np.isfinite(values)]
+    values = np.ascontiguousarray(values)
+    values = values if (finite := np.isfinite(values)).all() else values[finite]
     if not len(values) or values.min() == values.max():
         return "constant"
     words = words_of(column.name)
     if _DATE_WORDS.intersection(words) and values.min() > 10_000:  # a spreadsheet's day, or seconds since 1970
         return "dates"
-    if (values != np.round(values)).any():
+    if (values[:100] % 1).any() or (values % 1).any():
         return None
     rows, distinct = len(values), len(np.unique(values))
     if is_named_as_id(column.name) and distinct > min(_FEW_VALUES, rows / 2):

@@ -38,9 +38,15 @@ def spell_labels(texts: Sequence[str], source: str, known: Sequence[str] = ()) -
     if merged := [" = ".join(map(repr, group)) for group in groups.values() if len(group) > 1]:
         logger.warning(f"{source}: these spellings count as one label: {listed(merged, 5)}.")
     spelling = {text: chosen[key(shown[text])] for text in counts}
-    labels = np.array([spelling[text] for text in texts], dtype=str)
     whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) for text in (*spelling.values(), *known))
-    return labels.astype(np.int64) if whole else labels
+    distinct, place_of = (
+        np.array(list(spelling.values()), dtype=str),
+        {text: place for place, text in enumerate(spelling)},
+    )
+    labels: Array = (distinct.astype(np.int64) if whole else distinct)[
+        np.fromiter(map(place_of.get, texts), int, len(texts))
+    ]
+    return labels
 
 
 def spellings_of(labels: Array) -> tuple[str, ...]:
@@ -73,7 +79,7 @@ def why_not_classes(counts: Mapping[str, int]) -> str | None:
 
 def check_classes(labels: Array, subject: str) -> None:
     """Refuses training labels that cannot be classes. `subject` names the file and the column or array."""
-    counts = Counter(map(str, labels.tolist()))
+    counts = {str(label): number for label, number in Counter(labels.tolist()).items()}
     if reason := why_not_classes(counts):
         raise InputError(
             f"{subject} {reason}, but a label must name a class. Choose another with --label, group the values "

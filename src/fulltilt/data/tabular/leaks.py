@@ -9,7 +9,7 @@ from fulltilt.data.tabular.cells import listed
 
 logger = logging.getLogger(__name__)
 
-_MOST_VALUES = 500_000
+_MOST_VALUES, _COLUMNS_AT_ONCE = 500_000, 1000
 _ROWS = range(30, 5000)  # with fewer it may be chance, and more tell nothing new
 _FEWEST_ROWS_FOR_A_VALUE = 5
 
@@ -21,15 +21,19 @@ def report_leaks(source: str, names: list[str], inputs: Array, labels: Array) ->
     _, classes, sizes = np.unique(labels[rows], return_inverse=True, return_counts=True)
     if count - sizes.max() < _ROWS.start / 2:
         return
-    values = np.nan_to_num(inputs[rows], nan=np.inf).T
-    order = values.argsort(axis=1)
-    values, classes = np.take_along_axis(values, order, 1), classes[order]
-    new_value, new_class = values[:, 1:] != values[:, :-1], classes[:, 1:] != classes[:, :-1]
-    # Each value has one class, and either the values are few or thresholds divide the classes.
-    is_simple = (new_value.sum(1) < count / _FEWEST_ROWS_FOR_A_VALUE) | (new_class.sum(1) < len(sizes))
-    leaks = np.flatnonzero(is_simple & ~(new_class & ~new_value).any(1)).tolist()
-    if leaks:
+    parts = (inputs[rows, start : start + _COLUMNS_AT_ONCE].T for start in range(0, len(names), _COLUMNS_AT_ONCE))
+    if leaks := np.flatnonzero(np.concatenate([_decide(part, classes) for part in parts])).tolist():
         logger.warning(
             f"{source}: the label follows from {listed(repr(names[place]) for place in leaks)} alone, so a "
             "high score may mean nothing. If that is not known when you predict, leave it out with --ignore COLUMN."
         )
+
+
+def _decide(columns: Array, classes: Array) -> Array:
+    """Whether each value has one class, and either the values are few or thresholds divide the classes."""
+    order = (columns := np.nan_to_num(columns, nan=np.inf)).argsort(axis=1)
+    values, ordered = np.take_along_axis(columns, order, 1), classes[order]
+    new_value, new_class = values[:, 1:] != values[:, :-1], ordered[:, 1:] != ordered[:, :-1]
+    is_simple = (new_value.sum(1) < len(classes) / _FEWEST_ROWS_FOR_A_VALUE) | (new_class.sum(1) <= classes.max())
+    found: Array = is_simple & ~(new_class & ~new_value).any(1)
+    return found
