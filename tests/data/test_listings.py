@@ -189,3 +189,24 @@ def test_groups_come_from_a_column_or_from_the_files_names():
         read(group="speaker")
     with pytest.raises(InputError, match="neither a column nor a regular expression"):
         read(group="(")
+
+
+@pytest.mark.parametrize("plots", [[f"{number}.png" for number in range(12)], ["cat.png", "dog.png"]])
+def test_a_table_whose_values_match_some_plots_stays_a_table(plots):
+    write_pictures(Path("set/plots"), plots)
+    rows = (f"{i},{i % 10},{i * i % 7}.5,{LABELS[i % 2]}" for i in range(36))
+    assert read(write_rows("set/t.csv", "id,rating,x,label", *rows)).encoding.kind == "table"
+
+
+def test_masks_of_the_same_names_are_not_taken_for_the_pictures():
+    table = pets(cell="p{i}", table="set/annotations/trainval.csv")
+    for i in range(12):
+        write_picture(Path(f"set/annotations/trimaps/p{i}.png"), 200)
+    assert sorted(levels(read(table).train)) == WANTED
+
+
+def test_a_table_labels_a_flat_test_folder_beside_class_folders():
+    write_pictures(Path("set"), ["Train/0/a.png", "Train/1/b.png", "Test/c.png", "Test/d.png"])
+    write_rows("set/Test.csv", "Roi.X1,ClassId,Path", "0,1,Test/c.png", "1,0,Test/d.png")
+    splits = read()
+    assert levels(splits.test) == levels(splits.encoding.read_labelled(Path("set"))) == [("1", 2), ("0", 3)]

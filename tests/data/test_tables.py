@@ -329,7 +329,8 @@ def test_measurements_are_not_kept_as_text_and_may_still_be_labels(save, monkeyp
     rows[200] = "NA,2.0"
     path = save("\n".join(["x,stars", *rows]))
     assert len(delimited.read_delimited(path, Dialect(), Dialect()).texts) < 30
-    train = read_splits(path, Hints()).train
+    for blank_lines in range(5):
+        train = read_splits(save("\n".join(["x,stars", *rows, *[""] * blank_lines])), Hints()).train
     assert train.labels.tolist() == ["0.5", "1.5", "2.0"] * 100
     np.testing.assert_array_equal(train.inputs[199:202, 0], np.float32([28.4286, np.nan, 28.7143]))
     with pytest.raises(InputError, match=r"line 302, column 'x': expected a number, but found '1O.5'"):

@@ -15,9 +15,8 @@ from fulltilt.data.media.file_encoding import FileEncoding
 from fulltilt.data.media.idx import is_idx
 from fulltilt.data.media.idx_folder import has_idx_name
 from fulltilt.data.media.kinds import media_kind
-from fulltilt.data.media.listings import folder_named_by
 from fulltilt.data.media.pixel_tables import read_pixel_table
-from fulltilt.data.media.splits import read_media
+from fulltilt.data.media.splits import read_listed_media, read_media
 from fulltilt.data.samples import Encoding, Hints, Kind, Samples, Splits
 from fulltilt.data.signals.encoding import learn_signal_rows, learn_ts, looks_like_signals
 from fulltilt.data.signals.recording_splits import learn_recording, read_recording_folders
@@ -89,7 +88,7 @@ def _read_data_files(place: Path, hints: Hints) -> Splits:
     if "train" not in files:
         raise InputError(f"{place} has no training file. Put train in its name, or give the one file to train on.")
     splits = _read_training_file(files.pop("train"), hints)
-    if isinstance(splits.encoding, FileEncoding) and splits.encoding.label_column:
+    if isinstance(splits.encoding, FileEncoding) and splits.encoding.label_column:  # it has found its own splits
         return splits
     if place.is_file() and (splits.encoding.kind == "signal" or place.suffix == ".data"):
         files = partners_of(place)
@@ -125,8 +124,8 @@ def _read_training_file(path: Path, hints: Hints) -> Splits:
         warn_of_unused_flags(path, hints, "signals in the .ts format", ("encoding",))
         return Splits(*learn_ts(path, hints))
     grid = read_grid(path, given_dialect(hints), Dialect())
-    if hints.kind not in ("table", "signal") and not hints.window and (folder := folder_named_by(path, grid)):
-        return read_media(folder, hints, grid)
+    if hints.kind not in ("table", "signal") and not hints.window and (media := read_listed_media(path, grid, hints)):
+        return media
     _require_kind(path, hints, *(("signal",) if hints.window else ("table", "signal", "image")))
     table = table_in(grid, hints.header)
     if hints.window:

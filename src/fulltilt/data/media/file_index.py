@@ -11,6 +11,7 @@ from fulltilt.data.media.kinds import kind_by_ending
 from fulltilt.errors import InputError
 
 _FEWEST_FILES = 10  # with no more, they may be plots that share names with a few ids
+_MASK_WORDS = {"mask", "masks", "trimaps", "annotations", "segmentation", "segmentations"}
 
 
 class FileIndex:
@@ -30,7 +31,13 @@ class FileIndex:
         distinct = set(cells) - {""}
         found = [cell for cell in distinct if self.has(cell)]
         of_cells, of_files = len(found) / max(1, len(distinct)), len(found) / max(1, len(self.names))
-        if len(distinct) < len(cells) / 20 or (all(cell.isdecimal() for cell in found) and of_files < 0.1):
+        if any(map(kind_by_ending, found)):
+            is_plausible = len(distinct) >= len(cells) / 20
+        elif all(cell.isdecimal() for cell in found):  # ratings and ids match numbered plots
+            is_plausible = len(distinct) >= 0.9 * len(cells) and of_cells >= 0.5 and of_files >= 0.1
+        else:  # and a class may have a picture of its name
+            is_plausible = len(distinct) >= len(cells) / 2
+        if not is_plausible:
             return 0
         return of_cells if of_cells >= 0.5 or (of_files >= 0.5 and len(found) > _FEWEST_FILES) else 0
 
@@ -45,6 +52,8 @@ class FileIndex:
         if len(found) > 1:
             keys = {_parts(clue)[-1] for clue in clues}
             found = _best(found, [sum(_fits(folder, keys) for folder in _parts(name)[:-1]) for name in found])
+        if len(found) > 1:
+            found = _best(found, [_MASK_WORDS.isdisjoint(words_in(name.rpartition("/")[0])) for name in found])
         if not found:
             return None
         first, *others = found

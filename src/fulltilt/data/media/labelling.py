@@ -13,9 +13,9 @@ from fulltilt.data.media.file_index import FileIndex, split_of_folders
 from fulltilt.data.media.kinds import NOUNS, MediaKind
 from fulltilt.data.media.listings import Listing, listings_among, report_missing, split_lists_among
 from fulltilt.data.samples import BY_FOLDER, Hints
-from fulltilt.data.tabular.cells import is_gap, listed, name_key
+from fulltilt.data.tabular.cells import is_gap, listed, name_key, value_key, words_of
 from fulltilt.data.tabular.label_column import OUTCOME_NAMES, choose_label, could_be_labels
-from fulltilt.data.tabular.labels import check_classes, spell_labels
+from fulltilt.data.tabular.labels import LABEL_NAMES, check_classes, spell_labels
 from fulltilt.data.tabular.split_column import split_column
 from fulltilt.data.tabular.table import Column
 from fulltilt.errors import InputError
@@ -67,6 +67,7 @@ def label_files(
             names = listed(listing.table.path for listing in listings)
             logger.info(f"{shown(folder)}: the folders are the classes, and not a column of {names}.")
         splits = folders.labelled(are_classes=hints.label == BY_FOLDER)
+        splits = _held_out_by_table(listings, index, splits.get("train", {})) | splits
         if not listed_in:
             return Labelled(folder, splits)
         rows = [
@@ -87,7 +88,23 @@ def label_files(
 
 def _with_partners(given: Listing, beside: list[Listing]) -> list[Listing]:
     """train.csv brings val.csv and test.csv along."""
-    return [given, *(each for each in beside if given.split == "train" and each.split in ("val", "test"))]
+    return [given, *(each for each in beside if given.split in ("train", None) and each.split in ("val", "test"))]
+
+
+def _held_out_by_table(listings: list[Listing], index: FileIndex, training: Classes) -> dict[Split, Classes]:
+    """Some sets have class folders for training, and a table with the same classes for a flat folder of the rest."""
+    spelling, found = {value_key(label): label for label in training}, dict[Split, Classes]()
+    for listing in listings:
+        keys = {column: set(map(value_key, column.as_text().counts)) for column in listing.table.columns}
+        fitting = [column for column in keys if len(keys[column]) > 1 and keys[column] <= spelling.keys()]
+        named = [column for column in fitting if LABEL_NAMES.intersection(words_of(column.name))] or fitting
+        if listing.split in ("val", "test") and len(named) == 1:
+            logger.info(f"{listing.table.path}: {named[0].name!r} gives the labels of the {listing.split} split.")
+            classes = found[listing.split] = defaultdict(list)
+            for file, label in zip(listing.files(index), named[0].cells(), strict=True):
+                if file and not is_gap(label):
+                    classes[spelling[value_key(label)]].append(file)
+    return found
 
 
 def _tables_have_the_labels(listings: list[Listing], index: FileIndex, folders: ClassFolders, hints: Hints) -> bool:

@@ -102,6 +102,7 @@ def split_lists_among(names: Iterable[str], index: FileIndex) -> dict[str, tuple
             with suppress(InputError):
                 lines = [line.strip() for line in read_text(path)[0].split("\n") if line.strip()]
             if index.are_named_by(lines) and not any("," in line or "\t" in line for line in lines[:5]):
+                lines = lines if index.has(lines[0]) or kind_by_ending(lines[0]) else lines[1:]  # a header
                 files = [index.find(line, shown(path), split) for line in lines]
                 report_missing(shown(path), lines, files)
                 found[name] = split, list(filter(None, files))
@@ -123,7 +124,7 @@ def folder_named_by(path: Path, grid: Grid) -> Path | None:
     )
     own, is_aside = path.parent, bool(_SIDE_FOLDER_WORDS.intersection(words_of(path.absolute().parent.name)))
     above = own.parent if own.name not in ("", "..") else own / ".."
-    for folder in [own, above] if names or is_aside else [own]:
+    for folder in [above] if is_aside else [own, above] if names else [own]:
         files = islice(visible_names(folder), _FILES_FOR_NAMES if names else _FILES_FOR_IDS)
         index = FileIndex(folder, filter(kind_by_ending, files))
         if index.names and any(map(index.are_named_by, [names] if names else columns)):

@@ -8,8 +8,8 @@ from fulltilt.data.media.cifar import packed_images_in
 from fulltilt.data.media.file_index import FileIndex
 from fulltilt.data.media.images import ImageEncoding
 from fulltilt.data.media.kinds import NOUNS, MediaKind, files_by_kind
-from fulltilt.data.media.labelling import label_files
-from fulltilt.data.media.listings import Listing
+from fulltilt.data.media.labelling import Found, label_files
+from fulltilt.data.media.listings import Listing, folder_named_by
 from fulltilt.data.samples import BY_FOLDER, Hints, Splits
 from fulltilt.data.tabular.grid import Grid
 from fulltilt.data.unused_flags import warn_of_unused_flags
@@ -18,8 +18,7 @@ from fulltilt.errors import InputError
 _CLEAR_MAJORITY = 4  # times as many files of one kind as of the other
 
 
-def read_media(path: Path, hints: Hints, grid: Grid | None = None) -> Splits:
-    """`grid` has the cells of a table that the user gave, which names files in the folder."""
+def read_media(path: Path, hints: Hints) -> Splits:
     with opened(path) as folder:
         if folder.is_file():
             raise InputError(
@@ -29,19 +28,31 @@ def read_media(path: Path, hints: Hints, grid: Grid | None = None) -> Splits:
         if not folder.is_dir():
             raise InputError(f"{path}: no such folder or file. Check the path.")
         found = files_by_kind(folder)
-        if hints.kind != "audio" and grid is None and (idx := packed_images_in(folder, found[None])):
+        if hints.kind != "audio" and (idx := packed_images_in(folder, found[None])):
             warn_of_unused_flags(path, hints, "pictures or clips")
             train = idx.samples("train")
             val = idx.samples("val") if "val" in idx.splits else None
             test = idx.samples("test") if "test" in idx.splits else None
             return ImageEncoding.splits_of(train, val, test, hints)
-        listings = {kind: Listing.of(grid, FileIndex(folder, found[kind]), hints.header) for kind in NOUNS if grid}
-        named = [kind for kind, listing in listings.items() if listing]
-        kind = named[0] if len(named) == 1 and hints.kind is None else _kind(path, found, hints)
-        labelled = label_files(folder, kind, found, hints, listings.get(kind))
-        if labelled.label_column is None:
-            warn_of_unused_flags(path, hints, "pictures or clips", ("label",) if hints.label == BY_FOLDER else ())
-        return (ImageEncoding if kind == "image" else AudioEncoding).read_splits(labelled, hints)
+        return _read_files(folder, _kind(path, found, hints), found, hints)
+
+
+def read_listed_media(path: Path, grid: Grid, hints: Hints) -> Splits | None:
+    """The pictures or clips that a table names, if it does."""
+    if (folder := folder_named_by(path, grid)) is None:
+        return None
+    found = files_by_kind(folder)
+    for kind in NOUNS:
+        if hints.kind in (None, kind) and (listing := Listing.of(grid, FileIndex(folder, found[kind]), hints.header)):
+            return _read_files(folder, kind, found, hints, listing)
+    return None
+
+
+def _read_files(folder: Path, kind: MediaKind, found: Found, hints: Hints, given: Listing | None = None) -> Splits:
+    labelled = label_files(folder, kind, found, hints, given)
+    if labelled.label_column is None:
+        warn_of_unused_flags(folder, hints, "pictures or clips", ("label",) if hints.label == BY_FOLDER else ())
+    return (ImageEncoding if kind == "image" else AudioEncoding).read_splits(labelled, hints)
 
 
 def _kind(path: Path, found: dict[MediaKind | None, list[str]], hints: Hints) -> MediaKind:

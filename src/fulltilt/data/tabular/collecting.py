@@ -83,6 +83,8 @@ class _Collector:
             ).columns
         except ValueError:
             return False
+        if len(columns[0]) != len(lines):  # the last is empty
+            return False
         codes, numbers = (
             np.empty((width, len(lines)), np.int32),
             np.array([columns[place].to_numpy() for place in measured]),

@@ -15,6 +15,7 @@ from fulltilt.errors import InputError, describe
 
 logger = logging.getLogger(__name__)
 
+_INDEX = "__index_level_"  # the row numbers that pandas adds
 _UNREAD = (pa.types.is_nested, pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary)
 
 
@@ -37,8 +38,8 @@ def _blocks(path: Path, file: Any) -> Iterator[Block]:
     """The header counts as line 0, so that lines are row numbers."""
     if skipped := [field.name for field in file.schema_arrow if any(test(field.type) for test in _UNREAD)]:
         logger.warning(f"{path}: left out columns of lists, structures or bytes: {listed(skipped)}.")
-    names, done = [name for name in file.schema_arrow.names if name not in skipped], 0
-    yield from blocks_of([(0, ["" if name == "__index_level_0__" else name for name in names])])
+    names, done = [name for name in file.schema_arrow.names if name not in skipped and not name.startswith(_INDEX)], 0
+    yield from blocks_of([(0, names)])
     for batch in file.iter_batches(max(25 * BLOCK_ROWS, BLOCK_CELLS // len(names)), columns=names) if names else ():
         cells = pa.concat_arrays([column.cast(pa.string()).fill_null("") for column in batch.columns])
         by_row = cells.take(np.arange(len(cells)).reshape(len(names), -1).T.ravel())
