@@ -21,6 +21,7 @@ BLOCK_CELLS, BLOCK_ROWS = 50_000, 4  # a block has at least so many of each. A f
 Block = tuple[Array, Any]  # the line of each row; and pyarrow's lists of their cells, or their text if it has no quotes
 
 _MOST_PARSED_COLUMNS = 1000  # the CSV parser has a fixed cost for each
+_USUAL_GAPS = ["", "NA", "NaN", "nan", "?"]
 _LARGEST = float(np.finfo(np.float32).max)
 _NUMBER = r"^[+-]?\d+(?:[{0}]\d*)?(?:[eE][+-]?\d{{1,2}})?$"
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
@@ -61,12 +62,10 @@ class _Collector:
         if may_be_regular and self._add_regular(lines, text):
             return
         rows = pc.split_pattern(pa.array([text]), "\n").flatten()
-        self.add(
-            lines,
-            pc.ascii_split_whitespace(pc.utf8_trim_whitespace(rows))
-            if is_padded
-            else pc.split_pattern(rows, separator),
-        )
+        if is_padded:
+            self.add(lines, pc.ascii_split_whitespace(pc.utf8_trim_whitespace(rows)))
+        else:
+            self.add(lines, pc.split_pattern(rows, separator))
 
     def _add_regular(self, lines: Array, text: str) -> bool:
         """The quick way, if every row has all its cells and every measurement is a number or a usual gap."""
@@ -77,28 +76,22 @@ class _Collector:
                 pa.py_buffer(text.encode()),
                 csv.ReadOptions(block_size=1 << 18, column_names=list(types)),
                 csv.ParseOptions(delimiter=self._dialect.separator, quote_char=False, ignore_empty_lines=False),
-                csv.ConvertOptions(
-                    column_types=types, null_values=["", "NA", "NaN", "nan", "?"], decimal_point=self._mark
-                ),
+                csv.ConvertOptions(column_types=types, null_values=_USUAL_GAPS, decimal_point=self._mark),
             ).columns
         except ValueError:
             return False
         if len(columns[0]) != len(lines):  # the last is empty
             return False
-        codes, numbers = (
-            np.empty((width, len(lines)), np.int32),
-            np.array([columns[place].to_numpy() for place in measured]),
-        )
+        numbers = np.array([columns[place].to_numpy() for place in measured])
+        codes = np.empty((width, len(lines)), np.int32)
         codes[measured] = np.where(np.isnan(numbers), 0, MEASURED)
         for place in set(range(width)).difference(measured):
             codes[place] = self._codes_of(pc.utf8_trim_whitespace(columns[place].combine_chunks()))
-        if not codes.any(axis=0).all() or (np.abs(numbers) > _LARGEST).any():
+        if not codes.any(axis=0).all() or (numbers > _LARGEST).any() or (numbers < -_LARGEST).any():
             return False
-        self._make_room(self._rows + len(lines), width)
-        self._codes[self._rows - len(lines) : self._rows], self._numbers[self._rows - len(lines) : self._rows] = (
-            codes.T,
-            numbers.T,
-        )
+        rows = slice(self._rows, self._rows + len(lines))
+        self._make_room(rows.stop, width)
+        self._codes[rows], self._numbers[rows] = codes.T, numbers.T
         self._lines.append(lines.astype(np.int32))
         self._widths.append(np.full(len(lines), width, np.int32))
         return True
@@ -142,11 +135,11 @@ class _Collector:
             raise InputError(f"{self._path} has more than the limit of {MAX_CELLS:,} cells. Use a part of it.")
         if rows > len(self._codes) or width > self._codes.shape[1]:
             room = min(max(self._expected_rows, rows if rows <= self._expected_rows else 2 * rows), MAX_CELLS // width)
-            codes, numbers = np.zeros((room, width), np.int32), np.empty((room, len(self._measured)), np.float32)
-            codes[: self._rows, : self._codes.shape[1]], numbers[: self._rows] = (
-                self._codes[: self._rows],
-                self._numbers[: self._rows],
-            )
+            # By columns, as they are read later.
+            codes = np.zeros((room, width), np.int32, order="F")
+            numbers = np.empty((room, len(self._measured)), np.float32, order="F")
+            codes[: self._rows, : self._codes.shape[1]] = self._codes[: self._rows]
+            numbers[: self._rows] = self._numbers[: self._rows]
             self._codes, self._numbers = codes, numbers
         self._numbers[self._rows : rows], self._rows = np.nan, rows
 
@@ -166,7 +159,7 @@ class _Collector:
                 (proofs > 0) & (np.bincount(at, minlength=len(filled)) > filled / 2) & is_fine
             )
             if len(self._measured):
-                self._numbers = np.empty((len(self._codes), len(self._measured)), np.float32)
+                self._numbers = np.empty((len(self._codes), len(self._measured)), np.float32, order="F")
                 self._numbers[: self._rows] = np.nan
                 self._read_numbers(cells, rows, places)  # they keep their texts too, as one may be the header
                 return

@@ -96,7 +96,7 @@ def _rows(path: Path, text: str, separator: str, stop: int) -> Iterator[tuple[in
     lines = (match[0] for match in _LINE.finditer(text, 0, stop))
     if separator == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    elif '" ' in text:  # the strict reader refuses spaces after a closing quote
+    elif text.find('" ', 0, stop) >= 0:  # the strict reader refuses spaces after a closing quote
         padding = re.compile(rf'(?<=[^"{re.escape(separator)}]") +(?={re.escape(separator)}|$)')
         lines = (padding.sub("", line) for line in lines)
     # Strict, because an unclosed quote would otherwise swallow the rows after it.

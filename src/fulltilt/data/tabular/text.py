@@ -89,7 +89,7 @@ def _detect(content: bytes, usual: str | None) -> str:
         return "utf-16-le"
     if even.count(0) > len(even) / 2 > odd.count(0):
         return "utf-16-be"
-    if _decodes(content, "utf-8"):
+    if content.isascii() or _decodes(content, "utf-8"):
         return "utf-8"
     if usual and not usual.lower().startswith("utf") and _decodes(content, usual):
         return usual
