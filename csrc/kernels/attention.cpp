@@ -117,8 +117,11 @@ void differentiate(const Head& h, Index query, Range keys, float mean_slope, flo
   for (Index at = 0; at < keys.size(); at += kLanes) {
     const Vec weight = exp_of_negative(load(scores + at) - shift) * inverse;
     const Vec kept = drops ? weight * dropout.next() : weight;
+    const Vec slope = kept * load(slopes + at);
+    // One of a few keys may have all the weight. Its slope cancels exactly only against a mean of these very numbers.
+    if (h.a.keys <= kLanes) mean_slope = sum_lanes(kept == 0 ? Vec{} : slope);
     store(scores + at, kept);
-    store(slopes + at, kept * load(slopes + at) - weight * mean_slope);
+    store(slopes + at, slope - weight * mean_slope);
   }
   if (!h.t.mask.data || h.a.fill == -kInfinity) return;
   const std::uint8_t* mask = h.row(h.t.mask, query) + keys.begin;

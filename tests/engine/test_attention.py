@@ -204,3 +204,10 @@ def test_a_whole_transformer(training):
     model = Call(forward, nn.Transformer(16, 2, 1, 1, 24, dropout=0.0)).train(training)
     log = check_pass(*accelerated_and_exact(copy.deepcopy(model)), torch.randn(9, 3, 16), None)
     assert [log.kernels.count(ops) for ops in (SDPA, "add+layer_norm", "layer_norm")] == [3, 5, 2]
+
+
+def test_a_lone_key_gets_no_gradient_however_many_queries_see_it():
+    torch.manual_seed(0)
+    query, key, value = heads(1, 1, 300, 72), heads(1, 1, 1, 72), heads(1, 1, 1, 72)
+    attend(query, key, value, scale=0.3).backward(torch.randn(1, 1, 300, 72))
+    assert key.grad.abs().max() < 1e-6
