@@ -8,9 +8,11 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from fulltilt.data.archives import shown
 from fulltilt.data.files import SPLIT_WORDS, Split, is_run, split_named, subfolders
-from fulltilt.data.samples import BY_FOLDER, MAX_CLASSES
+from fulltilt.data.samples import BY_FOLDER, MAX_CLASSES, Array
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -41,6 +43,12 @@ class _Folder:
                 break
             folder = inner
         return folder
+
+
+def flattened(classes: Classes) -> tuple[list[str], Array]:
+    """Every file, and the label of each."""
+    names = [name for files in classes.values() for name in files]
+    return names, np.repeat(list(classes), list(map(len, classes.values())))
 
 
 def are_parts(names: Collection[str]) -> bool:

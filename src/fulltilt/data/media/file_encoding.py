@@ -15,7 +15,7 @@ import numpy as np
 
 from fulltilt.data.archives import shown
 from fulltilt.data.cache import file_state
-from fulltilt.data.class_folders import Classes, ClassFolders
+from fulltilt.data.class_folders import Classes, ClassFolders, flattened
 from fulltilt.data.files import Split, most_held_out
 from fulltilt.data.groups import groups_of_files
 from fulltilt.data.media.decoding import Decoded, Decoder, decode_all
@@ -158,7 +158,7 @@ def _spread(classes: Classes) -> list[str]:
 def _labelled(
     path: Path, split: Split, classes: Classes, identity: str, choose: Callable[[], FileEncoding]
 ) -> tuple[Samples, dict[str, Any]]:
-    names = [name for names in classes.values() for name in names]
+    names, labels = flattened(classes)
     decoded = _decode(path, names, f"{split} {identity}", choose)
     if decoded.unreadable:
         files = "".join(f"\n  {shown(path / names[index])}: {cause}" for index, cause in decoded.unreadable.items())
@@ -166,7 +166,6 @@ def _labelled(
     source = shown(path if split == "train" else f"{path} ({split} split)")
     if not len(decoded.inputs):
         raise InputError(f"{source} has no file that can be read. Replace the files listed above.")
-    labels = np.repeat(list(classes), [len(names) for names in classes.values()])
     names = [name for index, name in enumerate(names) if index not in decoded.unreadable]
     return Samples(decoded.inputs, np.delete(labels, list(decoded.unreadable)), source, names=names), decoded.settings
 

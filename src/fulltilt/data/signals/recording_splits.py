@@ -3,11 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
+from fulltilt.data.class_folders import flattened
 from fulltilt.data.files import Split
 from fulltilt.data.groups import groups_of_files
 from fulltilt.data.samples import BY_FOLDER, Hints, Samples, Splits
 from fulltilt.data.signals.channels import find_roles
-from fulltilt.data.signals.recordings import RecordingEncoding, flattened, recording_folders
+from fulltilt.data.signals.recordings import RecordingEncoding, recording_folders
 from fulltilt.data.tabular.encoding import TableEncoding
 from fulltilt.data.tabular.grid import Dialect
 from fulltilt.data.tabular.label_column import choose_label

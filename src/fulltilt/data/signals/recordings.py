@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from fulltilt.data.archives import opened, shown
-from fulltilt.data.class_folders import Classes, ClassFolders
+from fulltilt.data.class_folders import ClassFolders, flattened
 from fulltilt.data.files import most_held_out, visible_names
 from fulltilt.data.groups import groups_in
 from fulltilt.data.progress import progress
@@ -171,9 +171,3 @@ def recording_folders(folder: Path) -> ClassFolders:
     is_recording = {name: is_table_file(Path(name)) and not is_note(Path(name)) for name in visible_names(folder)}
     names, others = ([name for name, found in is_recording.items() if found == wanted] for wanted in (True, False))
     return ClassFolders(folder, _NOUN, names, others)
-
-
-def flattened(classes: Classes) -> tuple[list[str], Array]:
-    return [name for names in classes.values() for name in names], np.repeat(
-        list(classes), list(map(len, classes.values()))
-    )
