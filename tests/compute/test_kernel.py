@@ -238,11 +238,14 @@ def test_a_wrong_choice_says_what_to_choose(source, options, words):
 
 
 def test_a_damaged_cache_entry_is_built_again(monkeypatch, tmp_path):
-    from fulltilt.compute.kernels.cache import compiled_bytes
+    from fulltilt.cache import compiled_file
+
+    def compiled():
+        return compiled_file(["key"], lambda file: file.write_bytes(next(builds))).read_bytes()
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     builds = iter([b"first", b"second"])
-    assert [compiled_bytes(["key"], lambda: next(builds)) for _ in range(2)] == [b"first"] * 2
-    (entry,) = tmp_path.glob("fulltilt/kernels-1/*")
+    assert [compiled() for _ in range(2)] == [b"first"] * 2
+    (entry,) = tmp_path.glob("fulltilt/kernels/*/contents/compiled")
     entry.write_bytes(entry.read_bytes()[1:])
-    assert compiled_bytes(["key"], lambda: next(builds)) == b"second"
+    assert compiled() == b"second"

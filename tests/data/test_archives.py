@@ -81,6 +81,12 @@ def test_names_from_windows_and_macos_are_understood(tmp_path):
     assert contents(unpacked(archive)) == {"cat/1": b"1", "dög/2": b"2"}
 
 
+def test_names_in_the_old_dos_encoding_are_understood(tmp_path):
+    archive = write_zip(tmp_path / "old.zip", {"cafX/1": b"1"})
+    archive.write_bytes(archive.read_bytes().replace(b"cafX", "café".encode("cp437")))
+    assert contents(unpacked(archive)) == {"café/1": b"1"}
+
+
 @pytest.mark.parametrize("write", [write_zip, write_tar])
 @pytest.mark.parametrize("name", ["../out", "a/../../out", "..\\out", "{}/out", "C:\\out"])
 def test_a_name_that_leads_outside_is_refused(tmp_path, write, name):

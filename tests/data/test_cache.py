@@ -1,12 +1,14 @@
 import errno
 import os
 import tracemalloc
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from media import levels, write_picture, write_pictures
 
-from fulltilt.data import cache, progress
+from fulltilt import cache
+from fulltilt.data import progress
 from fulltilt.data.media import pictures
 from fulltilt.data.media.decoding import decode_all
 from fulltilt.data.media.splits import read_media
@@ -23,6 +25,10 @@ def root(tmp_path, monkeypatch):
 @pytest.fixture
 def data(tmp_path):
     return write_pictures(tmp_path / "data", ["a/1.png", "b/1.png"])
+
+
+def entries(root):
+    return [path for path in root.iterdir() if path.name != "locks"]
 
 
 def fill(folder):
@@ -51,7 +57,7 @@ def test_changed_added_moved_and_removed_files_are_noticed(data, root):
     (data / "b/1.png").rename(data / "a/0.png")
     file.unlink()
     assert levels(read_media(data, Hints()).train) == [("a", 1), ("b", 9)]
-    assert len(list(root.iterdir())) == 1
+    assert len(entries(root)) == 1
 
 
 def test_another_version_is_built_again(monkeypatch):
@@ -77,25 +83,25 @@ def test_an_interrupted_build_leaves_nothing(root, error, raised):
 
     with pytest.raises(raised):
         cache.cached("a", [], stop)
-    assert list(root.iterdir()) == []
+    assert entries(root) == []
 
 
 def test_what_a_killed_run_left_is_cleared_away(root, python):
-    python("-c", "import os; from fulltilt.data.cache import cached; cached('a', [], lambda _: os._exit(1))")
-    [partial] = root.iterdir()
+    python("-c", "import os; from fulltilt.cache import cached; cached('a', [], lambda _: os._exit(1))")
+    [partial] = entries(root)
     os.utime(partial, (0, 0))
     entry = cache.cached("a", [], fill)
-    assert list(root.iterdir()) == [entry.parent]
+    assert entries(root) == [entry.parent]
 
 
 def test_two_runs_that_build_at_once_share_one_entry(root, python):
     def let_another_run_finish_first(folder):
         fill(folder)
-        python("-c", "from fulltilt.data.cache import cached; cached('a', [], lambda at: (at / 'first').touch())")
+        python("-c", "from fulltilt.cache import cached; cached('a', [], lambda at: (at / 'first').touch())")
 
     entry = cache.cached("a", [], let_another_run_finish_first)
     assert [file.name for file in entry.iterdir()] == ["first"]
-    assert len(list(root.iterdir())) == 1
+    assert len(entries(root)) == 1
 
 
 def test_past_the_limit_the_least_recently_used_go_but_none_in_use(root, monkeypatch, python):
@@ -104,15 +110,60 @@ def test_past_the_limit_the_least_recently_used_go_but_none_in_use(root, monkeyp
     for entry in (used, idle):
         os.utime(entry.parent / "size", (0, 0))
     cache.cached("used", [], fill)
-    cache.release()
+    cache._held.clear()
     (root / "notes").mkdir()
     new = cache.cached("new", [], fill)
     assert (used.exists(), idle.exists(), new.exists()) == (True, False, True)
-    python("-c", "from fulltilt.data.cache import cached; cached('other', [], print)", FULLTILT_CACHE_GIB="0")
+    python("-c", "from fulltilt.cache import cached; cached('other', [], print)", FULLTILT_CACHE_GIB="0")
     assert (used.exists(), new.exists(), (root / "notes").exists()) == (False, True, True)
 
 
+def test_an_entry_stays_until_the_last_run_that_uses_it_is_gone(root, monkeypatch, python):
+    monkeypatch.setenv("FULLTILT_CACHE_GIB", "0")
+    shared = cache.cached("shared", [], fill)
+    other = "import os; from fulltilt.cache import cached; cached('shared', [], None); os._exit(0)"
+    assert python("-c", other).status == 0
+    cache.cached("b", [], fill)
+    assert shared.exists()
+    cache._held.clear()
+    last = cache.cached("c", [], fill)
+    assert entries(root) == [last.parent]
+    assert len(list(root.glob("locks/*.*"))) == 1
+
+
+def test_a_long_build_is_not_taken_for_a_killed_one(python):
+    def slow(folder):
+        os.utime(folder.parent, (0, 0))
+        assert python("-c", "from fulltilt.cache import cached; cached('other', [], print)").status == 0
+        fill(folder)
+
+    assert (cache.cached("a", [], slow) / "data").exists()
+
+
+def test_only_the_latest_kernels_are_kept_and_they_never_push_out_data(monkeypatch):
+    monkeypatch.setattr(cache, "MOST_ENTRIES", 2)
+    monkeypatch.setattr(cache, "_MOST_HELD", 3)
+    data = cache.cached("data", [], fill)
+    kernels = []
+    for used, name in enumerate("abc"):
+        kernels.append(cache.compiled_file([name], lambda file: file.write_bytes(b"code")))
+        os.utime(kernels[-1].parents[1] / "size", (used, used))
+    monkeypatch.setenv("FULLTILT_CACHE_GIB", "0")
+    cache.cached("more", [], fill)
+    assert [path.exists() for path in (data, *kernels)] == [True, False, True, True]
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_still_caches(root, monkeypatch, code):
+    monkeypatch.setattr("fcntl.flock", Mock(side_effect=OSError(code, "no locks")))
+    cache.cached("a", ["old"], fill)
+    entry = cache.cached("a", ["new"], fill)
+    assert cache.cached("a", ["new"], None) == entry
+    assert entries(root) == [entry.parent]
+
+
 def test_without_a_writable_cache_reading_still_works(data, monkeypatch, caplog):
+    cache._temporary_folder.cache_clear()
     monkeypatch.setenv("XDG_CACHE_HOME", str(data / "a/1.png"))
     assert len(read_media(data, Hints()).train) == 2
     assert "XDG_CACHE_HOME" in caplog.text

@@ -210,3 +210,64 @@ def test_a_table_labels_a_flat_test_folder_beside_class_folders():
     write_rows("set/Test.csv", "Roi.X1,ClassId,Path", "0,1,Test/c.png", "1,0,Test/d.png")
     splits = read()
     assert levels(splits.test) == levels(splits.encoding.read_labelled(Path("set"))) == [("1", 2), ("0", 3)]
+
+
+def birds(split_rows, name="train_test_split.txt"):
+    files = [f"{label}/p{i}.png" for i, label in enumerate(LABELS)]
+    write_pictures(Path("set/images"), files)
+    write_rows("set/images.txt", *(f"{i + 1} {file}" for i, file in enumerate(files)))
+    write_rows("set/image_class_labels.txt", *(f"{i + 1} {i % 2 + 1}" for i in range(12)))
+    write_rows(f"set/{name}", *split_rows)
+
+
+def numbers_in(samples):
+    return sorted(int(Path(name).stem[1:]) for name in samples.names)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("train_test_split.txt", [f"{i + 1} {int(i < 8)}" for i in reversed(range(12))]),
+        ("train_test_split.txt", [f"p{i} {int(i < 8)}" for i in range(12)]),
+        ("splits.csv", ["id,set", *(f"{i + 1},{'train' if i < 8 else 'test'}" for i in range(12))]),
+        ("test.txt", [f"{LABELS[i]}/p{i}.png {LABELS[i]}" for i in range(8, 12)]),
+    ],
+    ids=["ids and flags", "names and flags", "ids and words", "a table for the test split"],
+)
+def test_a_table_divides_class_folders_into_splits(name, rows):
+    birds(rows, name)
+    splits = read()
+    assert (numbers_in(splits.train), numbers_in(splits.test)) == (list(range(8)), [8, 9, 10, 11])
+    assert numbers_in(splits.encoding.read_labelled(Path("set"))) == [8, 9, 10, 11]
+    assert numbers_in(splits.encoding.read_inputs(Path("set"))) == [8, 9, 10, 11]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("partition.txt", "000011112222"), ("train_test_split.txt", "000000000011"), ("split.json", "111111110000")],
+)
+def test_a_split_file_that_is_not_understood_gets_a_warning(caplog, name, flags):
+    birds([f"{i + 1} {flag}" for i, flag in enumerate(flags)], name)
+    assert len(read().train) == 12
+    assert f"the splits in {name} are not used" in caplog.text
+
+
+def test_predict_takes_the_test_list():
+    write_pictures(Path("set"), [f"{label}/p{i}.png" for i, label in enumerate(LABELS)])
+    write_rows("set/validation_list.txt", "cat/p0.png")
+    encoding = read().encoding
+    assert len(encoding.read_inputs(Path("set"))) == 12
+    write_rows("set/testing_list.txt", "dog/p3.png", "cat/p2.png")
+    assert encoding.read_inputs(Path("set")).names == ["set/cat/p2.png", "set/dog/p3.png"]
+
+
+def test_a_list_for_both_training_and_validation_is_for_training():
+    pets()
+    write_rows("set/train_val_list.txt", *(f"p{i}.png" for i in range(8)))
+    write_rows("set/test_list.txt", *(f"p{i}.png" for i in range(8, 12)))
+    assert numbers_in(read().train) == list(range(8))
+
+
+def test_a_table_given_as_the_data_is_read_once(monkeypatch):
+    monkeypatch.setattr("fulltilt.data.media.listings.read_grid", None)
+    assert len(read(pets()).train) == 12

@@ -112,3 +112,76 @@ def test_the_command_line_learns_and_labels_a_recording(cli):
     assert "Classes: quick (" in result.err
     labels = [row.split(",")[1] for row in cli("predict", "run", "a.csv").out.splitlines()[1:]]
     assert labels == (["slow"] * 10 + ["quick"] * 10) * 4
+
+
+def write_class_folders(folder, names):
+    for name in names:
+        for subject in (1, 2):
+            write_recording(folder / name / f"sub_{subject}.csv", 60, ",x,y", "{t:.2f},{x},{y:.3f}")
+
+
+def test_numbered_trials_are_not_classes_unless_the_user_says_so(tmp_path):
+    write_class_folders(tmp_path / "motion", ["dws_1", "dws_2", "wlk_7", "wlk_8", "sit_5"])
+    with pytest.raises(InputError, match=r"dws_1, dws_2.*dws/dws_1/.*--label folder"):
+        read_splits(tmp_path, Hints(window=20))
+    assert len(set(read_splits(tmp_path, Hints(window=20, label="folder")).train.labels)) == 5
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "grade_1 grade_2",
+        "n01440764 n01443537",
+        "speed_30 speed_50 stop",
+        "cat_1 dog_2",
+        "apple_1 apple_2 pear_1 pear_2 fig kiwi lime plum",
+    ],
+)
+def test_numbered_classes_stay_classes(tmp_path, names):
+    write_class_folders(tmp_path, names.split())
+    assert set(read_splits(tmp_path, Hints(window=20)).train.labels) == set(names.split())
+
+
+def write_subjects(folder, names):
+    for name in names:
+        write_recording(folder / name, 400, None, "{t:.2f} {label} {x} {y:.3f}")
+
+
+@pytest.mark.parametrize("ending", [".dat", ".txt", ".log"])
+def test_a_folder_with_a_long_recording_for_each_subject(tmp_path, ending):
+    write_subjects(tmp_path, [f"subject10{number}{ending}" for number in range(3)])
+    (tmp_path / "README.txt").write_text("Three subjects.")
+    if ending != ".log":
+        (tmp_path / "info.csv").write_text("subject,age\n100,31\n101,25\n102,40\n")
+    splits = read_splits(tmp_path, Hints(window=20, label="2"))
+    rows = rows_in(splits.train)
+    assert splits.train.inputs.shape[1:] == (2, 20)
+    assert (np.diff(rows) == 1).all()
+    assert (np.where(rows // 200, "run", "sit") == splits.train.labels[:, None]).all()
+    assert len(set(splits.train.groups)) == len(set(zip(splits.train.groups, splits.train.names, strict=True)))
+    assert set(read_splits(tmp_path, Hints(window=20, label="2", group=r"t(\d+)")).train.groups) == {
+        "100",
+        "101",
+        "102",
+    }
+    encoding = stored_encoding("signal", splits.encoding.to_json())
+    assert len(encoding.read_labelled(tmp_path)) == len(encoding.read_inputs(tmp_path)) == 60
+
+
+def test_long_recordings_have_splits_and_their_own_classes_and_subjects(tmp_path, caplog):
+    files = {"train/a": ("ann,sit", 90), "train/b": ("bo,run", 80), "train/c": ("bo,Run", 40), "train/d": ("di,sit", 9)}
+    for name, (cells, rows) in (files | {"test/e": ("ed,RUN", 40), "test/f": ("ed,sit", 20)}).items():
+        write_recording(tmp_path / f"{name}.csv", rows, "x,y,who,label", "{x},{y:.3f}," + cells)
+    splits = read_splits(tmp_path, Hints(window=20, group="who"))
+    assert set(zip(splits.train.groups, splits.train.labels, strict=True)) == {("ann", "sit"), ("bo", "run")}
+    assert "d.csv: the label 'sit' lasts for 9 rows" in caplog.text
+    assert splits.test.labels.tolist() == splits.encoding.read_labelled(tmp_path).labels.tolist()
+    assert splits.test.labels.tolist() == ["run", "run", "sit"]
+    assert len(splits.encoding.read_inputs(tmp_path)) == 3
+
+
+def test_folders_of_recordings_that_have_labels_of_their_own_need_a_flag(tmp_path):
+    write_subjects(tmp_path, ["Protocol/s1.dat", "Protocol/s2.dat", "Optional/s1.dat"])
+    with pytest.raises(InputError, match="--label 'column 2' or --label folder"):
+        read_splits(tmp_path, Hints(window=20))
+    assert set(read_splits(tmp_path, Hints(window=20, label="column 2")).train.labels) == {"sit", "run"}

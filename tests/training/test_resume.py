@@ -5,7 +5,11 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 from functools import partial
+from subprocess import PIPE
+from unittest.mock import Mock
 
 import killed_runs
 import pytest
@@ -268,6 +272,40 @@ def test_two_processes_cannot_train_one_run(tmp_path):
     run.unlock()
 
 
+def test_a_child_that_outlives_a_killed_run_does_not_hold_it(tmp_path):
+    script = """if True:
+        import os, pathlib, sys
+        from fulltilt.training.runs.folder import RunFolder
+        run = RunFolder.create(pathlib.Path(sys.argv[1]))
+        run.lock()
+        if os.fork() == 0:
+            print(flush=True)
+            sys.stdin.read()
+        os._exit(0)"""
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path], stdin=PIPE, stdout=PIPE) as killed:
+        assert killed.stdout.readline()
+        killed.wait()
+        train(tmp_path, steps=2, resume=True)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_still_trains(tmp_path, monkeypatch, code):
+    monkeypatch.setattr("fcntl.flock", Mock(side_effect=OSError(code, "no locks")))
+    (tmp_path / ".lock").touch()
+    train(tmp_path, steps=2)
+
+
+@pytest.mark.parametrize("claim", [RunFolder.create, RunFolder.reopen])
+def test_a_folder_with_only_a_lock_file_counts_as_empty(tmp_path, claim):
+    (tmp_path / ".lock").touch()
+    assert claim(tmp_path).settings_file.exists()
+
+
+def test_settings_may_be_large_and_hold_nan(tmp_path):
+    RunFolder.create(tmp_path).update(labels="x" * 5_000_000, loss=float("nan"))
+    assert str(RunFolder.open(tmp_path).settings["loss"]) == "nan"
+
+
 def test_a_newer_checkpoint_is_refused_and_kept(tmp_path):
     stop(tmp_path, 2)
     newer = tmp_path / "checkpoints/step-000000009.safetensors"
@@ -321,7 +359,7 @@ def test_a_changed_byte_never_gives_other_values(data):
     content[data.draw(st.integers(0, len(content) - 1))] ^= data.draw(st.integers(0, 255))
     try:
         found = state_file.decode(bytes(content))
-    except (ValueError, state_file.NewerFormatError):
+    except ValueError:
         assert content != state_file.encode(state)
     else:
         assert_close(found, state, **EXACT)

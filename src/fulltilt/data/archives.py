@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fulltilt.data.cache import cached, file_state
+from fulltilt.cache import cached, file_state
 from fulltilt.data.unpacking import is_archive, unpack
 from fulltilt.errors import InputError
 

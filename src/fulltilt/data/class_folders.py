@@ -21,6 +21,7 @@ Classes = dict[str, list[str]]  # the files of each label, relative to the data 
 
 _MOST_NAMED = 5
 _PART = re.compile(r"((?:.*[\W_\d])?(?:fold|part|batch|chunk|shard|split|subset|volume|images))[\W_]?\d+")
+_NUMBERED = re.compile(r"(.*[^\W\d_])[\W_]*\d+\)?")
 _NOISE = "_background_noise_"  # Speech Commands' recordings to mix in
 
 
@@ -57,6 +58,16 @@ def are_parts(names: Collection[str]) -> bool:
     return len(matches) > 1 and all(matches) and len({match[1] for match in matches if match}) == 1
 
 
+def _trials_among(labels: Collection[str]) -> dict[str, list[str]]:
+    """By name, folders such as walk_1, walk_2, run_3 and run_4, if most are so. One name alone numbers its classes."""
+    by_name = defaultdict(list)
+    for label in labels:
+        if match := _NUMBERED.fullmatch(label):
+            by_name[match[1].casefold()].append(label)
+    trials = {name: alike for name, alike in by_name.items() if len(alike) > 1}
+    return trials if len(trials) > 1 and sum(map(len, trials.values())) > len(labels) / 2 else {}
+
+
 class ClassFolders:
     """The files of one kind below a folder. `noun` is their plural, and `others` are the files of no use."""
 
@@ -88,11 +99,19 @@ class ClassFolders:
                 f"{self.path} has {self._noun} but no class folders, so they have no labels. Put them in a folder for "
                 f"each class, as in {self.path}/cat/ and {self.path}/dog/, or add a table of their names and labels."
             )
-        if not are_classes and are_parts(labels := next(iter(splits.values()))):
+        labels = next(iter(splits.values()))
+        if not are_classes and are_parts(labels):
             raise InputError(
                 f"{self.path}: the folders {', '.join(list(labels)[:3])} look like parts of a data set, and not like "
                 "its classes. Add a table of the files' names and labels or, if they are classes, give "
                 f"--label {BY_FOLDER}."
+            )
+        if not are_classes and (trials := _trials_among(labels)):
+            (name, some), (_, more), *_ = trials.items()
+            raise InputError(
+                f"{self.path}: the folders {', '.join(some[:2] + more[:2])} may be numbered trials of a few classes. "
+                f"If so, move them into a folder for each class, as in {name}/{some[0]}/. If each is a class of its "
+                f"own, give --label {BY_FOLDER}."
             )
         if (count := max(map(len, splits.values()))) > MAX_CLASSES:
             raise InputError(
@@ -115,13 +134,15 @@ class ClassFolders:
                 else:
                     yield f"{prefix}{name}/"
 
-    def to_predict(self) -> list[str]:
-        """The test split if there is one, and otherwise every file."""
+    def to_predict(self, tested: Iterable[str] = ()) -> list[str]:
+        """The test split if there is one, and otherwise every file. `tested` are those that a list puts in it."""
         self._report(self._others, f"that are not {self._noun}")
+        test = set(tested)
         if "test" in self._splits and len(self._splits) > 1:
+            test.update(self._splits["test"].all_files())
+        if test:
             logger.info("%s has splits, so its test split is used.", shown(self.path))
-            return sorted(self._splits["test"].all_files())
-        return sorted(self._root.all_files())
+        return sorted(test or self._root.all_files())
 
     def _find_splits(self, top: _Folder) -> dict[Split, _Folder]:
         """Training first. Empty if the folders are classes, one of which may well be called "train"."""

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Literal
 
+from fulltilt.data.tabular.text import read_text
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -54,6 +55,11 @@ def is_run(folder: Path) -> bool:
     """Whether training wrote this folder. Its plot is not a picture to learn from."""
     # Path.is_file raises for a folder that cannot be read, which the walk reports itself.
     return all(os.path.isfile(folder / name) for name in ("run.json", "curves.png"))  # noqa: PTH113
+
+
+def lines_in(path: Path) -> list[str]:
+    """Those that are not empty, without the spaces at their ends."""
+    return list(filter(None, map(str.strip, read_text(path)[0].split("\n"))))
 
 
 def subfolders(folder: Path) -> list[str]:

@@ -19,7 +19,7 @@ from fulltilt.data.media.pixel_tables import read_pixel_table
 from fulltilt.data.media.splits import read_listed_media, read_media
 from fulltilt.data.samples import Encoding, Hints, Kind, Samples, Splits
 from fulltilt.data.signals.encoding import learn_signal_rows, learn_ts, looks_like_signals
-from fulltilt.data.signals.recording_splits import learn_recording, read_recording_folders
+from fulltilt.data.signals.recording_splits import learn_recording, read_long_recordings, read_recording_folders
 from fulltilt.data.signals.recordings import RecordingEncoding
 from fulltilt.data.split_files import (
     ARRAY_SUFFIXES,
@@ -82,8 +82,11 @@ def read_splits(path: Path, hints: Hints) -> Splits:
 
 
 def _read_data_files(place: Path, hints: Hints) -> Splits:
-    if place.is_dir() and hints.kind in (None, "signal") and (recordings := read_recording_folders(place, hints)):
-        return recordings
+    if place.is_dir() and hints.kind in (None, "signal"):
+        if recordings := read_recording_folders(place, hints):
+            return recordings
+        if hints.window and (recordings := read_long_recordings(place, hints)):
+            return recordings
     files = find_split_files(place) if place.is_dir() else {"train": place}
     if "train" not in files:
         raise InputError(f"{place} has no training file. Put train in its name, or give the one file to train on.")

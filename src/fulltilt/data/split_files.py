@@ -22,6 +22,7 @@ _SECOND_CHOICES = (".parquet", ".arff")
 _TEXT_SUFFIXES = (".txt", ".data", ".train", ".test", ".dat", "")
 # Of one set saved in several formats, the first is read.
 DATA_SUFFIXES = (".ts", ".tsv", ".csv", ".tab", *WORKBOOK_SUFFIXES, *ARRAY_SUFFIXES, *_TEXT_SUFFIXES, *_SECOND_CHOICES)
+LOG_SUFFIX = ".log"  # a recording, but only where no other file is one
 
 _NOTES = {"readme", "license", "licence", "description", "changelog", "citation", "submission"}
 _UCR_NAME = re.compile(r"_(TRAIN|TEST)\b")
@@ -55,28 +56,39 @@ def check_exists(path: Path) -> None:
         raise InputError(f"{path} is a pipe or a device. Save its data to a file first.")
 
 
-def find_split_files(folder: Path) -> dict[str, Path]:
-    """A file for each split that has one. A lone file with no split in its name is the training file."""
-    files = [file for file in visible_files(folder) if is_data_file(file) and not is_note(file)]
+def files_by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
+    """Files with no split in their names are for training, unless others are named so."""
     found: dict[str | None, list[Path]] = defaultdict(list)
     has_first_choice = any(suffix_of(file) not in (".txt", *_SECOND_CHOICES) for file in files)
     usable = [file for file in files if not (has_first_choice and suffix_of(file) in _SECOND_CHOICES)]
-    for file in sorted(usable, key=lambda file: (DATA_SUFFIXES.index(suffix_of(file)), file)):
+    for file in sorted(usable, key=lambda file: ((*DATA_SUFFIXES, LOG_SUFFIX).index(suffix_of(file)), file)):
         found[_split_of(file.relative_to(folder))].append(file)
     others = found.pop(None, [])
     if "train" not in found and others:
         found["train"] = [file for file in others if suffix_of(file) != ".txt"] or others
-    if not found:
+    return {str(split): _in_one_format(alike) for split, alike in found.items()}
+
+
+def _in_one_format(files: list[Path]) -> list[Path]:
+    firsts: dict[Path, Path] = {}
+    return [file for file in files if firsts.setdefault(_bare(file), file) == file]
+
+
+def find_split_files(folder: Path) -> dict[str, Path]:
+    """A file for each split that has one."""
+    files = [file for file in visible_files(folder) if is_data_file(file) and not is_note(file)]
+    if not (found := files_by_split(folder, files)):
         raise InputError(f"{folder} has no table, signal or array file. Expected endings such as .csv, .ts or .npz.")
     chosen = {}
     for split, (first, *rest) in found.items():
-        if any(_bare(file) != _bare(first) for file in rest):
+        if rest:
             names = listed((file.relative_to(folder) for file in (first, *rest)), 6)
             raise InputError(
                 f"{folder} has several files that could be the {split} data: {names}. Give one file with a sample and "
-                "its label in each row, or a folder with one such file each for train, val and test."
+                "its label in each row, or a folder with one such file each for train, val and test. If each is a long "
+                "recording with a column of labels, give --window N."
             )
-        chosen[str(split)] = first
+        chosen[split] = first
     if unused := [file.relative_to(folder) for file in files if file not in chosen.values()]:
         logger.info(f"{shown(folder)}: did not read {listed(unused, 5)}.")
     return chosen

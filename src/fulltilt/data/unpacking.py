@@ -28,7 +28,7 @@ _MAX_DEPTH = 100
 _ARCHIVE_NAME = re.compile(r"\.(zip|tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
 _TAR_COMPRESSIONS = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
 _ZIPPED_DOCUMENTS = {"[Content_Types].xml", "mimetype"}
-_ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800
+_ZIP_ENCRYPTED = 0x1
 _DAMAGE = (
     zipfile.BadZipFile,
     tarfile.TarError,
@@ -142,7 +142,11 @@ def _leaves_folder(name: str) -> bool:
 
 
 def _unzip(file: IO[bytes], writer: _Writer) -> None:
-    with zipfile.ZipFile(file) as archive:
+    try:
+        archive = zipfile.ZipFile(file, metadata_encoding="utf-8")  # macOS writes UTF-8 without saying so
+    except UnicodeDecodeError:
+        archive = zipfile.ZipFile(file, metadata_encoding="cp437")
+    with archive:
         members = [member for member in archive.infolist() if member.file_size or member.filename[-1:] not in "/\\"]
         if any(b"PK\1\2" in member.comment for member in archive.infolist()):
             raise zipfile.BadZipFile("a wrong length in its list of files hides some of them")
@@ -150,15 +154,11 @@ def _unzip(file: IO[bytes], writer: _Writer) -> None:
         for member in members:
             if member.flag_bits & _ZIP_ENCRYPTED:
                 raise InputError(f"{writer.archive} needs a password. Unpack it, and give the folder.")
-            name = member.filename
-            if not member.flag_bits & _ZIP_UTF8:
-                with suppress(UnicodeError):  # macOS writes UTF-8 without saying so
-                    name = name.encode("cp437").decode()
             with archive.open(member) as content:
                 if stat.S_ISLNK(member.external_attr >> 16):
-                    writer.link(name, content.read(4096).decode(errors="replace"), symbolic=True)
+                    writer.link(member.filename, content.read(4096).decode(errors="replace"), symbolic=True)
                 else:
-                    writer.write(name, content)
+                    writer.write(member.filename, content)
 
 
 def _untar(file: IO[bytes], writer: _Writer) -> None:

@@ -7,6 +7,8 @@ import logging
 import os
 from pathlib import Path
 
+from platformdirs.unix import Unix
+
 from fulltilt.errors import describe
 from fulltilt.tasks.user_model import UserModel
 
@@ -31,5 +33,5 @@ def trusted_origin(model: UserModel) -> Path | None:
 
 
 def _record_of(model: UserModel) -> Path:
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    return state / "fulltilt" / "trusted-models-v1" / model.digest
+    # Unix on every system, since that is where the records of earlier releases are.
+    return Unix("fulltilt").user_state_path / "trusted-models-v1" / model.digest

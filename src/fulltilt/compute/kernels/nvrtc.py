@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from fulltilt.compute.kernels.cache import compiled_bytes
+from fulltilt.cache import compiled_file
 from fulltilt.compute.kernels.host_code import without_host_code
 from fulltilt.compute.kernels.nvrtc_headers import STANDARD_HEADER, headers_for
 from fulltilt.compute.kernels.program import Prototype, Source
@@ -71,7 +71,7 @@ def compile_cuda(source: Source, prototype: Prototype, capability: int) -> tuple
             return json.dumps(symbols).encode() + b"\n" + code
 
     key = ["nvrtc", str(nvrtc.getVersion()), *options, text, *names, json.dumps(headers)]
-    symbols, _, code = compiled_bytes(key, build).partition(b"\n")
+    symbols, _, code = compiled_file(key, lambda file: file.write_bytes(build())).read_bytes().partition(b"\n")
     return code, json.loads(symbols)
 
 

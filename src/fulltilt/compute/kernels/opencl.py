@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from fulltilt.cache_folder import cache_folder
+from fulltilt.cache import cache_folder
 from fulltilt.compute.backends.opencl import OpenClBackend
 from fulltilt.compute.kernels.c_types import UnsupportedTypeError, declared
 from fulltilt.compute.kernels.includes import INCLUDE, own_header

@@ -1,12 +1,12 @@
 """From what the user passed, a path or text, to a kernel's source."""
 
-import codecs
 import os
 import re
 from pathlib import Path
 
 from fulltilt.compute.kernels.program import Language, Source
 from fulltilt.errors import InputError
+from fulltilt.text_encodings import detect_encoding
 
 MOST_BYTES = 4 << 20
 
@@ -50,12 +50,7 @@ def read_text(path: Path) -> str:
         raise InputError(f"The kernel file {path} cannot be read: {error.strerror}. Check the path.") from None
     if len(content) > MOST_BYTES:
         raise _too_long(str(path))
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_wide else "utf-8")
-    except UnicodeDecodeError:
-        text = content.decode("utf-16" if is_wide else "latin-1", "replace").removeprefix("\xef\xbb\xbf")
-    text = text.rstrip("\0\x1a")
+    text = content.decode(detect_encoding(content), "replace").rstrip("\0\x1a")
     if "\0" in text:
         raise InputError(f"{path} is not text. Give CUDA C, OpenCL C or PTX, saved as UTF-8.")
     return _plain(text)

@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from fulltilt.data.archives import shown
-from fulltilt.data.files import Split, split_named, visible_names
+from fulltilt.data.files import Split, lines_in, split_named, visible_names
 from fulltilt.data.media.idx_folder import IdxFolder
 from fulltilt.data.samples import Array, Samples
-from fulltilt.data.tabular.text import read_text
 from fulltilt.errors import InputError
 
 _SHAPE = (3, 32, 32)
@@ -41,7 +40,7 @@ class CifarFolder:
         records = np.concatenate(list(map(self._records, files)))
         labels, names_file = records[:, self._label_bytes - 1].astype(np.int64), files[0].with_name(self._names_file)
         if names_file.is_file():
-            names = [line.strip() for line in read_text(names_file)[0].split("\n") if line.strip()]
+            names = lines_in(names_file)
             if labels.max() >= len(names):
                 raise InputError(
                     f"{names_file} names {len(names)} classes, but a label is {labels.max()}. Add the rest."

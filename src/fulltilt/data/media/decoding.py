@@ -3,20 +3,19 @@
 import json
 import os
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fulltilt.data.cache import cached, discard
+from fulltilt.cache import cached, discard
 from fulltilt.data.media.kinds import UnreadableError
+from fulltilt.data.parallel import in_parallel
 from fulltilt.data.progress import progress
 from fulltilt.data.samples import Array
-from fulltilt.hardware.cores import available_cores
 
 Decoder = Callable[[int], Array]  # gives the same shape and type for every index, or raises UnreadableError
 
@@ -52,7 +51,7 @@ def _write(entry: Path, count: int, decode: Decoder, settings: dict[str, Any]) -
     unreadable, last = [], np.empty(0)
     # Written in order, not through a mapping, where a full disk would kill the process with a signal.
     with (entry / "inputs").open("wb") as file, progress(f"reading {count:,} samples", count) as advance_to:
-        for index, result in enumerate(_in_parallel(decode, count)):
+        for index, result in enumerate(_decoded(decode, count)):
             if isinstance(result, str):
                 unreadable.append((index, result))
             else:
@@ -71,8 +70,8 @@ def _load(entry: Path, count: int) -> Decoded:
     return Decoded(inputs, dict(index["unreadable"]), index["settings"])
 
 
-def _in_parallel(decode: Decoder, count: int) -> Iterator[Array | str]:
-    """Results in order, with only a few in memory. Threads suffice, since the decoders release the GIL."""
+def _decoded(decode: Decoder, count: int) -> Iterator[Array | str]:
+    """Each input in order, or why it cannot be read."""
 
     def attempt(index: int) -> Array | str:
         try:
@@ -83,15 +82,4 @@ def _in_parallel(decode: Decoder, count: int) -> Iterator[Array | str]:
     def chunk(start: int) -> list[Array | str]:
         return [attempt(index) for index in range(start, min(start + _CHUNK, count))]
 
-    threads = available_cores()
-    pending: deque[Future[list[Array | str]]] = deque()
-    pool = ThreadPoolExecutor(threads)
-    try:
-        for start in range(0, count, _CHUNK):
-            pending.append(pool.submit(chunk, start))
-            if len(pending) > 2 * threads:
-                yield from pending.popleft().result()
-        while pending:
-            yield from pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    return chain.from_iterable(in_parallel(chunk, range(0, count, _CHUNK)))

@@ -13,8 +13,8 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
+from fulltilt.cache import file_state
 from fulltilt.data.archives import shown
-from fulltilt.data.cache import file_state
 from fulltilt.data.class_folders import Classes, ClassFolders, flattened
 from fulltilt.data.files import Split, most_held_out
 from fulltilt.data.groups import groups_of_files
@@ -24,6 +24,7 @@ from fulltilt.data.media.file_index import FileIndex
 from fulltilt.data.media.kinds import NOUNS, MediaKind, UnreadableError, files_by_kind
 from fulltilt.data.media.labelling import Found, Labelled, label_files
 from fulltilt.data.media.listings import Listing, folder_named_by
+from fulltilt.data.media.side_files import SideFiles
 from fulltilt.data.samples import BY_FOLDER, Array, Encoding, Hints, Samples, Splits
 from fulltilt.data.tabular.cells import listed
 from fulltilt.data.tabular.grid import Dialect
@@ -103,10 +104,9 @@ class FileEncoding(Encoding):
     def _read_files_to_predict(self, given: Path) -> Samples:
         path, found, listing = self._files_in(given)
         if listing is None:
-            others = [name for kind, names in found.items() if kind != self.kind for name in names]
-            names = ClassFolders(path, NOUNS[self.kind], found[self.kind], others).to_predict()
+            names = self._names_to_predict(path, found)
         else:
-            named = listing.files(FileIndex(path, found[self.kind]))
+            named = listing.files
             if missing := [cell for cell, file in zip(listing.column.cells(), named, strict=True) if file is None]:
                 raise InputError(f"{given} names files that are missing: {listed(missing, 5)}. Remove their rows.")
             names = list(filter(None, named))
@@ -115,6 +115,17 @@ class FileEncoding(Encoding):
             files = "; ".join(f"{names[index]} ({cause})" for index, cause in decoded.unreadable.items())
             raise InputError(f"{path} has files that cannot be read: {files}. Replace or remove them.")
         return Samples(decoded.inputs, np.empty(0), shown(path), names=[shown(path / name) for name in names])
+
+    def _names_to_predict(self, folder: Path, found: Found) -> list[str]:
+        try:
+            beside = SideFiles.among(found[None], FileIndex(folder, found[self.kind]), Hints())
+            unread, splits = beside.unread, beside.splits()
+        except InputError as error:  # predicting needs no table
+            logger.warning(f"{shown(str(error))} Any splits in it are not used.")
+            unread, splits = found[None], {}
+        others = [name for kind in NOUNS if kind != self.kind for name in found[kind]] + unread
+        tested = [name for name, split in splits.items() if split == "test"]
+        return ClassFolders(folder, NOUNS[self.kind], found[self.kind], others).to_predict(tested)
 
     def _read_classes(self, path: Path, split: Split, classes: Classes) -> Samples:
         return _labelled(path, split, classes, self._identity(), lambda: self)[0]

@@ -4,6 +4,7 @@ import filecmp
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 
 from fulltilt.data.files import Split, split_named, words_in
@@ -19,9 +20,14 @@ class FileIndex:
 
     def __init__(self, folder: Path, names: Iterable[str]) -> None:
         self.folder, self.names = folder, list(names)
-        self._by_stem: dict[str, list[str]] = defaultdict(list)
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        """Most folders have no table or list, and so never need it."""
+        by_stem = defaultdict(list)
         for name in self.names:
-            self._by_stem[_stem(_parts(name)[-1])].append(name)
+            by_stem[_stem(_parts(name)[-1])].append(name)
+        return by_stem
 
     def has(self, cell: str) -> bool:
         return _stem(_parts(cell)[-1]) in self._by_stem

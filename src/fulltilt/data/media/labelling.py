@@ -11,7 +11,8 @@ from fulltilt.data.class_folders import Classes, ClassFolders, are_parts
 from fulltilt.data.files import Split
 from fulltilt.data.media.file_index import FileIndex, split_of_folders
 from fulltilt.data.media.kinds import NOUNS, MediaKind
-from fulltilt.data.media.listings import Listing, listings_among, report_missing, split_lists_among
+from fulltilt.data.media.listings import Listing, report_missing
+from fulltilt.data.media.side_files import SideFiles
 from fulltilt.data.samples import BY_FOLDER, Hints
 from fulltilt.data.tabular.cells import is_gap, listed, name_key, value_key, words_of
 from fulltilt.data.tabular.label_column import OUTCOME_NAMES, choose_label, could_be_labels
@@ -50,31 +51,31 @@ def label_files(
     trained_on: str | None = None,
 ) -> Labelled:
     """`given` is a table that the user named. `trained_on` is where a model that is to be scored got its labels."""
-    index = FileIndex(folder, found[kind])
-    lists = split_lists_among(found[None], index)
-    listed_in = {file: split for split, files in lists.values() for file in files}
-    unread = [name for name in found[None] if name not in lists]
-    tables = listings_among(unread, index, hints)
+    index = given.index if given else FileIndex(folder, found[kind])
+    beside = SideFiles.among(found[None], index, hints, given)
     others = [name for other in NOUNS if other != kind for name in found[other]]
-    folders = ClassFolders(folder, NOUNS[kind], found[kind], others + [name for name in unread if name not in tables])
-    listings = _with_partners(given, list(tables.values())) if given else list(tables.values())
+    folders = ClassFolders(folder, NOUNS[kind], found[kind], others + beside.unread)
+    listings = _with_partners(given, beside.listings) if given else beside.listings
     if trained_on and any(listing.table.find(trained_on) for listing in listings):
         hints = replace(hints, label=trained_on)
     elif trained_on == BY_FOLDER and given is None and folders.class_of_each():
         hints = replace(hints, label=BY_FOLDER)
-    if hints.label == BY_FOLDER or not (given or _tables_have_the_labels(listings, index, folders, hints)):
+    if hints.label == BY_FOLDER or not (given or _tables_have_the_labels(listings, folders, hints)):
         if listings:
             names = listed(listing.table.path for listing in listings)
             logger.info(f"{shown(folder)}: the folders are the classes, and not a column of {names}.")
         splits = folders.labelled(are_classes=hints.label == BY_FOLDER)
-        splits = _held_out_by_table(listings, index, splits.get("train", {})) | splits
-        if not listed_in:
+        splits = _held_out_by_table(listings, splits.get("train", {})) | splits
+        if not (listed_in := beside.splits()):
             return Labelled(folder, splits)
-        rows = [
-            _Row(file, label, split) for split in splits for label, files in splits[split].items() for file in files
-        ]
-        return Labelled(folder, _by_split(folder, rows, listed_in))
-    column, rows = _labelled_rows(listings, index, hints)
+        by_file = {  # a file that both a folder and a table label counts once
+            file: _Row(file, label, split)
+            for split in splits
+            for label, files in splits[split].items()
+            for file in files
+        }
+        return Labelled(folder, _by_split(folder, list(by_file.values()), listed_in))
+    column, rows = _labelled_rows(listings, hints)
     if unlisted := sorted(set(index.names).difference(row.file for row in rows)):
         logger.warning(
             f"{shown(folder)}: left out {len(unlisted):,} {NOUNS[kind]} with no label: {listed(unlisted, 5)}."
@@ -83,7 +84,7 @@ def label_files(
     for row, split in zip(rows, by_folders, strict=True) if "train" in by_folders else ():
         row.split = row.split or split
     groups = {row.file: row.group for row in rows if row.group is not None}
-    return Labelled(folder, _by_split(folder, rows, listed_in), column, groups)
+    return Labelled(folder, _by_split(folder, rows, beside.listed_in), column, groups)
 
 
 def _with_partners(given: Listing, beside: list[Listing]) -> list[Listing]:
@@ -91,43 +92,47 @@ def _with_partners(given: Listing, beside: list[Listing]) -> list[Listing]:
     return [given, *(each for each in beside if given.split in ("train", None) and each.split in ("val", "test"))]
 
 
-def _held_out_by_table(listings: list[Listing], index: FileIndex, training: Classes) -> dict[Split, Classes]:
+def _held_out_by_table(listings: list[Listing], training: Classes) -> dict[Split, Classes]:
     """Some sets have class folders for training, and a table with the same classes for a flat folder of the rest."""
     spelling, found = {value_key(label): label for label in training}, dict[Split, Classes]()
     for listing in listings:
+        if listing.split not in ("val", "test"):
+            continue
         keys = {column: set(map(value_key, column.as_text().counts)) for column in listing.table.columns}
         fitting = [column for column in keys if len(keys[column]) > 1 and keys[column] <= spelling.keys()]
         named = [column for column in fitting if LABEL_NAMES.intersection(words_of(column.name))] or fitting
-        if listing.split in ("val", "test") and len(named) == 1:
+        if len(named) == 1:
             logger.info(f"{listing.table.path}: {named[0].name!r} gives the labels of the {listing.split} split.")
             classes = found[listing.split] = defaultdict(list)
-            for file, label in zip(listing.files(index), named[0].cells(), strict=True):
+            for file, label in zip(listing.files, named[0].cells(), strict=True):
                 if file and not is_gap(label):
                     classes[spelling[value_key(label)]].append(file)
     return found
 
 
-def _tables_have_the_labels(listings: list[Listing], index: FileIndex, folders: ClassFolders, hints: Hints) -> bool:
-    classes = folders.class_of_each()
-    if not listings or hints.label or len(set(classes.values())) < 2 or are_parts(set(classes.values())):
+def _tables_have_the_labels(listings: list[Listing], folders: ClassFolders, hints: Hints) -> bool:
+    if not listings or hints.label:
         return bool(listings)
+    classes = folders.class_of_each()
+    if len(names := set(classes.values())) < 2 or are_parts(names):
+        return True
     for listing in listings:
         for column in listing.table.columns:
             if name_key(column.name) not in OUTCOME_NAMES or not could_be_labels(column):
                 continue
-            cells = zip(listing.files(index), column.cells(), strict=True)
+            cells = zip(listing.files, column.cells(), strict=True)
             pairs = {(classes[file], label) for file, label in cells if file in classes and not is_gap(label)}
             if len(pairs) == len(dict(pairs)) == len({label for _, label in pairs}):  # the same classes
                 return bool(split_column(listing.table) or listing.table.find(hints.group or "/"))
             raise InputError(
                 f"{listing.table.path}: its column {column.name!r} gives other classes than the folders do "
-                f"({listed(sorted(set(classes.values())), 4)}). "
+                f"({listed(sorted(names), 4)}). "
                 f"Choose with --label {column.name!r} or --label {BY_FOLDER}."
             )
     return False
 
 
-def _labelled_rows(listings: list[Listing], index: FileIndex, hints: Hints) -> tuple[str, list[_Row]]:
+def _labelled_rows(listings: list[Listing], hints: Hints) -> tuple[str, list[_Row]]:
     """The label column's name, and the rows that have both a file and a label."""
     first, *others = _one_for_each_split(listings, hints)
     label, rows = _label_in(first, hints), []
@@ -136,7 +141,7 @@ def _labelled_rows(listings: list[Listing], index: FileIndex, hints: Hints) -> t
         if (column := label if listing is first else table.find(label.name)) is None or not column.counts:
             logger.warning(f"{table.path} has no labels, so it is not used. Its files can be predicted.")
             continue
-        files, group = listing.files(index), table.find(hints.group) if hints.group else None
+        files, group = listing.files, table.find(hints.group) if hints.group else None
         report_missing(str(table.path), listing.column.cells(), files)
         groups: Sequence[str | None] = group.cells() if group else [None] * len(files)
         for file, text, split, member_of in zip(files, column.cells(), listing.splits(), groups, strict=True):

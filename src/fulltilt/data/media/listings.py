@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Self
@@ -11,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from fulltilt.data.archives import shown
-from fulltilt.data.files import Split, split_named, visible_names
+from fulltilt.data.files import SPLIT_WORDS, Split, lines_in, split_named, visible_names, words_in
 from fulltilt.data.media.file_index import FileIndex
 from fulltilt.data.media.kinds import kind_by_ending
 from fulltilt.data.samples import Hints
@@ -20,7 +21,6 @@ from fulltilt.data.tabular.cells import listed, words_of
 from fulltilt.data.tabular.grid import Dialect, Grid
 from fulltilt.data.tabular.split_column import split_column
 from fulltilt.data.tabular.table import Column, Table, given_dialect, read_grid, table_in
-from fulltilt.data.tabular.text import read_text
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ class Listing:
     table: Table
     column: Column  # names the files
     split: Split | None  # that the table's own name mentions
+    index: FileIndex
 
     @classmethod
     def of(cls, grid: Grid, index: FileIndex, header: bool | None = None) -> Self | None:
@@ -56,13 +57,14 @@ class Listing:
         table = table_in(grid, header)
         table.check_widths()
         place -= grid.codes.shape[1] - table.body.codes.shape[1]  # a sheet's empty first columns are gone
-        return cls(table, table.every_column[place], split_named(grid.path.name))
+        return cls(table, table.every_column[place], _split_of_list(grid.path.name), index)
 
     def splits(self) -> list[Split | None]:
         found = split_column(self.table)
         return [split or self.split for split in (found[1] if found else [None] * len(self.table))]
 
-    def files(self, index: FileIndex) -> list[str | None]:
+    @cached_property
+    def files(self) -> list[str | None]:
         """None for a row whose file is missing."""
         table, cells = self.table, self.column.cells()
 
@@ -70,7 +72,7 @@ class Listing:
             yield from table.body.row(row)
 
         return [
-            index.find(cell, f"{table.path}, line {table.body.lines[row]}", split, clues(row)) if cell else None
+            self.index.find(cell, f"{table.path}, line {table.body.lines[row]}", split, clues(row)) if cell else None
             for row, (cell, split) in enumerate(zip(cells, self.splits(), strict=True))
         ]
 
@@ -97,16 +99,22 @@ def split_lists_among(names: Iterable[str], index: FileIndex) -> dict[str, tuple
     found = {}
     for name in names:
         path = index.folder / name
-        if (split := split_named(path.name)) and suffix_of(path) in (".txt", ".lst", ".list", ".csv"):
+        if (split := _split_of_list(path.name)) and suffix_of(path) in (".txt", ".lst", ".list", ".csv"):
             lines = []
             with suppress(InputError):
-                lines = [line.strip() for line in read_text(path)[0].split("\n") if line.strip()]
+                lines = lines_in(path)
             if index.are_named_by(lines) and not any("," in line or "\t" in line for line in lines[:5]):
                 lines = lines if index.has(lines[0]) or kind_by_ending(lines[0]) else lines[1:]  # a header
                 files = [index.find(line, shown(path), split) for line in lines]
                 report_missing(shown(path), lines, files)
                 found[name] = split, list(filter(None, files))
     return found
+
+
+def _split_of_list(name: str) -> Split | None:
+    """train_val_list.txt is for training, and train_test.csv for no one split."""
+    named = {SPLIT_WORDS.get(word) for word in words_in(name)}
+    return split_named(name) if "train" not in named else None if "test" in named else "train"
 
 
 def report_missing(source: str, cells: list[str], files: list[str | None]) -> None:

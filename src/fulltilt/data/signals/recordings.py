@@ -1,10 +1,11 @@
 """Recordings: tables with a column for each channel and a row for each moment.
 
-Either one long table has a label in each row, or each file is one recording in its class's folder.
+Either long tables have a label in each row, or each file is one recording in its class's folder.
 """
 
 import logging
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -12,13 +13,21 @@ import numpy as np
 
 from fulltilt.data.archives import opened, shown
 from fulltilt.data.class_folders import ClassFolders, flattened
-from fulltilt.data.files import most_held_out, visible_names
+from fulltilt.data.files import most_held_out, split_named, visible_names
 from fulltilt.data.groups import groups_in
 from fulltilt.data.progress import progress
 from fulltilt.data.samples import Array, Encoding, Kind, Samples
 from fulltilt.data.signals import windows
 from fulltilt.data.signals.series import MAX_LENGTH, Series
-from fulltilt.data.split_files import check_exists, file_to_score, is_note, is_table_file
+from fulltilt.data.split_files import (
+    LOG_SUFFIX,
+    check_exists,
+    files_by_split,
+    is_data_file,
+    is_note,
+    is_table_file,
+    suffix_of,
+)
 from fulltilt.data.tabular.cells import listed
 from fulltilt.data.tabular.encoding import TableEncoding
 from fulltilt.data.tabular.label_column import NoLabelsError
@@ -42,8 +51,9 @@ class RecordingEncoding(Encoding):
     subjects: tuple[str, ...] = ()  # columns that tell the recordings in one file apart
     by_folder: bool = False
 
-    def __post_init__(self) -> None:
-        self.shape = (*self.channels.shape, self.length)
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]  # other encodings store theirs
+        return (*self.channels.shape, self.length)
 
     def describe(self) -> str:
         count, noun = self.shape[0], "windows" if self.is_windowed else "signals"
@@ -61,10 +71,10 @@ class RecordingEncoding(Encoding):
         return cls(channels, length, bool(stored["windowed"]), subjects, bool(stored["by_folder"]))
 
     def read_labelled(self, path: Path) -> Samples:
-        if not self.by_folder:
-            with file_to_score(path) as file:
-                return self.labelled_windows(*self.channels.columns_in(file, labelled=False), training=False)
+        check_exists(path)
         with opened(path) as folder:
+            if not self.by_folder:
+                return self._windows_to_score(folder)
             if not folder.is_dir():
                 raise InputError(f"{path} is no folder. Give one with a subfolder of recordings for each class.")
             splits = recording_folders(folder).labelled(are_classes=True)
@@ -73,7 +83,7 @@ class RecordingEncoding(Encoding):
     def read_inputs(self, path: Path) -> Samples:
         check_exists(path)
         with opened(path) as place:
-            files = [place / name for name in recording_folders(place).to_predict()] if place.is_dir() else [place]
+            files = [place / name for name in self._names_to_predict(place)] if place.is_dir() else [place]
             if not files:
                 raise InputError(f"{path} has no {_NOUN}. Give data of the kind that the model was trained on.")
             if not self.is_windowed:
@@ -82,10 +92,55 @@ class RecordingEncoding(Encoding):
             parts, names = zip(*map(self._stretch_by_stretch, files), strict=True)
         return Samples(np.concatenate(parts), np.empty(0), shown(path), names=[name for each in names for name in each])
 
+    def _windows_to_score(self, place: Path) -> Samples:
+        if not place.is_dir():
+            return self.labelled_windows(*self.channels.columns_in(place, labelled=False), training=False)
+        if not (splits := long_recordings(place)):
+            raise InputError(f"{place} has no {_NOUN}. Give data of the kind that the model was trained on.")
+        names = splits[split := most_held_out(splits)]
+        if split != "test":
+            logger.warning(f"{shown(place)} has no test split, so it is scored on {listed(names, 3)}.")
+        return self.windows_of(place, names, training=False)
+
+    def _names_to_predict(self, folder: Path) -> list[str]:
+        if self.by_folder:
+            return recording_folders(folder).to_predict()
+        splits = long_recordings(folder)
+        names = splits.get("test") or sorted(name for each in splits.values() for name in each)
+        report_unread(folder, names)
+        return names
+
+    def windows_of(self, folder: Path, names: list[str], *, training: bool, group: str | None = None) -> Samples:
+        """Of files with a label in each row. `group` is a column."""
+        parts = []
+        with progress(f"reading {len(names):,} {_NOUN}", len(names)) as advance_to:
+            for name in names:
+                table, found = self.channels.columns_in(folder / name, labelled=False)
+                column = (found.get(group) or table.chosen(group, "--group")) if group else None
+                part = self.labelled_windows(table, found, training=training, group=column, alone=False)
+                parts.append(replace(part, names=[name] * len(part)))
+                advance_to(len(parts))
+        if not (parts := list(filter(len, parts))):
+            raise InputError(
+                f"{folder}: no label lasts for a whole window of {self.length:,} rows. Give the rows in the order of "
+                "time, or train with a smaller --window."
+            )
+        groups = [part.groups for part in parts if part.groups is not None]
+        if not group:  # each file counts its blocks from 0
+            groups = [blocks * len(parts) + place for place, blocks in enumerate(groups)]
+        labels = [str(label) for part in parts for label in part.labels.tolist()]
+        return Samples(
+            np.concatenate([part.inputs for part in parts]),
+            spell_labels(labels, shown(folder), self.channels.origin.labels),
+            shown(folder),
+            names=[name for part in parts for name in part.names or ()],
+            groups=np.concatenate(groups) if groups else None,
+        )
+
     def labelled_windows(
-        self, table: Table, found: dict[str, Column], *, training: bool, group: Column | None = None
+        self, table: Table, found: dict[str, Column], *, training: bool, group: Column | None = None, alone: bool = True
     ) -> Samples:
-        """Those whose rows all have one label."""
+        """Those whose rows all have one label. A table that is not `alone` may have none."""
         origin, source = self.channels.origin, str(table.path)
         if (label := found.get(origin.label)) is None or not label.counts:
             raise NoLabelsError(f"{source} has no labels in a column {origin.label!r}. Add them.")
@@ -104,7 +159,7 @@ class RecordingEncoding(Encoding):
         if lost := set(spelled) - {spelled[place] for place in classes[starts].tolist()}:
             longest = max(len(run) for run in runs if spelled[classes[run.start]] == min(lost))
             problem = f"{source}: the label {min(lost)!r} lasts for {longest:,} rows at most, not for a whole window."
-            if not starts:
+            if alone and not starts:
                 raise InputError(f"{problem} Give the rows in the order of time, or train with a smaller --window.")
             logger.warning(f"{problem} It is left out.")
         inputs = windows.cut(self.channels.encode(table, found)[order], starts, self.length, source)
@@ -126,7 +181,6 @@ class RecordingEncoding(Encoding):
             series = Series([values.T for values in recordings], shown(folder))
             if training:  # only now is the length known
                 self.length = series.common_length()
-                self.shape = (self.shape[0], self.length)
             return Samples(series.stretched(*self.shape), labels, shown(folder), names=names)
         hop = max(1, self.length // 2) if training else self.length
         parts = [
@@ -168,6 +222,28 @@ class RecordingEncoding(Encoding):
 
 
 def recording_folders(folder: Path) -> ClassFolders:
-    is_recording = {name: is_table_file(Path(name)) and not is_note(Path(name)) for name in visible_names(folder)}
-    names, others = ([name for name, found in is_recording.items() if found == wanted] for wanted in (True, False))
-    return ClassFolders(folder, _NOUN, names, others)
+    names = list(visible_names(folder))
+    recordings = _recordings_among(names)
+    return ClassFolders(folder, _NOUN, recordings, sorted(set(names).difference(recordings)))
+
+
+def long_recordings(folder: Path) -> dict[str, list[str]]:
+    """Each split's files. One with another ending than the bulk, such as a table of the subjects, is no recording."""
+    files, sizes = [folder / name for name in _recordings_among(list(visible_names(folder)))], Counter[str]()
+    for file in filter(Path.is_file, files):
+        sizes[suffix_of(file)] += file.stat().st_size
+    usual = max(sizes, key=sizes.__getitem__, default=None)
+    splits = files_by_split(folder, [file for file in files if suffix_of(file) == usual or split_named(file.name)])
+    return {split: [file.relative_to(folder).as_posix() for file in alike] for split, alike in splits.items()}
+
+
+def report_unread(folder: Path, read: list[str]) -> None:
+    if unread := sorted(set(_recordings_among(list(visible_names(folder)))).difference(read)):
+        logger.info(f"{shown(folder)}: did not read {listed(unread, 5)}.")
+
+
+def _recordings_among(names: list[str]) -> list[str]:
+    paths = {name: path for name in names if not is_note(path := Path(name))}
+    if any(map(is_data_file, paths.values())):
+        return [name for name, path in paths.items() if is_table_file(path)]
+    return [name for name, path in paths.items() if suffix_of(path) == LOG_SUFFIX]

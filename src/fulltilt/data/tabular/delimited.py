@@ -2,18 +2,18 @@
 
 import csv
 import re
-from collections import Counter
-from collections.abc import Iterator
-from itertools import chain, islice, takewhile
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from io import StringIO
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 
-from fulltilt.data.progress import progress
 from fulltilt.data.tabular.cells import is_gap, is_number
-from fulltilt.data.tabular.collecting import BLOCK_ROWS, Block, blocks_of, collect
+from fulltilt.data.tabular.collecting import Block, blocks_of, collect
 from fulltilt.data.tabular.grid import Dialect, Grid
-from fulltilt.data.tabular.text import read_text
+from fulltilt.data.tabular.text import TextFile
 from fulltilt.errors import InputError
 
 # In order of preference: a comma may be a decimal mark, and a space may be anything.
@@ -21,9 +21,7 @@ SEPARATOR_NAMES = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", " ":
 
 _SAMPLE_ROWS = 100
 _SAMPLE_CELLS = 40
-_SAMPLE_CHARACTERS = 1 << 20
 _BLOCK_CHARACTERS = 1 << 19
-_LINE = re.compile(r".*\n|.+")
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
 _ONE_COLUMN = re.compile(r"(?:[^,;\t\n]*\n)?(?:\s*+[+-]?\d++(?:,\d++)?+ *+(?:\n|\Z))++\s*")
 
@@ -34,55 +32,64 @@ class _QuoteError(InputError):
 
 def read_delimited(path: Path, given: Dialect, usual: Dialect) -> Grid:
     """What is `given` holds. What is `usual` only settles doubts."""
-    text, encoding = read_text(path, given.encoding, usual.encoding)
+    file = TextFile.open(path, given.encoding, usual.encoding)
     separator = _separator_called(given.separator) if given.separator else None
-    if hint := _EXCEL_HINT.match(text):
-        text, separator = text[hint.end() :], separator or hint[1]
-    if separator != ";" and _ends_lines_with_semicolons(text):
-        text = re.sub(r",?;+ *$", "", text, flags=re.MULTILINE)
-    if not separator and usual.decimal == "," and usual.separator != "," and _ONE_COLUMN.fullmatch(text):
+    if hint := _EXCEL_HINT.match(file.start):
+        separator = separator or hint[1]
+    sample = list(filter(None, file.start.removeprefix(hint[0] if hint else "").split("\n")))[: 3 * _SAMPLE_ROWS]
+    has_ends = separator != ";" and _ends_lines_with_semicolons(sample[:_SAMPLE_ROWS])
+
+    def cleaned(text: str) -> str:
+        return re.sub(r",?;+ *$", "", text, flags=re.MULTILINE) if has_ends else text
+
+    def pieces() -> Iterator[str]:
+        texts = map(cleaned, file.pieces(_BLOCK_CHARACTERS))
+        return chain(["\n" + next(texts).partition("\n")[2]] if hint else [], texts)
+
+    start = cleaned("\n".join(sample))
+    if not separator and usual.decimal == "," and usual.separator != "," and _ONE_COLUMN.fullmatch(start):
         separator = usual.separator or ";"
-    separator = separator or _detect_separator(path, text, usual.separator)
-    dialect, lines = Dialect(separator, given.decimal, encoding=encoding), text.count("\n") + 1
-    # Up to the last quote, a cell may hold separators and line ends.
-    plain_from = (text.find("\n", text.rindex('"')) + 1 or len(text)) if '"' in text else 0
+    separator = separator or _detect_separator(path, start, usual.separator)
+    dialect = Dialect(separator, given.decimal, encoding=file.encoding)
     try:
-        quoted = blocks_of(_rows(path, text, separator, plain_from))
-        return collect(path, dialect, chain(quoted, _plain_blocks(path, text, plain_from)), lines)
+        return collect(path, dialect, _blocks(path, pieces(), separator))
     except _QuoteError:
         if separator != "\t":
             raise
     # Between tabs, many programs write quotes as plain text.
-    return collect(path, dialect, _plain_blocks(path, text, 0), lines)
+    return collect(path, dialect, _blocks(path, pieces(), separator, has_quoting=False))
 
 
-def _plain_blocks(path: Path, text: str, start: int) -> Iterator[Block]:
-    line = text.count("\n", 0, start) + 1
-    with progress(f"reading {path.name}", len(text)) as advance_to:
-        while start < len(text):
-            # The first is judged as text, so it is short. Later ones give the parser's threads more to share.
-            stop, size = start, min(max(_BLOCK_CHARACTERS, start // 32), 16 * _BLOCK_CHARACTERS)
-            for _ in range(BLOCK_ROWS):
-                stop = text.find("\n", stop) + 1 or len(text)
-            stop = text.find("\n", max(stop - 1, start + size)) + 1 or len(text)
-            rows = (block := text[start:stop].removesuffix("\n")).count("\n") + 1
-            yield np.arange(line, line + rows), block
-            line, start = line + rows, stop
-            advance_to(start)
+def _blocks(path: Path, pieces: Iterator[str], separator: str, has_quoting: bool = True) -> Iterator[Block]:
+    """Python's reader, which is several times slower, gets only the pieces whose quotes make a difference."""
+    ends, line = re.escape(separator) + r"\n", 1
+    idle_quotes = re.compile(rf'(?:[^"]*+(?<![^{ends}])"[^"\t{ends}]++"(?![^{ends}]))*+[^"]*+')
+    waiting: deque[str] = deque()
+
+    def more_lines() -> Iterator[str]:
+        nonlocal line
+        while True:
+            if not waiting:  # a quoted cell goes on in the next piece
+                waiting.extend(StringIO(next(pieces, "")))
+            if not waiting:
+                return
+            line += 1
+            yield waiting.popleft()
+
+    for text in pieces:
+        if not has_quoting or '"' not in text or idle_quotes.fullmatch(text):
+            rows = (text := text.removesuffix("\n")).count("\n") + 1
+            yield np.arange(line, line := line + rows), text.replace('"', "") if has_quoting else text
+        else:
+            waiting.extend(StringIO(text))
+            found = _rows(path, more_lines(), separator, line)
+            yield from blocks_of(next(found) for _ in iter(waiting.__len__, 0))
 
 
-def _ends_lines_with_semicolons(text: str) -> bool:
+def _ends_lines_with_semicolons(lines: list[str]) -> bool:
     """As some loggers do, and as a spreadsheet that expects semicolons does when it saves a comma-separated file."""
-    lines = [line.rstrip() for line in _first_lines(text, _SAMPLE_ROWS)]
+    lines = [line.rstrip() for line in lines]
     return sum(line.endswith(";") and ";" not in line.rstrip(";") for line in lines) >= max(1, 0.9 * (len(lines) - 1))
-
-
-def _first_lines(text: str, most: int) -> list[str]:
-    """Fewer, if they are very long."""
-    matches = enumerate(islice(re.finditer(r".+", text), most))
-    return [
-        match[0] for _, match in takewhile(lambda each: each[0] < 5 or each[1].start() < _SAMPLE_CHARACTERS, matches)
-    ]
 
 
 def _separator_called(name: str) -> str:
@@ -92,20 +99,19 @@ def _separator_called(name: str) -> str:
     return separator
 
 
-def _rows(path: Path, text: str, separator: str, stop: int) -> Iterator[tuple[int, list[str]]]:
-    lines = (match[0] for match in _LINE.finditer(text, 0, stop))
+def _rows(path: Path, lines: Iterable[str], separator: str, first_line: int = 1) -> Iterator[tuple[int, list[str]]]:
     if separator == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    elif text.find('" ', 0, stop) >= 0:  # the strict reader refuses spaces after a closing quote
+    else:  # the strict reader refuses spaces after a closing quote
         padding = re.compile(rf'(?<=[^"{re.escape(separator)}]") +(?={re.escape(separator)}|$)')
-        lines = (padding.sub("", line) for line in lines)
+        lines = (padding.sub("", line) if '" ' in line else line for line in lines)
     # Strict, because an unclosed quote would otherwise swallow the rows after it.
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    line = 1
+    line = first_line
     try:
         for row in reader:
             yield line, row
-            line = reader.line_num + 1
+            line = first_line + reader.line_num
     except csv.Error as error:
         raise _QuoteError(
             f"{path}, line {line}: a quoted cell does not end properly ({error}). "
@@ -113,8 +119,7 @@ def _rows(path: Path, text: str, separator: str, stop: int) -> Iterator[tuple[in
         ) from None
 
 
-def _detect_separator(path: Path, text: str, usual: str | None) -> str:
-    start = "".join(f"{line}\n" for line in _first_lines(text, 3 * _SAMPLE_ROWS))
+def _detect_separator(path: Path, start: str, usual: str | None) -> str:
     candidates = [*SEPARATOR_NAMES, *([usual] if usual and usual not in SEPARATOR_NAMES else [])]
     scores = {mark: _score(path, start, mark) for mark in candidates if mark in start}
     if " " in scores:
@@ -127,7 +132,7 @@ def _score(path: Path, text: str, separator: str) -> float:
     """The right separator gives rows of one width, and leaves numbers whole."""
     rows: list[list[str]] = []
     try:
-        for _, row in islice(_rows(path, text, separator, len(text)), _SAMPLE_ROWS):
+        for _, row in islice(_rows(path, StringIO(text), separator), _SAMPLE_ROWS):
             if "".join(row).strip() and not row[0].startswith(("# ", "```")):
                 rows.append(row)
     except _QuoteError:

@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
@@ -262,7 +261,6 @@ def _without_footer(body: Grid) -> Grid:
 
 def _has_row_names(body: Grid, header_width: int) -> bool:
     """R writes a name before each row, and nothing above those in the header."""
-    widths = Counter(body.widths.tolist())
-    if body.dialect.sheet is not None or list(widths) != [header_width + 1] or not body.codes[:, -1].any():
+    if body.dialect.sheet is not None or (body.widths != header_width + 1).any() or not body.codes[:, -1].any():
         return False
     return len(np.unique(body.codes[:, 0])) == len(body)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from fulltilt.data.tabular.cells import listed
-from fulltilt.data.tabular.collecting import BLOCK_CELLS, BLOCK_ROWS, MAX_CELLS, Block, blocks_of, collect
+from fulltilt.data.tabular.collecting import BLOCK_CELLS, Block, blocks_of, check_cells, collect
 from fulltilt.data.tabular.grid import Dialect, Grid
 from fulltilt.errors import InputError, describe
 
@@ -25,9 +25,8 @@ def read_parquet(path: Path, given: Dialect, usual: Dialect) -> Grid:
     try:
         with path.open("rb") as stream:  # given a name, pyarrow might take it for an address
             file = parquet.ParquetFile(stream)
-            if file.metadata.num_rows * file.metadata.num_columns > MAX_CELLS:
-                raise InputError(f"{path} has more than the limit of {MAX_CELLS:,} cells. Use a part of it.")
-            return collect(path, Dialect(",", header=True), _blocks(path, file), file.metadata.num_rows + 1)
+            check_cells(path, file.metadata.num_rows * file.metadata.num_columns)
+            return collect(path, Dialect(",", header=True), _blocks(path, file))
     except MemoryError:
         raise
     except (pa.ArrowException, OSError) as error:
@@ -40,7 +39,7 @@ def _blocks(path: Path, file: Any) -> Iterator[Block]:
         logger.warning(f"{path}: left out columns of lists, structures or bytes: {listed(skipped)}.")
     names, done = [name for name in file.schema_arrow.names if name not in skipped and not name.startswith(_INDEX)], 0
     yield from blocks_of([(0, names)])
-    for batch in file.iter_batches(max(25 * BLOCK_ROWS, BLOCK_CELLS // len(names)), columns=names) if names else ():
+    for batch in file.iter_batches(max(100, BLOCK_CELLS // len(names)), columns=names) if names else ():
         cells = pa.concat_arrays([column.cast(pa.string()).fill_null("") for column in batch.columns])
         by_row = cells.take(np.arange(len(cells)).reshape(len(names), -1).T.ravel())
         yield np.arange(len(batch)) + done + 1, pa.ListArray.from_arrays(np.arange(len(batch) + 1) * len(names), by_row)

@@ -1,26 +1,27 @@
-"""The bytes of a text file to a string, in whatever encoding it was saved."""
+"""A text file, gzipped or not, a piece at a time and in whatever encoding it was saved."""
 
-import codecs
 import gzip
 import io
+import logging
 import re
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
+from typing import IO, Any, AnyStr, Self
 
+from fulltilt.data.progress import progress
 from fulltilt.errors import InputError, describe
+from fulltilt.text_encodings import detect_encoding
+
+logger = logging.getLogger(__name__)
 
 MAX_TEXT_BYTES = 4 << 30
 
-_SAMPLE_BYTES = 1 << 16
-_WESTERN = "cp1252"
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+_PIECE = 1 << 20
+_SAMPLE = 1 << 16
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a workbook. Give it its own ending, .zip or .xlsx.",
     b"\xd0\xcf\x11\xe0": "an old Excel workbook. Save it as .xlsx or CSV.",
@@ -29,95 +30,86 @@ _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`.",
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
+_WORD = re.compile(r'[^\s\d,;|".-]{1,30}')
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    encoding: str
+    start: str = ""  # the first lines
+
+    @classmethod
+    def open(cls, path: Path, given: str | None = None, usual: str | None = None) -> Self:
+        """The `usual` encoding is that of an earlier file. It holds for one that is not Unicode either."""
+        with _opened(path) as (_, stream):
+            pieces = _whole_lines(path, stream, _PIECE)
+            first = next(pieces, b"")
+            for signature, diagnosis in _OTHER_FORMATS.items():
+                if first[:100].lstrip().lower().startswith(signature.lower()):
+                    raise InputError(f"{path} is not a table or a signal file: it is {diagnosis}")
+            is_telling = given or not first.isascii() or b"\0" in first
+            sample = first if is_telling else next((piece for piece in pieces if not piece.isascii()), first)
+        encoding = given or detect_encoding(sample).removesuffix("-sig")
+        is_guess = not given and not encoding.startswith("utf")
+        if is_guess and usual and not usual.lower().startswith("utf"):
+            encoding = usual
+        try:
+            text = sample.decode(encoding, "replace").rstrip("\0")
+        except LookupError:
+            raise InputError(f"--encoding {encoding} is unknown. Give a name such as utf-8 or shift_jis.") from None
+        if len(_CONTROL.findall(text[:_SAMPLE])) > max(2, len(text[:_SAMPLE]) // 50):
+            raise InputError(f"{path} holds binary data, not text. Check that it is the right file.")
+        if is_guess:
+            words = ", ".join(list(dict.fromkeys(filterfalse(str.isascii, _WORD.findall(text))))[:3])
+            logger.info(f"{path.name}: read as {encoding}, which gives {words}. If that is wrong, give --encoding.")
+        if not (start := next(cls(path, encoding).pieces(), "")).strip():
+            raise InputError(f"{path} is empty. Export or copy it again.")
+        return cls(path, encoding, start)
+
+    def pieces(self, characters: int = _PIECE) -> Iterator[str]:
+        """Whole lines, with \\n for every line end."""
+        path = self.path
+        try:
+            with _opened(path) as (file, stream), progress(f"reading {path.name}", path.stat().st_size) as advance_to:
+                text = io.TextIOWrapper(stream, self.encoding)
+                for piece in _whole_lines(path, text, characters):
+                    # Joined files have a byte-order mark in the middle, and DOS ends a file with Ctrl-Z.
+                    yield piece.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
+                    advance_to(file.tell())
+        except UnicodeError as error:
+            raise InputError(
+                f"{path} is not {self.encoding} text ({describe(error)}). Save it as UTF-8, or train with the right "
+                "--encoding."
+            ) from None
 
 
 def read_text(path: Path, encoding: str | None = None, usual: str | None = None) -> tuple[str, str]:
-    """The text, with \\n for every line end, and its encoding. `usual` is tried when the file is not Unicode."""
-    content = _read_bytes(path)
-    for signature, diagnosis in _OTHER_FORMATS.items():
-        if content[:100].lstrip().lower().startswith(signature.lower()):
-            raise InputError(f"{path} is not a table or a signal file: it is {diagnosis}")
-    encoding = encoding or _detect(content, usual)
-    try:
-        text = content.decode(encoding)
-    except LookupError:
-        raise InputError(f"--encoding {encoding} is unknown. Give a name such as utf-8, cp1252 or shift_jis.") from None
-    except UnicodeError as error:
-        raise InputError(
-            f"{path} is not {encoding} text ({describe(error)}). Save it as UTF-8, or train with the right --encoding."
-        ) from None
-    del content  # before the text is copied
-    start = text.rstrip("\0")[:_SAMPLE_BYTES]
-    if len(_CONTROL.findall(start)) > max(2, len(start) // 50):
-        raise InputError(f"{path} holds binary data, not text. Check that it is the right file.")
-    # Joined files have a byte-order mark in the middle, and DOS ends a file with Ctrl-Z.
-    text = text.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
-    if not text or text.isspace():
-        raise InputError(f"{path} is empty. Export or copy it again.")
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text, encoding
+    """All the text, and its encoding."""
+    file = TextFile.open(path, encoding, usual)
+    return "".join(file.pieces()), file.encoding
 
 
-def _read_bytes(path: Path) -> bytes:
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[IO[bytes], Any]]:
+    """The file, and its unpacked content."""
     try:
         with path.open("rb") as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-            too_large = path.stat().st_size > MAX_TEXT_BYTES
-            content = b"" if too_large else file.read() if stream is file else _unzipped(stream)
+            _check_size(path, path.stat().st_size)
+            yield file, gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise InputError(f"{path} is a damaged gzip file ({error}). Download or copy it again.") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from None
-    if too_large or len(content) > MAX_TEXT_BYTES:
+
+
+def _whole_lines(path: Path, stream: IO[AnyStr], size: int) -> Iterator[AnyStr]:
+    total = 0
+    while piece := stream.read(size) + stream.readline(MAX_TEXT_BYTES):
+        _check_size(path, total := total + len(piece))
+        yield piece
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_TEXT_BYTES:
         raise InputError(f"{path} holds more than the limit of {MAX_TEXT_BYTES >> 30} GiB of text. Use a part of it.")
-    return content
-
-
-def _unzipped(stream: io.BufferedIOBase) -> bytes:
-    """In pieces, since one read would set the whole limit aside."""
-    content = io.BytesIO()
-    while content.tell() <= MAX_TEXT_BYTES and content.write(stream.read(1 << 20)):
-        pass
-    return content.getvalue()
-
-
-def _detect(content: bytes, usual: str | None) -> str:
-    for mark, encoding in _MARKS.items():
-        if content.startswith(mark):
-            return encoding
-    even, odd = content[:_SAMPLE_BYTES:2], content[1:_SAMPLE_BYTES:2]
-    if odd.count(0) > len(odd) / 2 > even.count(0):
-        return "utf-16-le"
-    if even.count(0) > len(even) / 2 > odd.count(0):
-        return "utf-16-be"
-    if content.isascii() or _decodes(content, "utf-8"):
-        return "utf-8"
-    if usual and not usual.lower().startswith("utf") and _decodes(content, usual):
-        return usual
-    return _legacy_encoding(content)
-
-
-def _legacy_encoding(content: bytes) -> str:
-    # Statistics fail on a few accents among numbers. Western text has them singly; other scripts come in runs.
-    sample = b"\n".join(line for line in content.splitlines() if not line.isascii())[:_SAMPLE_BYTES]
-    sample = sample.rpartition(b"\n")[0] if len(sample) == _SAMPLE_BYTES else sample
-    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", sample)]
-    if sum(runs) <= 1.5 * len(runs) and _decodes(content, _WESTERN):
-        return _WESTERN
-
-    from charset_normalizer import from_bytes
-
-    words = b" ".join(re.findall(rb"[^\s,;\"]*[\x80-\xff][^\s,;\"]*", sample[:4096]))
-    guesses = (match.encoding for match in from_bytes(words) if not match.encoding.startswith("utf"))
-    return next((guess for guess in guesses if _keeps_ascii(guess) and _decodes(content, guess)), "latin-1")
-
-
-def _keeps_ascii(encoding: str) -> bool:
-    return b"a1,;\t\n".decode(encoding, "replace") == "a1,;\t\n"
-
-
-def _decodes(content: bytes, encoding: str) -> bool:
-    try:
-        content.decode(encoding)
-    except (UnicodeError, LookupError):
-        return False
-    return True

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from fulltilt import __version__
 from fulltilt.errors import InputError, describe
 from fulltilt.training.runs import state_file
 from fulltilt.training.runs.folder import RunFolder, write_whole
@@ -63,12 +62,9 @@ class Checkpoints:
         """The step and the content of the newest one that is whole."""
         for step, file in self._newest_first():
             try:
-                state_file.decode(content := file.read_bytes())
-            except state_file.NewerFormatError as error:
-                raise InputError(
-                    f"{file} is in checkpoint format {error}, from a newer fulltilt; version {__version__} reads "
-                    f"format {state_file.FORMAT_VERSION}. Upgrade fulltilt."
-                ) from None
+                state_file.decode(content := file.read_bytes(), file)
+            except InputError:  # it is newer, not damaged
+                raise
             except ValueError as error:
                 logger.warning(f"{file} is damaged ({describe(error)}), so an earlier checkpoint is used, if any.")
                 file.replace(file.with_suffix(".damaged"))

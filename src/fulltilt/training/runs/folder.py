@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from contextlib import suppress
 from glob import escape
 from itertools import count
@@ -10,15 +9,20 @@ from pathlib import Path
 from typing import Any, Self
 
 import safetensors.torch
+from filelock import BaseFileLock, Timeout
 from torch import Tensor, nn
 
 from fulltilt import __version__
+from fulltilt.cache import take_lock
 from fulltilt.errors import InputError, describe
+from fulltilt.json_files import read_record
 
 FORMAT_VERSION = 1
 
 _SETTINGS = "run.json"
 _WEIGHTS = "weights.safetensors"
+_LOCK = ".lock"
+_REMEDY = "Copy the run again, or train it again."
 
 
 class RunFolder:
@@ -27,7 +31,7 @@ class RunFolder:
     def __init__(self, path: Path, settings: dict[str, Any]) -> None:
         self.path = path
         self.settings = settings
-        self._lock: int | None = None
+        self._lock: BaseFileLock | None = None
 
     @classmethod
     def create(cls, path: Path) -> Self:
@@ -50,7 +54,7 @@ class RunFolder:
             return cls.open(path)
         if path.is_dir():
             leftovers = {file, _partial_of(file)}
-            if not leftovers.issuperset(path.iterdir()):
+            if set(path.iterdir()) - leftovers - {path / _LOCK}:
                 raise InputError(f"{path} is not a run, so it cannot be resumed. Choose another folder.")
             for leftover in leftovers:
                 leftover.unlink(missing_ok=True)
@@ -61,16 +65,9 @@ class RunFolder:
         file = path / _SETTINGS
         if not file.is_file():
             raise InputError(f"{path} is not a run: it has no {_SETTINGS}. Give a folder that `fulltilt train` made.")
-        try:
-            settings = json.loads(file.read_bytes())
-            is_newer = settings["format_version"] > FORMAT_VERSION
-        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
-            raise damaged(file, error) from None
-        if is_newer:
-            raise InputError(
-                f"{file} is in run format {settings['format_version']}, from a newer fulltilt; "
-                f"version {__version__} reads format {FORMAT_VERSION}. Upgrade fulltilt."
-            )
+        settings = read_record(
+            file, dict, name="run", newest_format=FORMAT_VERSION, remedy=_REMEDY, key="format_version", lax=True
+        )
         return cls(path, settings)
 
     @property
@@ -83,24 +80,14 @@ class RunFolder:
 
     def lock(self) -> None:
         """Keep other processes from training this run, until `unlock` or this one's end."""
-        if sys.platform == "win32":
-            return
-        import fcntl
-
-        self._lock = os.open(self.path, os.O_RDONLY)
-        _locked.add(self)
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            self._lock = take_lock(self.path / _LOCK)
+        except Timeout:
             raise InputError(f"Another process is training {self.path}. Wait for it to end, or stop it.") from None
-        except OSError:  # some network file systems have no locks
-            return
 
     def unlock(self) -> None:
         if self._lock is not None:
-            os.close(self._lock)
-        self._lock = None
-        _locked.discard(self)
+            self._lock.release()
 
     def update(self, **sections: object) -> None:
         self.settings.update(sections)
@@ -126,19 +113,6 @@ class RunFolder:
 
     def write(self, name: str, content: bytes) -> None:
         write_whole(self.path / name, content)
-
-
-_locked: set[RunFolder] = set()
-
-
-def _let_go_in_child() -> None:
-    """A loader process outlives a killed run by some seconds, and would keep it from being resumed."""
-    for run in list(_locked):
-        run.unlock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go_in_child)
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -184,7 +158,7 @@ def new_numbered_run(stem: Path) -> Path:
 
 def require_unused(path: Path) -> None:
     try:
-        is_used = path.exists() and (not path.is_dir() or any(path.iterdir()))
+        is_used = path.exists() and (not path.is_dir() or any(file.name != _LOCK for file in path.iterdir()))
     except OSError as error:
         raise _cannot_create(path, error) from None
     if is_used:
@@ -195,7 +169,7 @@ def require_unused(path: Path) -> None:
 
 
 def damaged(file: Path, cause: Exception) -> InputError:
-    return InputError(f"{file} is damaged ({describe(cause)}). Copy the run again, or train it again.")
+    return InputError(f"{file} is damaged ({describe(cause)}). {_REMEDY}")
 
 
 def _cannot_create(path: Path, error: OSError) -> InputError:

@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from fulltilt.json_files import require_known_format
 from fulltilt.training.batches.fingerprints import checksum
 
 FORMAT_VERSION = 1
-
-
-class NewerFormatError(Exception):
-    pass
 
 
 def encode(state: Any) -> bytes:
@@ -50,13 +48,12 @@ def encode(state: Any) -> bytes:
     return safetensors.torch.save(tensors, metadata)
 
 
-def decode(content: bytes) -> Any:
-    """Raises ValueError if the content is damaged."""
+def decode(content: bytes, source: Path | str = "Another worker's state") -> Any:
+    """Raises ValueError if the content is damaged, or InputError if its format is newer."""
     try:
         tensors = safetensors.torch.load(content)
         metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
-        if int(metadata["format_version"]) > FORMAT_VERSION:
-            raise NewerFormatError(metadata["format_version"])
+        require_known_format(source, "checkpoint", int(metadata["format_version"]), FORMAT_VERSION)
         if metadata["checksum"] != _checksum(metadata["state"], tensors):
             raise ValueError("its checksum does not match")
         return _rebuilt(json.loads(metadata["state"]), tensors)

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from fulltilt.compute.kernels.cache import compiled_file
+from fulltilt.cache import compiled_file
 from fulltilt.compute.kernels.device_code import needed_tokens
 from fulltilt.compute.kernels.host.compiler import Compiler, CompilerError
 from fulltilt.compute.kernels.host.messages import Listing

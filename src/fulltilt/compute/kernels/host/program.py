@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from fulltilt.compute.kernels.cache import compiled_file
+from fulltilt.cache import compiled_file
 from fulltilt.compute.kernels.host import abi
 from fulltilt.compute.kernels.host.building import kernel_library
 from fulltilt.compute.kernels.host.compiler import Compiler, CompilerError, find_compiler
