@@ -173,7 +173,7 @@ def test_decoding_keeps_order_and_holds_little_in_memory(monkeypatch, caplog):
     def prepare():
         return lambda index: np.full(5000, index, np.int32), {}
 
-    monkeypatch.setattr("fulltilt.data.media.decoding.available_cores", lambda: 2)
+    monkeypatch.setattr("fulltilt.data.parallel.available_cores", lambda: 2)
     monkeypatch.setattr(progress, "_LINE_SECONDS", 0)
     caplog.set_level("INFO")
     decode_all("imports what it needs", tuple, 1, prepare)

@@ -10,10 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fulltilt.data import text
+from fulltilt.data.cells import parse_number
 from fulltilt.data.reading import read_splits
 from fulltilt.data.samples import Hints
-from fulltilt.data.tabular import collecting, delimited, text
-from fulltilt.data.tabular.cells import parse_number
+from fulltilt.data.tabular import collecting, delimited
 from fulltilt.data.tabular.encoding import TableEncoding
 from fulltilt.data.tabular.grid import Dialect
 from fulltilt.errors import InputError
@@ -93,6 +94,7 @@ SAVED_AS = {
     "letter case": CLEAN.replace("label", "LABEL").replace("yes", "Yes", 1).replace("Köln", "KÖLN", 2),
     "joined files": as_csv([HEADER, *ROWS[:9], HEADER, *ROWS[9:]]),
     "totals": CLEAN + "Total,21,,\n",
+    "totals under the label": CLEAN + "24000,21,,Total\n",
     "row names": as_csv([HEADER, *([f"r{i}", *row] for i, row in enumerate(ROWS))]),
 }
 
@@ -124,6 +126,44 @@ def test_a_mark_does_not_stick_to_a_first_label_without_a_header(read):
 def test_other_scripts_can_be_named(read, encoding, words):
     content = as_csv([["x", "label"], *([i / 2, words[i % 2]] for i in range(30))]).encode(encoding)
     assert read(content, encoding=encoding).train.labels[:2].tolist() == words
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [
+        ("cp1252", ["défectueux", "très bon"]),
+        ("cp1251", ["здоровый человек", "больной"]),
+        ("cp932", ["りんごの木", "みかんジュース"]),
+        ("gb18030", ["合格的产品", "不合格"]),
+        ("cp949", ["정상 제품", "불량품"]),
+    ],
+)
+def test_an_encoding_is_found_and_named_however_late_its_letters_come(read, monkeypatch, encoding, words):
+    monkeypatch.setattr(text, "_PIECE", 256)
+    labels = ["a", "b"] * 100 + words * 10
+    splits = read(as_csv([["x", "label"], *([i / 2, label] for i, label in enumerate(labels))]).encode(encoding))
+    assert (splits.train.labels.tolist(), splits.text_encoding) == (labels, encoding)
+
+
+def test_a_quoted_cell_may_span_lines_and_blocks(read):
+    note = '"one, two\n' + "three\n" * 9 + 'and ""four"""'
+    rows = [f"{i / 7:.4f},{note if i % 5 else 'short'},{'ab'[i % 2]}" for i in range(40)]
+    splits = read("\n".join(["x,kind,label", *rows]))
+    assert splits.train.labels.tolist() == ["a", "b"] * 20
+    np.testing.assert_array_equal(np.asarray(splits.train.inputs)[:, 2], [i % 5 == 0 for i in range(40)])
+
+
+@given(st.lists(st.sampled_from(["1.25", "-3e2", " 7.5", "", "NA", "nan", "inf", "1e99", "0x10", "1_0"]), max_size=9))
+def test_pyarrows_reader_is_used_only_where_it_gives_the_same_cells(cells):
+    block = "\n".join(f"{cell}, w{row % 2}" if cell else "," * (row % 2) for row, cell in enumerate(["0.5", *cells]))
+    how = Dialect(","), ".", np.array([0])
+    if plain := collecting._read_plain(block, *how):
+        found = plain, collecting._read_cells("", block, *how)
+        quick, careful = (np.array(["", "number", *texts])[codes].tolist() for texts, codes, _, _ in found)
+        assert quick == careful
+        np.testing.assert_array_equal(*(numbers for _, _, numbers, _ in found))
+    else:
+        assert set(cells) - {"1.25", "-3e2", " 7.5"}
 
 
 def test_numbers_as_column_names_are_a_header(read):

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Literal
 
-from fulltilt.data.tabular.text import read_text
+from fulltilt.data.text import read_text
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)

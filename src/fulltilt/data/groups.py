@@ -7,8 +7,8 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
+from fulltilt.data.cells import is_gap, listed, value_key
 from fulltilt.data.samples import Array, Samples, Splits
-from fulltilt.data.tabular.cells import is_gap, listed, value_key
 from fulltilt.data.tabular.table import Column
 from fulltilt.errors import InputError
 

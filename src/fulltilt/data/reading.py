@@ -10,6 +10,7 @@ from fulltilt.data.archives import opened, shown
 from fulltilt.data.arrays.splits import read_array_splits
 from fulltilt.data.files import visible_names
 from fulltilt.data.groups import report_shared_groups
+from fulltilt.data.labels.columns import NoLabelsError
 from fulltilt.data.media.cifar import packed_images_in
 from fulltilt.data.media.file_encoding import FileEncoding
 from fulltilt.data.media.idx import is_idx
@@ -30,8 +31,7 @@ from fulltilt.data.split_files import (
     suffix_of,
 )
 from fulltilt.data.tabular.encoding import learn_table
-from fulltilt.data.tabular.grid import Dialect
-from fulltilt.data.tabular.label_column import NoLabelsError
+from fulltilt.data.tabular.grid import Dialect, Grid
 from fulltilt.data.tabular.table import given_dialect, read_grid, table_in
 from fulltilt.data.unused_flags import warn_of_unused_flags
 from fulltilt.errors import FulltiltError, InputError
@@ -125,8 +125,13 @@ def _read_training_file(path: Path, hints: Hints) -> Splits:
     if suffix_of(path) == ".ts":
         _require_kind(path, hints, "signal")
         warn_of_unused_flags(path, hints, "signals in the .ts format", ("encoding",))
-        return Splits(*learn_ts(path, hints))
+        encoding, train = learn_ts(path, hints)
+        return Splits(encoding, train, text_encoding=encoding.origin.dialect.encoding)
     grid = read_grid(path, given_dialect(hints), Dialect())
+    return replace(_read_table(path, grid, hints), text_encoding=grid.dialect.encoding)
+
+
+def _read_table(path: Path, grid: Grid, hints: Hints) -> Splits:
     if hints.kind not in ("table", "signal") and not hints.window and (media := read_listed_media(path, grid, hints)):
         return media
     _require_kind(path, hints, *(("signal",) if hints.window else ("table", "signal", "image")))

@@ -88,6 +88,7 @@ class Splits:
     train: Samples
     val: Samples | None = None
     test: Samples | None = None
+    text_encoding: str | None = None  # of the file that gave the labels
 
 
 @dataclass(frozen=True)

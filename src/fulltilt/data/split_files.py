@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fulltilt.data.archives import opened, shown
+from fulltilt.data.cells import listed, words_of
 from fulltilt.data.files import most_held_out, split_named, visible_files
-from fulltilt.data.tabular.cells import listed, words_of
 from fulltilt.data.tabular.workbook import WORKBOOK_SUFFIXES
 from fulltilt.errors import InputError
 

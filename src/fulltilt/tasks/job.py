@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fulltilt.data.cells import listed
 from fulltilt.data.holdout import hold_out
 from fulltilt.data.samples import Samples, Splits
-from fulltilt.data.tabular.cells import listed
 from fulltilt.errors import FulltiltError, InputError, describe
 from fulltilt.tasks.architecture import build_model, parse_architecture, store_architecture
 from fulltilt.tasks.augmentation import choose_augmentation
@@ -96,7 +96,7 @@ def train_classifier(splits: Splits, name: str, options: Options, placement: Pla
         _check_scores(model, model_name, task, train)
     if options.pretrained:
         load_pretrained(model, options.weights)
-    _announce(model_name, model, task, train, {"validation": val, "test": splits.test})
+    _announce(model_name, model, task, train, {"validation": val, "test": splits.test}, splits.text_encoding)
 
     def annotate(run: RunFolder) -> None:
         run.update(task=task.to_json())
@@ -187,12 +187,18 @@ def _make_job(
 
 
 def _announce(
-    model_name: str, model: nn.Module, task: Task, train: Samples, held_out: dict[str, Samples | None]
+    model_name: str,
+    model: nn.Module,
+    task: Task,
+    train: Samples,
+    held_out: dict[str, Samples | None],
+    text_encoding: str | None,
 ) -> None:
     parts = {"training": train, **held_out}
     counts = ", ".join(f"{len(samples):,} {part}" for part, samples in parts.items() if samples)
     logger.info(f"Data:   {task.encoding.describe()}; {len(task.labels)} classes; {counts}")
     counted = np.bincount(task.classes_of(train), minlength=len(task.labels)).tolist()
     classes = (f"{label} ({count:,})" for label, count in zip(task.labels, counted, strict=True))
-    logger.info(f"Classes: {listed(classes, _MOST_CLASSES_SHOWN)}")
+    read_as = f"; read as {text_encoding} text" if text_encoding else ""
+    logger.info(f"Classes: {listed(classes, _MOST_CLASSES_SHOWN)}{read_as}")
     logger.info(f"Model:  {model_name}, {sum(parameter.numel() for parameter in model.parameters()):,} weights")

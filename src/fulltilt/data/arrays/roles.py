@@ -10,9 +10,9 @@ import numpy as np
 
 from fulltilt.data.archives import shown
 from fulltilt.data.arrays.files import Arrays, load_arrays
+from fulltilt.data.cells import is_gap, listed, name_key
+from fulltilt.data.labels.classes import spell_labels
 from fulltilt.data.samples import Array
-from fulltilt.data.tabular.cells import is_gap, listed, name_key
-from fulltilt.data.tabular.labels import spell_labels
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ import numpy as np
 
 from fulltilt.data.arrays.roles import Pair, find_pairs, no_labels_message
 from fulltilt.data.files import most_held_out
+from fulltilt.data.float32 import finite_or_nan
+from fulltilt.data.labels.columns import NoLabelsError
 from fulltilt.data.samples import Array, Samples
-from fulltilt.data.tabular.label_column import NoLabelsError
-from fulltilt.data.tabular.numeric import finite_or_nan
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from fulltilt.data.arrays.roles import Pair, find_pairs, no_labels_message
 from fulltilt.data.arrays.shapes import samples_in_shape
+from fulltilt.data.float32 import loses_spread, report_lost_spread
+from fulltilt.data.labels.classes import check_classes, spell_labels, spellings_of
 from fulltilt.data.media.images import ImageEncoding
 from fulltilt.data.samples import Array, Hints, Kind, Samples, Splits
 from fulltilt.data.signals.encoding import SignalEncoding, is_smooth, unnamed_origin
 from fulltilt.data.signals.series import Series
 from fulltilt.data.tabular.encoding import TableEncoding
-from fulltilt.data.tabular.labels import check_classes, spell_labels, spellings_of
-from fulltilt.data.tabular.numeric import loses_spread, report_lost_spread
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)

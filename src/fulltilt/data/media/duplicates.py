@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fulltilt.data.archives import shown
+from fulltilt.data.cells import listed
 from fulltilt.data.files import Split
 from fulltilt.data.samples import Samples
-from fulltilt.data.tabular.cells import listed
 
 logger = logging.getLogger(__name__)
 

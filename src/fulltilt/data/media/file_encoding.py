@@ -15,6 +15,7 @@ import numpy as np
 
 from fulltilt.cache import file_state
 from fulltilt.data.archives import shown
+from fulltilt.data.cells import listed
 from fulltilt.data.class_folders import Classes, ClassFolders, flattened
 from fulltilt.data.files import Split, most_held_out
 from fulltilt.data.groups import groups_of_files
@@ -26,7 +27,6 @@ from fulltilt.data.media.labelling import Found, Labelled, label_files
 from fulltilt.data.media.listings import Listing, folder_named_by
 from fulltilt.data.media.side_files import SideFiles
 from fulltilt.data.samples import BY_FOLDER, Array, Encoding, Hints, Samples, Splits
-from fulltilt.data.tabular.cells import listed
 from fulltilt.data.tabular.grid import Dialect
 from fulltilt.data.tabular.table import read_grid
 from fulltilt.errors import InputError
@@ -71,7 +71,7 @@ class FileEncoding(Encoding):
         for split, samples in found.items() if hints.group else ():
             found[split] = replace(samples, groups=groups_of_files(samples, str(hints.group), labelled.groups))
         encoding = replace(encoding, label_column=labelled.label_column)
-        return Splits(encoding, found["train"], found.get("val"), found.get("test"))
+        return Splits(encoding, found["train"], found.get("val"), found.get("test"), labelled.text_encoding)
 
     def _read_file(self, path: Path) -> Samples:
         try:

@@ -102,8 +102,8 @@ class ImageEncoding(FileEncoding):
         else:
             encoding = cls(train.inputs.shape[1:], white=1 if _within_one(train.inputs) else 255)
         encoding = replace(encoding, label_array=label_array, sample_axis=sample_axis)
-        others = (None if samples is None else encoding._fitted(samples) for samples in (val, test))
-        return Splits(encoding, encoding._fitted(train), *others)
+        val, test = (None if samples is None else encoding._fitted(samples) for samples in (val, test))
+        return Splits(encoding, encoding._fitted(train), val, test)
 
     def encode(self, path: Path) -> Array:
         from fulltilt.data.media.pictures import read_picture

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fulltilt.data.archives import shown
+from fulltilt.data.cells import is_gap, listed, name_key, value_key, words_of
 from fulltilt.data.class_folders import Classes, ClassFolders, are_parts
 from fulltilt.data.files import Split
+from fulltilt.data.labels.classes import LABEL_NAMES, check_classes, spell_labels
+from fulltilt.data.labels.columns import OUTCOME_NAMES, choose_label, could_be_labels
 from fulltilt.data.media.file_index import FileIndex, split_of_folders
 from fulltilt.data.media.kinds import NOUNS, MediaKind
 from fulltilt.data.media.listings import Listing, report_missing
 from fulltilt.data.media.side_files import SideFiles
+from fulltilt.data.media.split_column import split_column
 from fulltilt.data.samples import BY_FOLDER, Hints
-from fulltilt.data.tabular.cells import is_gap, listed, name_key, value_key, words_of
-from fulltilt.data.tabular.label_column import OUTCOME_NAMES, choose_label, could_be_labels
-from fulltilt.data.tabular.labels import LABEL_NAMES, check_classes, spell_labels
-from fulltilt.data.tabular.split_column import split_column
 from fulltilt.data.tabular.table import Column
 from fulltilt.errors import InputError
 
@@ -32,6 +32,7 @@ class Labelled:
     splits: dict[Split, Classes]
     label_column: str | None = None  # None if the folders are the classes
     groups: dict[str, str] = field(default_factory=dict)  # of each file, if --group names a column
+    text_encoding: str | None = None  # of the table
 
 
 @dataclass
@@ -84,7 +85,9 @@ def label_files(
     for row, split in zip(rows, by_folders, strict=True) if "train" in by_folders else ():
         row.split = row.split or split
     groups = {row.file: row.group for row in rows if row.group is not None}
-    return Labelled(folder, _by_split(folder, rows, beside.listed_in), column, groups)
+    return Labelled(
+        folder, _by_split(folder, rows, beside.listed_in), column, groups, listings[0].table.dialect.encoding
+    )
 
 
 def _with_partners(given: Listing, beside: list[Listing]) -> list[Listing]:

@@ -12,14 +12,14 @@ from typing import Self
 import numpy as np
 
 from fulltilt.data.archives import shown
+from fulltilt.data.cells import listed, words_of
 from fulltilt.data.files import SPLIT_WORDS, Split, lines_in, split_named, visible_names, words_in
 from fulltilt.data.media.file_index import FileIndex
 from fulltilt.data.media.kinds import kind_by_ending
+from fulltilt.data.media.split_column import split_column
 from fulltilt.data.samples import Hints
 from fulltilt.data.split_files import is_note, is_table_file, suffix_of
-from fulltilt.data.tabular.cells import listed, words_of
 from fulltilt.data.tabular.grid import Dialect, Grid
-from fulltilt.data.tabular.split_column import split_column
 from fulltilt.data.tabular.table import Column, Table, given_dialect, read_grid, table_in
 from fulltilt.errors import InputError
 

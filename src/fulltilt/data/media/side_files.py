@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Self
 
 from fulltilt.data.archives import shown
+from fulltilt.data.cells import listed
 from fulltilt.data.files import Split, words_in
 from fulltilt.data.media.file_index import FileIndex, split_of_folders
 from fulltilt.data.media.listings import Listing, listings_among, split_lists_among
+from fulltilt.data.media.split_column import split_column
 from fulltilt.data.samples import Hints
 from fulltilt.data.split_files import is_table_file
-from fulltilt.data.tabular.cells import listed
 from fulltilt.data.tabular.grid import Dialect
-from fulltilt.data.tabular.split_column import split_column
 from fulltilt.data.tabular.table import Table, read_grid, table_in
 from fulltilt.errors import InputError
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fulltilt.data.cells import listed, name_key, words_of
 from fulltilt.data.samples import Array, Hints
-from fulltilt.data.tabular.cells import listed, name_key, words_of
 from fulltilt.data.tabular.features import Feature, judge, report_left_out
 from fulltilt.data.tabular.numeric import NumberReader
 from fulltilt.data.tabular.table import Column

@@ -9,16 +9,16 @@ import numpy as np
 
 from fulltilt.data.archives import shown
 from fulltilt.data.arrays.shapes import read_array_samples
+from fulltilt.data.cells import is_gap, listed
 from fulltilt.data.groups import groups_in
+from fulltilt.data.labels.classes import check_classes, spell_labels, spellings_of
+from fulltilt.data.labels.columns import NoLabelsError, choose_label, could_be_labels, labelled_rows
 from fulltilt.data.samples import Array, Encoding, Hints, Kind, Samples
 from fulltilt.data.signals.series import MAX_LENGTH, Series
 from fulltilt.data.signals.ts import TsFile, read_ts
 from fulltilt.data.split_files import ARRAY_SUFFIXES, file_to_score, has_ucr_name, suffix_of
-from fulltilt.data.tabular.cells import is_gap, listed
 from fulltilt.data.tabular.features import ID, judge, report_left_out
 from fulltilt.data.tabular.grid import Dialect
-from fulltilt.data.tabular.label_column import NoLabelsError, choose_label, could_be_labels, labelled_rows
-from fulltilt.data.tabular.labels import check_classes, spell_labels, spellings_of
 from fulltilt.data.tabular.numeric import NumberReader, is_mostly_numbers
 from fulltilt.data.tabular.origin import Origin, texts
 from fulltilt.data.tabular.table import Column, Table, describe_dialect, given_dialect

@@ -5,18 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from fulltilt.data.archives import shown
+from fulltilt.data.cells import listed, words_of
 from fulltilt.data.class_folders import flattened
 from fulltilt.data.files import Split
 from fulltilt.data.groups import groups_of_files
+from fulltilt.data.labels.classes import check_classes, spellings_of
+from fulltilt.data.labels.columns import OUTCOME_NAMES, NoLabelsError, choose_label
 from fulltilt.data.samples import BY_FOLDER, Array, Hints, Samples, Splits
 from fulltilt.data.signals.channels import find_roles
 from fulltilt.data.signals.recordings import RecordingEncoding, long_recordings, recording_folders, report_unread
 from fulltilt.data.split_files import is_table_file
-from fulltilt.data.tabular.cells import listed, words_of
 from fulltilt.data.tabular.encoding import TableEncoding
 from fulltilt.data.tabular.grid import Dialect
-from fulltilt.data.tabular.label_column import OUTCOME_NAMES, NoLabelsError, choose_label
-from fulltilt.data.tabular.labels import check_classes, spell_labels, spellings_of
 from fulltilt.data.tabular.numeric import NumberReader
 from fulltilt.data.tabular.origin import Origin
 from fulltilt.data.tabular.table import Column, Table, given_dialect, read_grid, table_in
@@ -29,7 +29,7 @@ def learn_recording(table: Table, hints: Hints) -> tuple[RecordingEncoding, Samp
     """From one long table with a label in each row."""
     group = table.chosen(hints.group, "--group") if hints.group else None
     encoding, label = _labelled_encoding(table, hints, group)
-    labels = spell_labels(label.cells(), str(table.path))[~label.gaps()]
+    labels = label.labels(str(table.path))[~label.gaps()]
     _take_classes(encoding, labels, str(table.path))
     found = {column.name: column for column in table.columns}
     return encoding, encoding.labelled_windows(table, found, training=True, group=group)

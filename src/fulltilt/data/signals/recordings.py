@@ -12,9 +12,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from fulltilt.data.archives import opened, shown
+from fulltilt.data.cells import listed
 from fulltilt.data.class_folders import ClassFolders, flattened
 from fulltilt.data.files import most_held_out, split_named, visible_names
 from fulltilt.data.groups import groups_in
+from fulltilt.data.labels.classes import spell_labels
+from fulltilt.data.labels.columns import NoLabelsError
 from fulltilt.data.progress import progress
 from fulltilt.data.samples import Array, Encoding, Kind, Samples
 from fulltilt.data.signals import windows
@@ -28,10 +31,7 @@ from fulltilt.data.split_files import (
     is_table_file,
     suffix_of,
 )
-from fulltilt.data.tabular.cells import listed
 from fulltilt.data.tabular.encoding import TableEncoding
-from fulltilt.data.tabular.label_column import NoLabelsError
-from fulltilt.data.tabular.labels import spell_labels
 from fulltilt.data.tabular.origin import texts
 from fulltilt.data.tabular.table import Column, Table
 from fulltilt.errors import InputError

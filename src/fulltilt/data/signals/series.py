@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fulltilt.data.cells import listed
 from fulltilt.data.samples import Array
-from fulltilt.data.tabular.cells import listed
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)

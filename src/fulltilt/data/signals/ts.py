@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from fulltilt.data.archives import shown
+from fulltilt.data.cells import is_gap_among_numbers, is_number, listed, parse_number, value_key
+from fulltilt.data.float32 import finite_or_nan
 from fulltilt.data.samples import Array
 from fulltilt.data.signals.series import Series
-from fulltilt.data.tabular.cells import is_gap_among_numbers, is_number, listed, parse_number, value_key
-from fulltilt.data.tabular.numeric import finite_or_nan
-from fulltilt.data.tabular.text import read_text
+from fulltilt.data.text import read_text
 from fulltilt.errors import InputError
 
 _STAMPED = re.compile(r"\(([^()]*),([^(),]*)\)")

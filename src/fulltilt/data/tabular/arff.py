@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fulltilt.data.tabular.collecting import blocks_of, collect
 from fulltilt.data.tabular.grid import Dialect, Grid
-from fulltilt.data.tabular.text import read_text
+from fulltilt.data.text import read_text
 from fulltilt.errors import InputError
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""

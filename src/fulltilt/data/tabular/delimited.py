@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fulltilt.data.tabular.cells import is_gap, is_number
+from fulltilt.data.cells import is_gap, is_number
 from fulltilt.data.tabular.collecting import Block, blocks_of, collect
 from fulltilt.data.tabular.grid import Dialect, Grid
-from fulltilt.data.tabular.text import TextFile
+from fulltilt.data.text import TextFile, without
 from fulltilt.errors import InputError
 
 # In order of preference: a comma may be a decimal mark, and a space may be anything.
@@ -21,7 +21,7 @@ SEPARATOR_NAMES = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", " ":
 
 _SAMPLE_ROWS = 100
 _SAMPLE_CELLS = 40
-_BLOCK_CHARACTERS = 1 << 19
+_BLOCK_CHARACTERS = 1 << 18
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
 _ONE_COLUMN = re.compile(r"(?:[^,;\t\n]*\n)?(?:\s*+[+-]?\d++(?:,\d++)?+ *+(?:\n|\Z))++\s*")
 
@@ -43,7 +43,7 @@ def read_delimited(path: Path, given: Dialect, usual: Dialect) -> Grid:
         return re.sub(r",?;+ *$", "", text, flags=re.MULTILINE) if has_ends else text
 
     def pieces() -> Iterator[str]:
-        texts = map(cleaned, file.pieces(_BLOCK_CHARACTERS))
+        texts = map(cleaned, file.pieces(_BLOCK_CHARACTERS * (3 if file.start.count("\n") > _SAMPLE_ROWS else 1)))
         return chain(["\n" + next(texts).partition("\n")[2]] if hint else [], texts)
 
     start = cleaned("\n".join(sample))
@@ -51,13 +51,14 @@ def read_delimited(path: Path, given: Dialect, usual: Dialect) -> Grid:
         separator = usual.separator or ";"
     separator = separator or _detect_separator(path, start, usual.separator)
     dialect = Dialect(separator, given.decimal, encoding=file.encoding)
+    rows = int(1.1 * path.stat().st_size * (file.start.count("\n") + 1) / len(file.start))
     try:
-        return collect(path, dialect, _blocks(path, pieces(), separator))
+        return collect(path, dialect, _blocks(path, pieces(), separator), rows)
     except _QuoteError:
         if separator != "\t":
             raise
     # Between tabs, many programs write quotes as plain text.
-    return collect(path, dialect, _blocks(path, pieces(), separator, has_quoting=False))
+    return collect(path, dialect, _blocks(path, pieces(), separator, has_quoting=False), rows)
 
 
 def _blocks(path: Path, pieces: Iterator[str], separator: str, has_quoting: bool = True) -> Iterator[Block]:
@@ -78,8 +79,10 @@ def _blocks(path: Path, pieces: Iterator[str], separator: str, has_quoting: bool
 
     for text in pieces:
         if not has_quoting or '"' not in text or idle_quotes.fullmatch(text):
-            rows = (text := text.removesuffix("\n")).count("\n") + 1
-            yield np.arange(line, line := line + rows), text.replace('"', "") if has_quoting else text
+            rows = (
+                np.count_nonzero(np.frombuffer((text := text.removesuffix("\n")).encode(), np.uint8) == ord("\n")) + 1
+            )
+            yield np.arange(line, line := line + rows), without(text, '"') if has_quoting else text
         else:
             waiting.extend(StringIO(text))
             found = _rows(path, more_lines(), separator, line)

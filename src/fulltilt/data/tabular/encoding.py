@@ -9,21 +9,25 @@ import numpy as np
 
 from fulltilt.data.archives import shown
 from fulltilt.data.arrays.shapes import read_array_samples
+from fulltilt.data.cells import listed
+from fulltilt.data.float32 import is_coarse, loses_spread, report_lost_spread
 from fulltilt.data.groups import groups_in
+from fulltilt.data.labels.classes import check_classes, spell_labels, spellings_of
+from fulltilt.data.labels.columns import NoLabelsError, choose_label, labelled_rows
+from fulltilt.data.parallel import in_parallel
 from fulltilt.data.samples import Array, Encoding, Hints, Kind, Samples
 from fulltilt.data.split_files import ARRAY_SUFFIXES, file_to_score, suffix_of
-from fulltilt.data.tabular.cells import listed
 from fulltilt.data.tabular.features import ID, Feature, OneHotRows, is_named_as_id, judge, report_left_out
 from fulltilt.data.tabular.grid import Dialect
-from fulltilt.data.tabular.label_column import NoLabelsError, choose_label, labelled_rows
-from fulltilt.data.tabular.labels import check_classes, spell_labels, spellings_of
 from fulltilt.data.tabular.leaks import report_leaks
-from fulltilt.data.tabular.numeric import NumberReader, is_coarse, loses_spread, report_lost_spread
+from fulltilt.data.tabular.numeric import NumberReader
 from fulltilt.data.tabular.origin import Origin, texts
 from fulltilt.data.tabular.table import Column, Table, describe_dialect, given_dialect, numbered
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+_ROWS_IN_CACHE = 8192
 
 
 @dataclass
@@ -90,7 +94,7 @@ class TableEncoding(Encoding):
                 raise NoLabelsError(f"{path} has no labels: it lacks the column {self.origin.label!r}. Add it.")
             table = labelled_rows(table, found[self.origin.label])
             found = self._match(table)
-            labels = spell_labels(found[self.origin.label].cells(), shown(path), self.origin.labels)
+            labels = found[self.origin.label].labels(shown(path), self.origin.labels)
         return Samples(self.encode(table, found), labels, shown(path), names=self.origin.names_in(table, found))
 
     def columns_in(self, path: Path, *, labelled: bool) -> tuple[Table, dict[str, Column]]:
@@ -151,7 +155,7 @@ def learn_table(table: Table, hints: Hints) -> tuple[TableEncoding, Samples]:
     kept = {table.chosen(name, "--use").name for name in hints.use}
     table = labelled_rows(table, label)
     found = {column.name: column for column in table.every_column}
-    labels = spell_labels(found[label.name].cells(), str(table.path))
+    labels = found[label.name].labels(str(table.path))
     check_classes(labels, f"{table.path}: column {label.name!r}")
 
     candidates = [column for column in table.columns if column.name not in skipped]
@@ -193,10 +197,15 @@ def _encode(
     features: tuple[Feature, ...], found: dict[str, Column], numbers: NumberReader
 ) -> tuple[Array, dict[str, list[str]]]:
     """A value for each row and feature, and each column's values that are not among its categories."""
-    inputs, unseen = np.empty((len(numbers.table), len(features)), np.float32), {}
-    for place, feature in enumerate(features):
-        inputs[:, place], unseen[feature.name] = feature.encode(found[feature.name], numbers)
-    return inputs, {name: values for name, values in unseen.items() if values}
+    columns, unseen = zip(*(feature.encode(found[feature.name], numbers) for feature in features), strict=True)
+    inputs = np.empty((len(numbers.table), len(features)), np.float32)
+
+    def fill(start: int) -> None:
+        rows = slice(start, start + _ROWS_IN_CACHE)
+        np.stack([column[rows] for column in columns], axis=1, out=inputs[rows], casting="unsafe")
+
+    list(in_parallel(fill, range(0, len(inputs), _ROWS_IN_CACHE)))
+    return inputs, {feature.name: values for feature, values in zip(features, unseen, strict=True) if values}
 
 
 def _spread(inputs: Array, features: tuple[Feature, ...]) -> Array:

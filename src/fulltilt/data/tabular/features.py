@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fulltilt.data.cells import is_date, is_gap, is_gap_among_numbers, listed, name_key, value_key, words_of
 from fulltilt.data.samples import Array
-from fulltilt.data.tabular.cells import is_date, is_gap, is_gap_among_numbers, listed, name_key, value_key, words_of
 from fulltilt.data.tabular.numeric import NumberReader, is_mostly_numbers, unit_of
 from fulltilt.data.tabular.table import Column, numbered
 
@@ -41,7 +41,7 @@ class Feature:
         if self.categories is None:
             return numbers.read(column, self.unit), []
         column, place_of = column.as_text(), {category: place for place, category in enumerate(self.categories)}
-        places = np.array([place_of.get(value_key(value), -1) for value in column.values])
+        places = np.array([place_of.get(value_key(value), -1) for value in column.values], np.int16)
         unseen = [value for value, place in zip(column.values, places, strict=True) if place < 0 and not is_gap(value)]
         return places[column.codes], unseen
 
@@ -83,9 +83,7 @@ def judge(column: Column, numbers: NumberReader, *, keep: bool) -> Feature | str
             reason = None if keep else _why_not_a_measurement(column, values, numbers)
             return reason or Feature(column.name, unit=unit)
         column = column.as_text()
-    counts: Counter[str] = Counter()
-    for value, number in column.counts.items():
-        counts[value_key(value)] += number
+    counts = column.key_counts()
     if not keep and (reason := _why_not_categories(column, counts)):
         return reason
     if len(counts) > MAX_CATEGORIES:

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from fulltilt.data.tabular.cells import (
+from fulltilt.data.cells import (
     is_gap_among_numbers,
     is_number,
     is_quantity,
@@ -19,8 +19,8 @@ from fulltilt.data.tabular.cells import (
     tidy,
     value_key,
 )
+from fulltilt.data.labels.classes import LABEL_NAMES
 from fulltilt.data.tabular.grid import Grid
-from fulltilt.data.tabular.labels import LABEL_NAMES
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -108,12 +108,13 @@ class _Top:
 
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
-        self._numbers, self._words = cache(self._count_numbers), cache(self._count_words)
-        self.rows = [grid.row(index) for index in range(min(len(grid), _TOP_ROWS))]
+        self.rows = rows = [grid.row(index) for index in range(min(len(grid), _TOP_ROWS))]
         lower = np.unique(np.linspace(min(len(grid) // 2, _TOP_ROWS), len(grid) - 1, _SAMPLE_ROWS).astype(int))
         sample = [grid.row(index) for index in lower]
         columns = enumerate(zip(*sample, strict=True))
-        self._numeric = [place for place, cells in columns if place in grid.measured or _mostly_numbers(cells)]
+        self._numeric = places = [place for place, cells in columns if place in grid.measured or _mostly_numbers(cells)]
+        self._numbers = cache(lambda index: sum(is_quantity(rows[index][place]) for place in places))
+        self._words = cache(lambda index: sum(not _is_number_or_gap(rows[index][place]) for place in places))
         usual = float(np.median([_filled(row) for row in sample]))
         least = max(0.6 * usual, min(usual, 2))
         self._first_full = next((index for index, row in enumerate(self.rows) if _filled(row) >= least), 0)
@@ -175,13 +176,6 @@ class _Top:
         codes = self._grid.codes[index : index + _TOP_ROWS]
         shared = np.flatnonzero((codes[1:] == codes[0]).any(axis=0)).tolist()
         return all(is_gap_among_numbers(self.rows[index][place]) for place in shared)
-
-    def _count_numbers(self, index: int) -> int:
-        return sum(is_quantity(self.rows[index][place]) for place in self._numeric)
-
-    def _count_words(self, index: int) -> int:
-        cells = (self.rows[index][place] for place in self._numeric)
-        return sum(not is_gap_among_numbers(cell) and not is_quantity(cell) for cell in cells)
 
     def _stands_out(self, index: int) -> bool:
         """Whether a row with no word above a column of numbers is a header all the same."""
@@ -247,9 +241,11 @@ def _without_notes(grid: Grid) -> Grid:
 def _without_footer(body: Grid) -> Grid:
     end = len(body)
     while end > 1:
-        (place, *others) = np.flatnonzero(body.codes[end - 1]).tolist()
-        text = body.texts[body.codes[end - 1, place]]
-        remark = not others and " " in text and not is_number(text) and np.count_nonzero(body.codes[0]) > 2
+        cells = {place: text for place, text in enumerate(body.row(end - 1)) if text}
+        words = [place for place, text in cells.items() if not is_quantity(text)]
+        # The word for a total comes first, or is the only one: the label's column may be the last.
+        text = cells[place := words[0] if len(words) == 1 else min(cells)]
+        remark = len(cells) == 1 and " " in text and not is_number(text) and np.count_nonzero(body.codes[0]) > 2
         if not (remark or _TOTALS.fullmatch(text)):
             break
         key = value_key(text)

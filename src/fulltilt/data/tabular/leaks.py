@@ -4,8 +4,8 @@ import logging
 
 import numpy as np
 
+from fulltilt.data.cells import listed
 from fulltilt.data.samples import Array
-from fulltilt.data.tabular.cells import listed
 
 logger = logging.getLogger(__name__)
 

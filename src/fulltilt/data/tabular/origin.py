@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
+from fulltilt.data.cells import is_gap, listed, value_key
 from fulltilt.data.samples import sample_axis_in
-from fulltilt.data.tabular.cells import is_gap, listed, value_key
 from fulltilt.data.tabular.grid import Dialect
 from fulltilt.data.tabular.layout import Known
 from fulltilt.data.tabular.table import Column, Table, read_grid, table_in

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fulltilt.data.tabular.cells import listed
+from fulltilt.data.cells import listed
 from fulltilt.data.tabular.collecting import BLOCK_CELLS, Block, blocks_of, check_cells, collect
 from fulltilt.data.tabular.grid import Dialect, Grid
 from fulltilt.errors import InputError, describe

@@ -1,17 +1,20 @@
 """A CSV file or a sheet as named columns of text."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+import pyarrow as pa
 
 from fulltilt.data.archives import shown
+from fulltilt.data.cells import is_gap, listed, name_key, value_key
+from fulltilt.data.labels.classes import spell_labels
 from fulltilt.data.samples import Array, Hints
 from fulltilt.data.tabular.arff import read_arff
-from fulltilt.data.tabular.cells import is_gap, listed, name_key
 from fulltilt.data.tabular.delimited import SEPARATOR_NAMES, read_delimited
 from fulltilt.data.tabular.grid import MEASURED, Dialect, Grid
 from fulltilt.data.tabular.layout import Known, find_layout
@@ -49,6 +52,17 @@ class Column:
         column = self.as_text()
         return [column.values[code] for code in column.codes.tolist()]
 
+    def key_counts(self) -> Counter[str]:
+        """As `counts`, with all the spellings of a value together."""
+        counts: Counter[str] = Counter()
+        for value, number in self.counts.items():
+            counts[value_key(value)] += number
+        return counts
+
+    def labels(self, source: str, known: Sequence[str] = ()) -> Array:
+        column = self.as_text()
+        return spell_labels(column.values, source, known, column.codes)
+
     def gaps(self) -> Array:
         return np.array([is_gap(value) for value in self.values])[self.codes]
 
@@ -77,15 +91,19 @@ class Table:
             columns.append(self._column(name, place))
         return columns
 
+    @cached_property
+    def _zeros(self) -> Array:
+        return np.broadcast_to(0, len(self))
+
     def _column(self, name: str, place: int) -> Column:
         body = self.body
         codes, numbers = body.codes[:, place], body.numbers[:, body.measured[place]] if place in body.measured else None
         if numbers is not None and not (is_text := np.isnan(numbers)).any():
-            return Column(name, [body.texts[MEASURED]], np.zeros(len(body), np.uint8), numbers)
-        distinct, codes = np.unique(
-            codes if numbers is None else np.where(is_text, codes, MEASURED), return_inverse=True
+            return Column(name, [body.texts[MEASURED]], self._zeros, numbers)
+        encoded = pa.array(codes if numbers is None else np.where(is_text, codes, MEASURED)).dictionary_encode()
+        return Column(
+            name, [body.texts[code] for code in encoded.dictionary.to_pylist()], np.asarray(encoded.indices), numbers
         )
-        return Column(name, [body.texts[code] for code in distinct.tolist()], codes.astype(np.int32), numbers)
 
     @cached_property
     def columns(self) -> list[Column]:

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from fulltilt.data.tabular.cells import listed, name_key
+from fulltilt.data.cells import listed, name_key
 from fulltilt.data.tabular.collecting import blocks_of, collect
 from fulltilt.data.tabular.grid import Dialect, Grid
 from fulltilt.errors import InputError, describe

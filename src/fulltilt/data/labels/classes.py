@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from fulltilt.data.cells import listed, parse_number, tidy, value_key
 from fulltilt.data.samples import MAX_CLASSES, Array
-from fulltilt.data.tabular.cells import listed, parse_number, tidy, value_key
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -19,9 +19,15 @@ _FEW_CLASSES = 20
 _CASED_LETTERS = 5
 
 
-def spell_labels(texts: Sequence[str], source: str, known: Sequence[str] = ()) -> Array:
-    """Each label in its `known` spelling, or else its commonest. Whole numbers, if all are written as such."""
-    counts = Counter(texts)
+def spell_labels(texts: Sequence[str], source: str, known: Sequence[str] = (), codes: Array | None = None) -> Array:
+    """Each label in its `known` spelling, or else its commonest. Whole numbers, if all are written as such.
+
+    With `codes`, the texts are distinct, and each sample's code is the place of its own among them.
+    """
+    if codes is None:
+        place_of = {text: place for place, text in enumerate(dict.fromkeys(texts))}
+        texts, codes = list(place_of), np.fromiter(map(place_of.get, texts), int, len(texts))
+    counts = dict(zip(texts, np.bincount(codes, minlength=len(texts)).tolist(), strict=True))
     shown = {text: _shown(text) for text in counts}
     letters = {text for text in (*shown.values(), *known) if len(text) == 1}
     # In an alphabet, "a" and "A" are two classes.
@@ -37,15 +43,9 @@ def spell_labels(texts: Sequence[str], source: str, known: Sequence[str] = ()) -
     chosen |= {key(text): text for text in known}
     if merged := [" = ".join(map(repr, group)) for group in groups.values() if len(group) > 1]:
         logger.warning(f"{source}: these spellings count as one label: {listed(merged, 5)}.")
-    spelling = {text: chosen[key(shown[text])] for text in counts}
-    whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) for text in (*spelling.values(), *known))
-    distinct, place_of = (
-        np.array(list(spelling.values()), dtype=str),
-        {text: place for place, text in enumerate(spelling)},
-    )
-    labels: Array = (distinct.astype(np.int64) if whole else distinct)[
-        np.fromiter(map(place_of.get, texts), int, len(texts))
-    ]
+    spelled = [chosen[key(shown[text])] for text in texts]
+    whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) for text in (*spelled, *known))
+    labels: Array = np.array(spelled, str).astype(np.int64 if whole else str)[codes]
     return labels
 
 
@@ -79,7 +79,7 @@ def why_not_classes(counts: Mapping[str, int]) -> str | None:
 
 def check_classes(labels: Array, subject: str) -> None:
     """Refuses training labels that cannot be classes. `subject` names the file and the column or array."""
-    counts = {str(label): number for label, number in Counter(labels.tolist()).items()}
+    counts = {str(label): int(number) for label, number in zip(*np.unique(labels, return_counts=True), strict=True)}
     if reason := why_not_classes(counts):
         raise InputError(
             f"{subject} {reason}, but a label must name a class. Choose another with --label, group the values "

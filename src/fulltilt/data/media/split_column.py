@@ -1,7 +1,7 @@
 """A column that says which split each row belongs to."""
 
+from fulltilt.data.cells import value_key
 from fulltilt.data.files import Split, split_named, words_in
-from fulltilt.data.tabular.cells import value_key
 from fulltilt.data.tabular.table import Column, Table
 
 _TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}

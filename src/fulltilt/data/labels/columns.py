@@ -2,13 +2,12 @@
 
 import logging
 import re
-from collections import Counter
 from collections.abc import Collection
 
 import numpy as np
 
-from fulltilt.data.tabular.cells import listed, name_key, value_key
-from fulltilt.data.tabular.labels import LABEL_NAMES, why_not_classes
+from fulltilt.data.cells import listed, name_key
+from fulltilt.data.labels.classes import LABEL_NAMES, why_not_classes
 from fulltilt.data.tabular.table import Column, Table
 from fulltilt.errors import InputError
 
@@ -55,9 +54,7 @@ def could_be_labels(column: Column) -> bool:
         return False
     if len((column := column.as_text()).values) > 3 * _MOST_GUESSED_CLASSES:
         return False
-    counts: Counter[str] = Counter()
-    for value, number in column.counts.items():
-        counts[value_key(value)] += number
+    counts = column.key_counts()
     few = 2 <= len(counts) <= min(_MOST_GUESSED_CLASSES, counts.total() / 2)
     fractions = sum(bool(re.fullmatch(r"-?\d+\.\d+", key)) for key in counts)
     few = few and fractions <= _MOST_GUESSED_FRACTIONS

@@ -12,6 +12,8 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import IO, Any, AnyStr, Self
 
+import numpy as np
+
 from fulltilt.data.progress import progress
 from fulltilt.errors import InputError, describe
 from fulltilt.text_encodings import detect_encoding
@@ -43,13 +45,15 @@ class TextFile:
     def open(cls, path: Path, given: str | None = None, usual: str | None = None) -> Self:
         """The `usual` encoding is that of an earlier file. It holds for one that is not Unicode either."""
         with _opened(path) as (_, stream):
-            pieces = _whole_lines(path, stream, _PIECE)
-            first = next(pieces, b"")
+            first = stream.read(_PIECE) + stream.readline(_PIECE)
             for signature, diagnosis in _OTHER_FORMATS.items():
                 if first[:100].lstrip().lower().startswith(signature.lower()):
                     raise InputError(f"{path} is not a table or a signal file: it is {diagnosis}")
-            is_telling = given or not first.isascii() or b"\0" in first
-            sample = first if is_telling else next((piece for piece in pieces if not piece.isascii()), first)
+            sample, is_telling = first, given or b"\0" in first or not first.isascii()
+            while not is_telling and (piece := stream.read(_PIECE // 4)):
+                _check_size(path, stream.tell())
+                if is_telling := bool(np.frombuffer(piece, np.uint8).max() > 127):  # far quicker than isascii
+                    sample = piece + stream.readline(_PIECE)
         encoding = given or detect_encoding(sample).removesuffix("-sig")
         is_guess = not given and not encoding.startswith("utf")
         if is_guess and usual and not usual.lower().startswith("utf"):
@@ -75,7 +79,7 @@ class TextFile:
                 text = io.TextIOWrapper(stream, self.encoding)
                 for piece in _whole_lines(path, text, characters):
                     # Joined files have a byte-order mark in the middle, and DOS ends a file with Ctrl-Z.
-                    yield piece.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
+                    yield without(piece, "\ufeff\0").rstrip("\x1a")
                     advance_to(file.tell())
         except UnicodeError as error:
             raise InputError(
@@ -88,6 +92,13 @@ def read_text(path: Path, encoding: str | None = None, usual: str | None = None)
     """All the text, and its encoding."""
     file = TextFile.open(path, encoding, usual)
     return "".join(file.pieces()), file.encoding
+
+
+def without(text: str, characters: str) -> str:
+    for character in characters:
+        if character in text:  # many times quicker than replacing nothing
+            text = text.replace(character, "")
+    return text
 
 
 @contextmanager
