@@ -24,6 +24,7 @@ Block = tuple[Array, Any]  # the line of each row; and pyarrow's lists of their 
 # A block's texts, coded from 2 as a grid's are; its codes; its measurements; and the width of each row.
 _Part = tuple[list[str], Array, Array, Array]
 
+_HEADER_CELLS = 25_000  # a header may be made of numbers
 _MOST_PLAIN_COLUMNS = 300  # pyarrow's CSV reader spends time on each column of each block
 _ROWS = pa.list_(pa.string())
 _NUMBER = r"^[+-]?\d+(?:\.\d*)?(?:[eE][+-]?\d{1,2})?$"
@@ -56,7 +57,8 @@ def collect(path: Path, dialect: Dialect, blocks: Iterator[Block], expected_rows
         ), block[0]
 
     code_of: dict[str, int] = defaultdict(count(MEASURED + 1).__next__, {"": 0})
-    first = _read_cells(path, head, dialect, mark, measured, keep_text=True)  # it may hold the header
+    first = _read_cells(path, head, dialect, mark, measured, _HEADER_CELLS)
+    pa.default_memory_pool().release_unused()
     columns: tuple[Array, ...] = (np.zeros((0, 0), np.uint8),) * 3
     length = width = 0
     for (texts, codes, numbers, widths), lines in chain([(first, head_lines)], in_parallel(read, blocks)):
@@ -88,15 +90,17 @@ def _appended(whole: Array, length: int, part: Array, room: int) -> Array:
     return whole
 
 
-def _read_cells(path: Path, rows: Any, dialect: Dialect, mark: str, measured: Array, keep_text: bool = False) -> _Part:
+def _read_cells(path: Path, rows: Any, dialect: Dialect, mark: str, measured: Array, text_cells: int = 0) -> _Part:
+    """The rows that start within the first `text_cells` are kept as text too."""
     cells, shape = _padded(path, rows := _split(rows, dialect), measured.max(initial=0) + 1)
     is_text = np.ones(shape, bool)
     is_text[:, measured] = False
     numbers = _parse(cells.filter(~is_text.ravel()), mark).reshape(len(rows), len(measured))
-    is_text[:, measured] = np.isnan(numbers) | keep_text
+    widths = np.asarray(rows.value_lengths())
+    is_text[:, measured] = np.isnan(numbers) | (np.cumsum(widths) - widths < text_cells)[:, np.newaxis]
     encoded, codes = cells.filter(is_text.ravel()).dictionary_encode(), np.full(shape, MEASURED, np.int32)
     codes[is_text] = np.asarray(encoded.indices) + MEASURED + 1
-    return encoded.dictionary.to_pylist(), codes, numbers, np.asarray(rows.value_lengths())
+    return encoded.dictionary.to_pylist(), codes, numbers, widths
 
 
 def _read_plain(text: Any, dialect: Dialect, mark: str, measured: Array) -> _Part | None:

@@ -79,9 +79,8 @@ def _blocks(path: Path, pieces: Iterator[str], separator: str, has_quoting: bool
 
     for text in pieces:
         if not has_quoting or '"' not in text or idle_quotes.fullmatch(text):
-            rows = (
-                np.count_nonzero(np.frombuffer((text := text.removesuffix("\n")).encode(), np.uint8) == ord("\n")) + 1
-            )
+            text = text.removesuffix("\n")
+            rows = int(np.count_nonzero(np.frombuffer(text.encode(), np.uint8) == ord("\n"))) + 1
             yield np.arange(line, line := line + rows), without(text, '"') if has_quoting else text
         else:
             waiting.extend(StringIO(text))
