@@ -51,7 +51,7 @@ def load_pretrained(model: nn.Module, file: Path | None) -> None:
     file = file or _download()
     own = model.state_dict()
     try:
-        weights = _read(file)
+        weights = read_weights(file)
         if (channels := own["conv1.weight"].shape[1]) != 3:  # respond to grey as to the same grey in colour
             weights["conv1.weight"] = (
                 weights["conv1.weight"].sum(1, keepdim=True).expand(-1, channels, -1, -1) / channels
@@ -67,7 +67,8 @@ def load_pretrained(model: nn.Module, file: Path | None) -> None:
         ) from None
 
 
-def _read(file: Path) -> dict[str, Tensor]:
+def read_weights(file: Path) -> dict[str, Tensor]:
+    """From safetensors or a saved state dict, whatever the file is called, and without running code."""
     with file.open("rb") as opened:
         is_safetensors = opened.read(9)[8:] == b"{"
     if is_safetensors:

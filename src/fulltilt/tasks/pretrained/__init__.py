@@ -1,0 +1,1 @@
+"""Starting from a network that has been trained on other photos: its weights, a new head, and fine-tuning."""
