@@ -1,4 +1,7 @@
-"""The built-in network for tables: a small ensemble whose members share most of their weights."""
+"""The built-in network for tables: a few small networks side by side, on one learned embedding of the features.
+
+The embedding is the piecewise linear one of Gorishniy et al. (2022), and the members train together as in their TabM.
+"""
 
 import math
 
@@ -6,7 +9,11 @@ import torch
 from torch import Tensor, nn
 
 _MEMBERS = 8
-_WIDTH = 256
+_WIDTH = 128
+_DROPOUT = 0.1
+_BINS = 32
+_EMBEDDED_SIZE = 256  # about how many values a row becomes, which bounds the members' cost
+_NARROWEST_BIN = 1e-5  # in deviations; a narrower one lies between equal values
 
 
 class TableEnsemble(nn.Module):
@@ -14,14 +21,71 @@ class TableEnsemble(nn.Module):
 
     def __init__(self, input_shape: tuple[int, ...], outputs: int) -> None:
         super().__init__()
-        self.first = nn.Linear(math.prod(input_shape), _WIDTH)
-        self.views = nn.Parameter(torch.randn(_MEMBERS, _WIDTH))
-        self.hidden = nn.Sequential(
-            nn.ReLU(), nn.Linear(_WIDTH, _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, _WIDTH), nn.ReLU()
-        )
-        self.heads = nn.Parameter(torch.randn(_MEMBERS, _WIDTH, outputs) / _WIDTH)
+        features = math.prod(input_shape)
+        self.embedding = _Curves(features) if features <= _EMBEDDED_SIZE else _Projection(features)
+        self.first = nn.Linear(self.embedding.size, _MEMBERS * _WIDTH)  # all members' in one product
+        self.rest = nn.Sequential()
+        for size in (_WIDTH, _WIDTH, outputs):
+            self.rest.extend([nn.ReLU(), nn.Dropout(_DROPOUT), _LinearPerMember(_WIDTH, size)])
+
+    def calibrate(self, inputs: Tensor) -> None:
+        """Call this once before training, with a sample of the standardised training rows."""
+        if isinstance(self.embedding, _Curves):
+            self.embedding.place_bins(inputs.flatten(1))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        hidden = self.hidden(self.first(inputs.flatten(1)) * self.views[:, None])
-        scores = torch.bmm(hidden, self.heads)
+        hidden = self.first(self.embedding(inputs.flatten(1)))
+        scores: Tensor = self.rest(hidden.unflatten(1, (_MEMBERS, _WIDTH)).transpose(0, 1))
         return scores.permute(1, 2, 0) if self.training else scores.mean(0)
+
+
+class _Curves(nn.Module):
+    """Turns each feature into a few learned curves that bend at its quantiles, which gives a tree's sharp thresholds."""
+
+    centres: Tensor
+    inverse_widths: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        curves = max(2, min(8, _EMBEDDED_SIZE // features))
+        self.size = features * curves
+        self.slopes = nn.Parameter(torch.randn(features, 1, curves) / math.sqrt(curves))
+        self.rises = nn.Parameter(torch.zeros(features, _BINS, curves))  # straight until the data asks for a bend
+        self.register_buffer("centres", torch.zeros(features, 1, _BINS))
+        self.register_buffer("inverse_widths", torch.zeros(features, 1, _BINS))
+
+    def place_bins(self, rows: Tensor) -> None:
+        ranks = torch.arange(_BINS + 1) * (len(rows) - 1) // _BINS
+        edges = rows.detach().sort(0).values[ranks].T[:, None]
+        widths = edges.diff()
+        self.centres.copy_(edges[..., :-1] + widths / 2)
+        self.inverse_widths.copy_(torch.where(widths > _NARROWEST_BIN, 1 / widths, 0))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        columns = rows.T[:, :, None]
+        ramps = ((columns - self.centres) * self.inverse_widths).clamp(-0.5, 0.5)
+        return (torch.bmm(ramps, self.rises) + columns * self.slopes).transpose(0, 1).flatten(1)
+
+
+class _Projection(nn.Linear):
+    """For a table too wide to give each feature its own curves."""
+
+    def __init__(self, features: int) -> None:
+        super().__init__(features, _EMBEDDED_SIZE)
+        self.size = _EMBEDDED_SIZE
+
+    def forward(self, rows: Tensor) -> Tensor:
+        # Adam moves every weight about as far, so a step's effect would otherwise grow with the number of features.
+        return super().forward(rows) * (self.size / self.in_features)
+
+
+class _LinearPerMember(nn.Module):
+    """From (members, batch, inputs) to (members, batch, outputs)."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter((2 * torch.rand(_MEMBERS, inputs, outputs) - 1) / math.sqrt(inputs))
+        self.bias = nn.Parameter(torch.zeros(_MEMBERS, 1, outputs))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, hidden, self.weight)
