@@ -12,7 +12,7 @@ import pytest
 from example_data import RANDOM, write_clips, write_pictures, write_signals, write_table
 from PIL import Image
 
-from fulltilt.tasks.loading import load_classifier
+from fulltilt.tasks.loading import load_trained
 
 MANUAL = (Path(__file__).resolve().parents[2] / "docs" / "cli.md").read_text(encoding="utf-8")
 
@@ -39,7 +39,7 @@ def test_the_manuals_example(cli, heading, write):
     assert str(Path(__file__).resolve().parents[2]).encode() not in Path("model.onnx").read_bytes()
     session = onnxruntime.InferenceSession("model.onnx")
     metadata = session.get_modelmeta().custom_metadata_map
-    encoding = load_classifier(Path(run), trust_code=False).task.encoding
+    encoding = load_trained(Path(run), trust_code=False).task.encoding
     encoding = type(encoding).from_json(json.loads(metadata["preprocessing"]))
     inputs = encoding.read_inputs(Path(new_input)).take(slice(None)).astype(np.float32)
     (probabilities,) = session.run(None, {"inputs": inputs})

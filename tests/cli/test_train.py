@@ -30,7 +30,7 @@ def test_train_evaluate_and_predict_agree_in_the_users_own_labels(cli, tmp_path,
     assert settings_of("run")["training"]["threads"] == 1
 
     scored = json.loads(cli("evaluate", "run", "data", "--json").out)
-    assert settings_of("run")["scores"]["test"] == {"accuracy": 1.0, "samples": 31}
+    assert settings_of("run")["scores"]["test"].items() <= scored.items()
     assert (scored["accuracy"], scored["samples"], len(scored["classes"]), len(scored["confusion"])) == (1.0, 31, 3, 3)
     rows = list(csv.DictReader(cli("predict", "run", "data").out.splitlines()))
     assert [row["label"] for row in rows] == [str(label) for label in labels]

@@ -104,7 +104,7 @@ def test_objects_are_never_unpickled(npz, tmp_path):
     ("arrays", "cause"),
     [
         ({"x": ROWS, "y": LABELS[:7]}, r"shape \(12, 5\) and its labels \(7,\)"),
-        ({"x": ROWS, "y": ROWS[:, 0]}, "continuous values"),
+        ({"x": ROWS, "y": ROWS[:, :2]}, "Give one label"),
         ({"x": ROWS, "y": np.where(LABELS, LABELS, np.nan)}, "label is missing at index 0, 3"),
         ({"x": ROWS, "a": LABELS, "b": LABELS}, "--label NAME"),
         ({"x": ROWS * 1j, "y": LABELS}, "real numbers"),

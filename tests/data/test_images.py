@@ -105,7 +105,7 @@ def test_the_stored_size_follows_the_training_images(tmp_path, sizes, mode, side
     for label, size in enumerate(sizes):
         write_picture(tmp_path / f"train/{label}/1.png", 51, size, mode)
         write_picture(tmp_path / f"test/{label}/1.png", 51, (5, 70), "RGB")
-    splits = read_media(tmp_path, Hints(image_size=side))
+    splits = read_media(tmp_path, Hints(size=side, square="stretch"))
     assert splits.train.inputs.shape == splits.test.inputs.shape == (3, *shape)
     assert (splits.test.inputs == 51).all()
     assert ImageEncoding.from_json(splits.encoding.to_json()) == splits.encoding
@@ -123,7 +123,7 @@ def test_a_run_trained_on_idx_reads_pictures_on_the_same_scale(tmp_path, write_i
 
 
 def test_idx_images_are_resized_only_if_the_training_images_were(stripes, tmp_path):
-    splits = read_media(stripes, Hints(image_size=16))
+    splits = read_media(stripes, Hints(size=16, square="crop"))
     Image.fromarray(read_media(stripes, Hints()).test.inputs[0, 0]).save(tmp_path / "first.png")
     assert splits.train.inputs.shape == (200, 3, 16, 16)
     for path in (stripes, stripes / "t10k-images-idx3-ubyte.gz", tmp_path / "first.png"):
@@ -142,7 +142,7 @@ def test_arrays_are_read_for_a_run_trained_on_pictures(tmp_path):
 @pytest.mark.parametrize("pixels", [np.uint8(51), np.float32(51), np.float32(0.2)])
 def test_a_run_that_resized_its_arrays_can_predict_them(tmp_path, pixels):
     np.savez(tmp_path / "a.npz", x=(images := np.full((2, 1, 8, 8), pixels)), y=[0, 1])
-    splits = ImageEncoding.splits_of(Samples(images, np.arange(2), "a.npz"), None, None, Hints(image_size=16))
+    splits = ImageEncoding.splits_of(Samples(images, np.arange(2), "a.npz"), None, None, Hints(size=16, square="crop"))
     predicted = ImageEncoding.from_json(splits.encoding.to_json()).read_inputs(tmp_path / "a.npz")
     for samples in (splits.train, predicted):
         np.testing.assert_array_equal(samples.inputs, np.full((2, 3, 16, 16), 51))

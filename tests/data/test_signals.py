@@ -124,7 +124,7 @@ def test_ts_time_stamps_give_the_order(save):
         (TS + "1,2:3", "a.ts", "line 7 has 2 parts"),
         (TS + "1,x:3,4:up", "a.ts", "line 7: expected a number, but found 'x'"),
         (TS + "1,2:3,4:left", "a.ts", "line 7: the label 'left'"),
-        ("@targetLabel true\n@data\n1,2:0.5", "a.ts", "continuous values"),
+        ("@targetLabel true\n@data\n1,2:0.5", "a.ts", "same for every sample"),
         ("@classLabel false\n@data\n1,2:3,4", "a.ts", "has no labels"),
         ("1\t2\t3\n2\t3\t4\n2\tNaN\tNaN\n", "A_TRAIN.tsv", "line 3: the signal has no values"),
         (rows(labels=[None] * 8), "A_TRAIN.tsv", "continuous values"),

@@ -249,7 +249,7 @@ def test_ids_are_left_out_and_name_the_predictions(read, save, caplog):
 @pytest.mark.parametrize(
     ("content", "hints", "cause"),
     [
-        (CLEAN, {"label": "depth"}, "'depth' holds continuous values"),
+        (CLEAN, {"label": "depth", "task": "classification"}, "'depth' holds continuous values"),
         (CLEAN, {"label": "colour"}, "no column 'colour'.*body_mass"),
         (CLEAN, {"encoding": "rot13"}, "--encoding rot13 is unknown"),
         (CLEAN, {"separator": "::"}, "--separator takes one character"),

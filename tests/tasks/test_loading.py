@@ -78,7 +78,7 @@ def test_an_unfinished_run_loads_with_a_warning(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        (SETTINGS | {"format_version": 2}, "Upgrade fulltilt"),
+        (SETTINGS | {"format_version": 99}, "Upgrade fulltilt"),
         (SETTINGS | {"model": {"network": "future"}}, "Upgrade fulltilt"),
         (SETTINGS | {"task": SETTINGS["task"] | {"labels": ["a", "b", "c"]}}, "weights.safetensors is damaged"),
         ({"format_version": 1}, r"made by fit\(\)"),

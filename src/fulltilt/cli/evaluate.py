@@ -1,80 +1,97 @@
 """`fulltilt evaluate`."""
 
+import csv
+import io
 import json
 import logging
 import sys
-import warnings
 from contextlib import redirect_stdout
-from dataclasses import asdict
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fulltilt.cli.arguments import Run, TrustCode
+from fulltilt.cli.arguments import Run, TrustCode, require_writable
+from fulltilt.cli.output import aligned, as_text, table
 from fulltilt.cli.start_up import lasting_imports
+from fulltilt.errors import InputError
 
 if TYPE_CHECKING:
-    from fulltilt.tasks.scores import Scores
+    from fulltilt.data.samples import Samples
+    from fulltilt.tasks.objectives.base import Scores
 
 logger = logging.getLogger(__name__)
 
-_MAX_CLASSES_IN_TEXT_MATRIX = 20
-_WIDEST_HEADING = 10
+_MISTAKE_COLUMNS = "true", "predicted"
 
 
 def evaluate(
     run: Run,
     data: Annotated[Path, typer.Argument(metavar="DATA", help="Labelled data. If it has splits, the test split.")],
+    mistakes: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="List the mistakes here, the most confident first.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Measure a run's accuracy on labelled data, class by class."""
+    """Score a run on labelled data, and show where it is wrong."""
+    if mistakes is not None:
+        _check_list(mistakes)
     with lasting_imports():
-        from fulltilt.tasks.loading import load_classifier
-        from fulltilt.tasks.scores import draw_confusion
+        from fulltilt.tasks.loading import load_trained
         from fulltilt.training.runs.folder import write_whole
         from fulltilt.training.runtime import thread_count
 
     with thread_count(), redirect_stdout(sys.stderr):  # a model file may print
-        classifier = load_classifier(run, trust_code=trust_code)
-        scores = classifier.score(classifier.task.encoding.read_labelled(data))
-    counts = scores.confusion()
+        trained = load_trained(run, trust_code=trust_code)
+        scores = trained.score(samples := trained.task.encoding.read_labelled(data))
     if as_json:
-        details = {
-            "classes": list(map(asdict, scores.by_class())),
-            "confusion": None if counts is None else counts.tolist(),
-        }
-        print(json.dumps(asdict(scores.overall()) | details))
+        print(json.dumps(scores.figures() | scores.details()))
     else:
-        print(_report(scores))
-    if counts is not None:
+        title = scores.title[0].upper() + scores.title[1:]
+        print("\n\n".join([aligned({title: scores.summary()}), *map(table, scores.tables())]))
+    if plot := scores.plot():
         try:
-            with warnings.catch_warnings(action="ignore"):  # about letters that the font lacks
-                write_whole(run / "confusion.png", draw_confusion(scores.labels, counts))
-            logger.info("The confusion matrix is drawn in %s.", run / "confusion.png")
+            write_whole(run / plot[0], plot[1])
+            logger.info("Predicted against true labels are drawn in %s.", run / plot[0])
         except OSError as error:
             logger.warning("%s cannot be written: %s.", error.filename, error.strerror)
+    if mistakes is not None:
+        _write_mistakes(mistakes, scores, samples, has_pictures=trained.task.kind == "image")
 
 
-def _report(scores: "Scores") -> str:
-    overall = scores.overall()
-    names = [label if label.isprintable() else repr(label) for label in scores.labels]
-    rows = [["Label", "Samples", "Precision", "Recall", "F1"]]
-    for name, each in zip(names, scores.by_class(), strict=True):
-        shares = ("-" if share is None else f"{share:.1%}" for share in (each.precision, each.recall, each.f1))
-        rows.append([name, f"{each.samples:,}", *shares])
-    parts = [f"Accuracy  {overall.accuracy:.2%} of {overall.samples:,} samples", _table(rows)]
-    if len(names) <= _MAX_CLASSES_IN_TEXT_MATRIX and (counts := scores.confusion()) is not None:
-        headings = names
-        if max(map(len, names)) > _WIDEST_HEADING:
-            headings = [f"({number})" for number in range(1, len(names) + 1)]
-            names = [f"{heading} {name}" for heading, name in zip(headings, names, strict=True)]
-        cells = ([name, *(str(count or ".") for count in row)] for name, row in zip(names, counts, strict=True))
-        parts.append(_table([["True \\ predicted", *headings], *cells]))
-    return "\n\n".join(parts)
+def _check_list(file: Path) -> None:
+    """A slip of the hand must not replace the data."""
+    require_writable(file, ".csv", "a CSV file")
+    if file.with_suffix(".png").exists() and not file.exists():
+        raise InputError(f"The sheet of mistakes could replace {file.with_suffix('.png')}. Choose another name.")
+    if file.is_file():
+        with file.open("rb") as stream:
+            start = stream.read(100)
+        if start and not start.startswith(",".join(_MISTAKE_COLUMNS).encode()):
+            raise InputError(f"{file} exists, and is no list of mistakes. Choose another name, or delete it.")
 
 
-def _table(rows: list[list[str]]) -> str:
-    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows)
+def _write_mistakes(file: Path, scores: "Scores", samples: "Samples", *, has_pictures: bool) -> None:
+    import numpy as np
+
+    from fulltilt.tasks.plots import PICTURES_IN_SHEET, draw_sheet
+    from fulltilt.training.runs.folder import write_whole
+
+    found, text = scores.mistakes(), io.StringIO()
+    rows = csv.writer(text, lineterminator="\n")
+    rows.writerow([*_MISTAKE_COLUMNS, scores.mistake_size, "input"])
+    for sample, true, predicted, size in found:
+        rows.writerow(map(as_text, [true, predicted, f"{size:.6g}", samples.name_of(sample)]))
+    write_whole(file, text.getvalue().encode(errors="backslashreplace"))
+    logger.info(f"{len(found):,} mistakes are listed in {file}.")
+    if has_pictures and (worst := found[:PICTURES_IN_SHEET]):
+        captions = [
+            (PurePath(samples.name_of(sample)).name, f"true: {true}", f"predicted: {predicted}")
+            for sample, true, predicted, _ in worst
+        ]
+        pictures = samples.take(np.array([each.sample for each in worst]))
+        write_whole(sheet := file.with_suffix(".png"), draw_sheet(pictures, captions))
+        logger.info(f"The worst {len(worst)} are drawn in {sheet}.")
+    elif has_pictures:
+        file.with_suffix(".png").unlink(missing_ok=True)  # of an earlier list

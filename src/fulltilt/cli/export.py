@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from fulltilt.cli.arguments import Run, TrustCode
+from fulltilt.cli.arguments import Run, TrustCode, require_writable
 from fulltilt.cli.start_up import lasting_imports
-from fulltilt.errors import InputError
 
 
 def export(
@@ -16,13 +15,10 @@ def export(
     trust_code: TrustCode = False,
 ) -> None:
     """Write a run as ONNX, with its labels and preprocessing."""
-    if file.suffix.lower() != ".onnx" or file.is_dir():
-        raise InputError(f"{file} is not the name of an ONNX file. Give one that ends in .onnx.")
-    if not file.parent.is_dir():
-        raise InputError(f"{file} cannot be written: there is no folder {file.parent}. Make it, or choose another.")
+    require_writable(file, ".onnx", "an ONNX file")
     with lasting_imports():
         from fulltilt.tasks.export import export_onnx
-        from fulltilt.tasks.loading import load_classifier
+        from fulltilt.tasks.loading import load_trained
 
-    export_onnx(load_classifier(run, trust_code=trust_code), file)
+    export_onnx(load_trained(run, trust_code=trust_code), file)
     print(file)

@@ -1,19 +1,21 @@
 """`fulltilt predict`."""
 
 import csv
-import re
 import sys
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fulltilt.cli.arguments import Run, TrustCode
+from fulltilt.cli.output import as_text
 from fulltilt.cli.start_up import lasting_imports
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_SIGNED_NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
+if TYPE_CHECKING:
+    from fulltilt.data.samples import Samples
+    from fulltilt.tasks.trained_model import TrainedModel
 
 
 def predict(
@@ -22,20 +24,29 @@ def predict(
         list[Path],
         typer.Argument(metavar="INPUT...", help="Files, folders or archives of the kind that the run was trained on."),
     ],
+    every_label: Annotated[bool, typer.Option("--all", help="Add a column with each class's probability.")] = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Print a label for every sample, as CSV."""
+    """Print a prediction for every sample, as CSV."""
     with lasting_imports():
-        from fulltilt.tasks.loading import load
+        from fulltilt.data.samples import in_batches
+        from fulltilt.tasks.loading import load_trained
+        from fulltilt.training.runtime import thread_count
 
-    with redirect_stdout(sys.stderr):  # a model file may print
-        predictions = load(run, trust_code=trust_code).predict(inputs)
-    rows = csv.writer(sys.stdout, lineterminator="\n")
-    rows.writerow(["input", "label", "probability"])
-    rows.writerows([_as_text(row.input), _as_text(row.label), f"{row.probability:.6f}"] for row in predictions)
+    with thread_count(), redirect_stdout(sys.stderr):  # a model file may print
+        trained = load_trained(run, trust_code=trust_code)
+        is_number, labels = trained.task.objective.name == "regression", trained.task.labels
+        header = ["input", "value"] if is_number else ["input", "label", "probability", *labels * every_label]
+        parts = in_batches(map(trained.task.encoding.read_inputs, inputs))
+        rows = [row[: len(header)] for samples in parts for row in _rows(trained, samples, every_label)]
+    csv.writer(sys.stdout, lineterminator="\n").writerows([list(map(as_text, header)), *rows])
     sys.stdout.flush()  # here, where a pipe that was closed early is handled quietly
 
 
-def _as_text(cell: str) -> str:
-    """Keep a spreadsheet from running the cell as a formula."""
-    return f"'{cell}" if cell.startswith(_FORMULA_STARTS) and not _SIGNED_NUMBER.fullmatch(cell) else cell
+def _rows(trained: "TrainedModel", samples: "Samples", every_label: bool) -> Iterator[list[str]]:
+    outputs = trained.outputs(samples, condensed=not every_label)
+    objective = trained.task.objective
+    answers = objective.answers(objective.condense(outputs) if every_label else outputs)
+    for row, (label, probability) in enumerate(zip(*answers, strict=True)):
+        probabilities = [probability, *outputs[row]] if every_label else [probability]
+        yield [as_text(samples.name_of(row)), as_text(label), *(f"{each:.6f}" for each in probabilities)]

@@ -1,5 +1,6 @@
 """The closing summary of `fulltilt train`."""
 
+from fulltilt.cli.output import aligned
 from fulltilt.hardware.cores import available_cores
 from fulltilt.tasks.job import Outcome
 
@@ -14,18 +15,17 @@ def summary(outcome: Outcome, *, elapsed: float, reading_seconds: float) -> str:
     spent["start-up and saving"] = elapsed - sum(spent.values())
 
     rows = {
-        f"{split} accuracy": f"{score.accuracy:.2%} of {score.samples:,} samples"
-        for split, score in [("Test", outcome.test), ("Validation", outcome.val)]
-        if score is not None
-    } or {"Accuracy": "not measured: there is no test or validation data"}
-    rows |= {
+        f"{name} {scores.title}": scores.summary()
+        for split, name in [("test", "Test"), ("val", "Validation")]
+        if (scores := outcome.scores.get(split))
+    } or {"Accuracy": ["not measured: there is no test or validation data"]}
+    others = {
         "Elapsed": f"{elapsed:.1f} s",
         **{f"  {activity}": f"{time:.1f} s ({time / elapsed:.0%})" for activity, time in spent.items()},
         **_speed(outcome),
         "Run": str(outcome.run),
     }
-    width = max(map(len, rows))
-    return "\n".join(f"{name:<{width}}  {value}" for name, value in rows.items())
+    return aligned(rows | {name: [value] for name, value in others.items()})
 
 
 def _speed(outcome: Outcome) -> dict[str, str]:

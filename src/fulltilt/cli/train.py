@@ -1,17 +1,26 @@
 """`fulltilt train`."""
 
+import logging
+import math
 import time
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from fulltilt.cli.arguments import TrustCode
 from fulltilt.cli.start_up import lasting_imports
 from fulltilt.errors import InputError
+from fulltilt.tasks.options import Options
+
+if TYPE_CHECKING:
+    from fulltilt.data.samples import Hints
+    from fulltilt.tasks.starts import Start
+
+logger = logging.getLogger(__name__)
 
 _MAX_RATE = 1e36  # Adam's first step is ten times the rate, and must fit in float32
 _DEMO_EPOCHS = 10  # fewer than the recipe's, to be done in well under a minute
-_FINE_TUNING_IMAGE_SIZE = 160  # half the work of the 224 pixels that the weights were trained on
 
 
 def train(
@@ -26,11 +35,29 @@ def train(
     ] = None,
     model: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="A built-in network, or FILE.py:FUNCTION. Default: from the kind of data."),
+        typer.Option(metavar="NAME", help="A built-in network, timm:NAME or FILE.py:FUNCTION. Default: by the data."),
     ] = None,
-    pretrained: Annotated[bool, typer.Option("--pretrained", help="Fine-tune ResNet-18, for few photos.")] = False,
+    pretrained: Annotated[bool, typer.Option("--pretrained", help="Start from trained weights, for photos.")] = False,
     weights: Annotated[
         Path | None, typer.Option(metavar="FILE", help="For --pretrained: a local file, in place of the download.")
+    ] = None,
+    size: Annotated[
+        int | None,
+        typer.Option(
+            min=4, max=2048, metavar="PIXELS", help="A picture's longer side. Default: up to 64, or a backbone's own."
+        ),
+    ] = None,
+    earlier_run: Annotated[
+        Path | None, typer.Option("--from", metavar="RUN", help="Go on from this run's weights, on new data.")
+    ] = None,
+    trust_code: TrustCode = False,
+    task: Annotated[
+        Literal["classification", "regression", "multi-label"] | None,
+        typer.Option(help="Whether to predict a class, a number or tags. Default: from the labels."),
+    ] = None,
+    balance: Annotated[bool, typer.Option("--balance", help="Make rare classes count as much as common ones.")] = False,
+    minutes: Annotated[
+        float | None, typer.Option(metavar="N", help="Fit the whole command, with its schedule, into this time.")
     ] = None,
     epochs: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Passes over the data. Default: from its size.")
@@ -74,7 +101,10 @@ def train(
         Literal["image", "audio", "signal", "table"] | None, typer.Option(help="What DATA is, where that is unclear.")
     ] = None,
     label: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The column or array to predict, or `folder`.")
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN", help="The column or array to predict, `folder`, or columns of 0 and 1 as A,B,C."
+        ),
     ] = None,
     group: Annotated[
         str | None,
@@ -97,7 +127,7 @@ def train(
     encoding: Annotated[str | None, typer.Option(metavar="NAME", help="A text file's encoding.")] = None,
     sheet: Annotated[str | None, typer.Option(metavar="NAME", help="The sheet of a workbook.")] = None,
 ) -> None:
-    """Train a classifier and store it as a run."""
+    """Train a model and store it as a run."""
     started = time.perf_counter()
     if demo == (data is not None):
         raise InputError("Give either DATA or --demo.")
@@ -105,49 +135,88 @@ def train(
         raise InputError("Give --epochs or --steps, not both.")
     if lr is not None and not 0 < lr <= _MAX_RATE:
         raise InputError(f"--lr must be above 0 and at most {_MAX_RATE:g}, such as 1e-3, not {lr}.")
+    if minutes is not None and not 0 < minutes < math.inf:
+        raise InputError(f"--minutes must be above 0, not {minutes}.")
     if demo and (group or window):
         raise InputError("The demo's digits have no groups or windows. Drop --group and --window.")
-    if demo and epochs is None and steps is None:
+    if demo and epochs is None and steps is None and minutes is None:
         epochs = _DEMO_EPOCHS
-    pretrained = pretrained or weights is not None
-    if pretrained and model not in (None, "resnet18"):
+    if earlier_run and (model or pretrained or weights or size):
         raise InputError(
-            "--pretrained fine-tunes resnet18, so it cannot be given another --model. Drop one of the two."
+            "--from brings its own network and size. Drop it, or --model, --pretrained, --weights and --size."
         )
 
-    from fulltilt.data.demo import read_demo
-    from fulltilt.data.reading import read_splits
     from fulltilt.data.samples import Hints
 
+    if label and len(label) > 1 and task != "multi-label":
+        logger.warning(f"Only the last --label counts, {label[-1]!r}. For several tags, give --task multi-label.")
+    labels = label and (",".join(label) if task == "multi-label" else label[-1])
     columns = tuple(use or ()), tuple(ignore or ())
-    image_size = _FINE_TUNING_IMAGE_SIZE if pretrained else None
-    hints = Hints(kind, label, separator, decimal, header, encoding, sheet, *columns, image_size, group, window)
+    hints = Hints(
+        kind, labels or None, separator, decimal, header, encoding, sheet, *columns, size, group, window, task
+    )
+    options = Options(
+        model=model,
+        pretrained=pretrained or weights is not None,
+        weights=weights,
+        earlier_run=earlier_run,
+        trust_code=trust_code,
+        balance=balance,
+        epochs=epochs,
+        steps=steps,
+        deadline=minutes and started + 60 * minutes,
+        batch_size=batch_size,
+        learning_rate=lr,
+        seed=seed,
+        out=out,
+        name="demo" if data is None else data.resolve().name.lstrip(".").partition(".")[0] or "run",
+        strategy=strategy,
+        precision=precision,
+        resume=resume,
+        checkpoint_every=checkpoint_every,
+    )
+    _train(data, hints, options, (device, workers, threads), started)
 
-    # Before torch is imported, so that bad data is refused at once.
-    reading_started = time.perf_counter()
+
+def _train(
+    data: Path | None, hints: "Hints", options: Options, where: tuple[str, int | None, int | None], started: float
+) -> None:
+    from fulltilt.data.demo import read_demo
+    from fulltilt.data.reading import read_splits
+
+    # If it can be, the data is read before torch is imported, so that bad data is refused at once.
+    start = _start(options) if options.shapes_the_data else None
+    reading_started, has_size = time.perf_counter(), hints.size is not None
+    hints = start.hints(hints) if start else hints
     splits = read_demo(hints) if data is None else read_splits(data, hints)
     reading_seconds = time.perf_counter() - reading_started
+    if has_size and splits.encoding.kind != "image":
+        raise InputError(f"--size is for images, but {data} is {splits.encoding.kind} data. Drop it.")
 
     with lasting_imports():
         from fulltilt.cli.summary import summary
         from fulltilt.doctor.fallback import explain_cpu_fallback
         from fulltilt.engine.internals import load_compiler
-        from fulltilt.tasks.job import Options, train_classifier
+        from fulltilt.tasks.job import train_model
         from fulltilt.training.runtime import thread_count
         from fulltilt.training.strategies import strategy_named
         from fulltilt.training.workers.placement import place
 
         load_compiler()
 
-    how = strategy, precision, resume, checkpoint_every
-    options = Options(model, epochs, steps, batch_size, lr, seed, out, pretrained, weights, *how)
-    name = "demo" if data is None else data.resolve().name.lstrip(".").partition(".")[0]
-    cpu_only = strategy_named(strategy).needs_shared_memory
+    device, workers, threads = where
+    cpu_only = strategy_named(options.strategy).needs_shared_memory
     placement = place(device, workers, threads, cpu_only=cpu_only)
     if device == "auto" and not cpu_only and placement.device.type == "cpu":
         explain_cpu_fallback()
     with thread_count(threads):
-        outcome = train_classifier(splits, name or "run", options, placement)
+        outcome = train_model(splits, start or _start(options), placement)
     if outcome is not None:
-        elapsed = time.perf_counter() - started
-        print(summary(outcome, elapsed=elapsed, reading_seconds=reading_seconds))
+        print(summary(outcome, elapsed=time.perf_counter() - started, reading_seconds=reading_seconds))
+
+
+def _start(options: Options) -> "Start":
+    with lasting_imports():
+        from fulltilt.tasks.starts import Start
+
+    return Start.of(options)

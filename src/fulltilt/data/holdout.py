@@ -2,17 +2,31 @@
 
 import numpy as np
 
+from fulltilt.data.labels.tags import are_tags
 from fulltilt.data.samples import Array, Samples
+
+_FEWEST_OF_A_COMBINATION = 5
 
 
 def hold_out(samples: Samples, count: int, seed: int) -> tuple[Samples, Samples]:
     """Divide into the rest and about `count` held-out samples. Every class keeps at least one in the rest."""
+    classes = _strata(samples.labels)
     if samples.groups is None:
-        held = _in_proportion(samples.labels, count, seed)
+        held = _in_proportion(classes, count, seed)
     else:
         groups = np.unique(samples.groups, return_inverse=True)[1]
-        held = _whole_groups(groups, np.unique(samples.labels, return_inverse=True)[1], count, seed)[groups]
+        held = _whole_groups(groups, np.unique(classes, return_inverse=True)[1], count, seed)[groups]
     return samples.select(~held), samples.select(held)
+
+
+def _strata(labels: Array) -> Array:
+    """Numbers count as classes by their quarter, and rare combinations of tags as one."""
+    if labels.dtype.kind == "f":
+        return np.digitize(labels, np.quantile(labels, [0.25, 0.5, 0.75]))
+    if not are_tags(labels):
+        return labels
+    _, which, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    return np.where(sizes[which] < _FEWEST_OF_A_COMBINATION, -1, which)
 
 
 def _in_proportion(labels: Array, count: int, seed: int) -> Array:

@@ -1,19 +1,31 @@
 """What every reader returns."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import compress
+from itertools import compress, groupby
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fulltilt.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from fulltilt.data.labels.formats import LabelFormat
+    from fulltilt.data.tabular.table import Table
+
 Array = NDArray[Any]
+TaskName = Literal["classification", "regression", "multi-label"]
 Kind = Literal["image", "audio", "signal", "table"]
 
 MAX_CLASSES = 10_000
 BY_FOLDER = "folder"  # what --label takes to say that the folders are the classes
+
+_MOST_JOINED = 256
 
 
 @dataclass(frozen=True)
@@ -24,7 +36,7 @@ class Samples:
     """
 
     inputs: Array
-    labels: Array  # one for each sample: whole numbers or text. Empty for inputs to predict
+    labels: Array  # one for each sample: a class, a float or joined tags. Empty for inputs to predict
     source: str  # names the samples in messages
     rows: Array | None = None  # the rows of `inputs` that belong here, if not all do
     names: list[str] | None = None  # of each sample. Otherwise they are source[0], source[1] and so on
@@ -58,6 +70,10 @@ class Encoding(ABC):
     kind: ClassVar[Kind]
     shape: tuple[int, ...]
 
+    @property
+    @abstractmethod
+    def label_format(self) -> "LabelFormat": ...
+
     @abstractmethod
     def describe(self) -> str:
         """A phrase such as "3x32x32 images"."""
@@ -78,6 +94,16 @@ class Encoding(ABC):
     @abstractmethod
     def read_inputs(self, path: Path) -> Samples:
         """The inputs to predict, in their order. Needs no labels."""
+
+    @abstractmethod
+    def from_array(self, values: Array, source: str) -> Samples:
+        """One input to predict, or several along the first axis."""
+
+    def from_table(self, table: "Table") -> Samples:
+        raise InputError(f"{table.path} is a data frame, but the model takes {self.describe()}. Give those.")
+
+    def from_picture(self, picture: "Image", source: str) -> Samples:
+        raise InputError(f"{source} is a picture, but the model takes {self.describe()}. Give those.")
 
 
 @dataclass(frozen=True)
@@ -104,9 +130,13 @@ class Hints:
     sheet: str | None = None
     use: tuple[str, ...] = ()  # columns to keep although they look like ids
     ignore: tuple[str, ...] = ()  # columns to leave out
-    image_size: int | None = None  # not a flag: the side of the colour squares that a pretrained network wants
+    size: int | None = None  # of a picture's longer side
     group: str | None = None  # a column, or a regular expression for the files' names
     window: int | None = None  # in rows of a recording
+    task: TaskName | None = None
+    # No flags:
+    square: Literal["crop", "stretch"] | None = None  # how pictures become the colour squares that a backbone takes
+    like: Encoding | None = None  # of a model that is to be trained further
 
 
 def sample_axis_in(stored: dict[str, Any]) -> int | None:
@@ -119,3 +149,15 @@ def sample_axis_in(stored: dict[str, Any]) -> int | None:
 
 def format_shape(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape))
+
+
+def in_batches(inputs: Iterable[Samples]) -> Iterator[Samples]:
+    """Lone samples are joined, since a batch takes little longer than one of them."""
+    for (is_lone, _), run in groupby(
+        enumerate(inputs), lambda each: (len(each[1]) == 1 and each[1].inputs.shape[1:], each[0] // _MOST_JOINED)
+    ):
+        parts = [samples for _, samples in run]
+        if is_lone:
+            joined = np.concatenate([samples.take(slice(None)) for samples in parts])
+            parts = [Samples(joined, np.empty(0), parts[0].source, names=[samples.name_of(0) for samples in parts])]
+        yield from parts

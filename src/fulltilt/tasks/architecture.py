@@ -2,12 +2,14 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from torch import nn
 
 from fulltilt.errors import InputError
-from fulltilt.tasks.networks import NETWORKS
+from fulltilt.tasks.networks import NETWORKS, Network
+from fulltilt.tasks.pretrained.backbones import TIMM_PREFIX, backbone_named, build_timm
 from fulltilt.tasks.task import Task
 from fulltilt.tasks.trust import trust, trusted_origin
 from fulltilt.tasks.user_model import UserModel
@@ -15,7 +17,7 @@ from fulltilt.training.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-Architecture = str | UserModel  # a string names a built-in network
+Architecture = str | UserModel  # a string names a built-in network, or one of timm's
 
 _MODEL_FILE = "model.py"
 
@@ -23,21 +25,25 @@ _MODEL_FILE = "model.py"
 def parse_architecture(option: str) -> Architecture:
     if option in NETWORKS:
         return option
+    if option.startswith(TIMM_PREFIX):
+        return backbone_named(option).name
     file, _, function = option.rpartition(":")
     if not (file.lower().endswith(".py") and function.isidentifier()):
-        raise InputError(f"There is no model {option!r}. Choose {', '.join(NETWORKS)}, or FILE.py:FUNCTION.")
+        raise InputError(f"There is no model {option!r}. Choose {', '.join(NETWORKS)}, timm:NAME or FILE.py:FUNCTION.")
     return UserModel.read(Path(file).expanduser(), function)
 
 
-def build_model(architecture: Architecture, task: Task) -> nn.Module:
+def build_model(architecture: Architecture, task: Task, outputs: int | None = None) -> nn.Module:
+    outputs = outputs or len(task.labels)
     if not isinstance(architecture, str):
-        return architecture.build(task.input_shape, len(task.labels))
-    if task.kind not in NETWORKS[architecture].kinds:
-        fitting = ", ".join(name for name, network in NETWORKS.items() if task.kind in network.kinds)
+        return architecture.build(task.input_shape, outputs)
+    network = NETWORKS.get(architecture) or Network(partial(build_timm, architecture), ("image", "audio"))
+    if task.kind not in network.kinds:
+        fitting = ", ".join(name for name, other in NETWORKS.items() if task.kind in other.kinds)
         raise InputError(
             f"The model {architecture} cannot take {task.kind} data. Choose {fitting}, or FILE.py:FUNCTION."
         )
-    return NETWORKS[architecture].build(task.input_shape, len(task.labels))
+    return network.build(task.input_shape, outputs)
 
 
 def store_architecture(architecture: Architecture, run: RunFolder) -> None:
@@ -56,15 +62,26 @@ def stored_architecture(run: RunFolder) -> Architecture:
     if "function" in stored:
         imports = {str(name): str(digest) for name, digest in dict(stored.get("imports", {})).items()}
         return replace(UserModel.read(run.path / _MODEL_FILE, str(stored["function"])), imports=imports)
-    if stored["network"] not in NETWORKS:
+    if stored["network"] not in NETWORKS and not str(stored["network"]).startswith(TIMM_PREFIX):
         raise InputError(f"{run.path} uses {stored['network']!r}, a network unknown to this version. Upgrade fulltilt.")
     return str(stored["network"])
 
 
 def rebuild_model(architecture: Architecture, task: Task, *, trust_code: bool) -> nn.Module:
     """Build a stored run's network, running its code only if that is trusted."""
+    model = build_model(architecture := trusted(architecture, trust_code=trust_code), task)
+    if not isinstance(architecture, str) and (changed := architecture.changed_imports()):
+        logger.warning(
+            f"{architecture.file} imports {', '.join(changed)}, which has changed since training. If its layers have, "
+            "the predictions are wrong: restore it, or train again."
+        )
+    return model
+
+
+def trusted(architecture: Architecture, *, trust_code: bool) -> Architecture:
+    """A stored run's network, if it may be built."""
     if isinstance(architecture, str):
-        return build_model(architecture, task)
+        return architecture
     origin = trusted_origin(architecture)
     if origin is None and not trust_code:
         raise InputError(
@@ -75,10 +92,4 @@ def rebuild_model(architecture: Architecture, task: Task, *, trust_code: bool) -
         logger.info("Building the network with %s, a copy of %s.", architecture.file, origin)
         # Run as if from where it was trained, so that it imports the modules there and none from the run folder.
         architecture = replace(architecture, file=origin)
-    model = build_model(architecture, task)
-    if changed := architecture.changed_imports():
-        logger.warning(
-            f"{architecture.file} imports {', '.join(changed)}, which has changed since training. If its layers have, "
-            "the predictions are wrong: restore it, or train again."
-        )
-    return model
+    return architecture

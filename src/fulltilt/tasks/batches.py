@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from fulltilt.data.samples import Samples
-from fulltilt.errors import InputError
 from fulltilt.tasks.augmentation import Augmentation
-from fulltilt.tasks.task import UNKNOWN_CLASS, Task
+from fulltilt.tasks.task import Task
 from fulltilt.training.batches.batch import Batch
 from fulltilt.training.batches.fingerprints import Fingerprint, checksum, checksum_of_rows, rough_sums
 from fulltilt.training.batches.order import Indices
@@ -28,14 +27,8 @@ class SampleSource(GatheredSource):
 
     def __init__(self, task: Task, samples: Samples, augmentation: Augmentation | None = None, seed: int = 0) -> None:
         task.check_inputs(samples)
-        classes = task.classes_of(samples)
-        if unknown := np.unique(samples.labels[classes == UNKNOWN_CLASS]).tolist():
-            raise InputError(
-                f"The samples in {samples.source} include the label {unknown[0]}, which no training sample has. "
-                "Add that class to the training data, or remove it here."
-            )
-        self.samples, self.targets = len(samples), torch.from_numpy(classes)
-        self._task, self._samples, self._augmentation, self._seed = task, samples, augmentation, seed
+        self.samples, self.targets = len(samples), torch.from_numpy(task.objective.targets_of(samples))
+        self._task, self._samples, self.augmentation, self._seed = task, samples, augmentation, seed
         self._standardise = task.standardise
         self._epoch, self._draws = -1, torch.empty(0)
         self._stored: Tensor | None = None  # the samples as they were read, if a device keeps them
@@ -73,11 +66,11 @@ class SampleSource(GatheredSource):
         }
 
     def _start(self, epoch: int) -> None:
-        is_prepared, device = self._epoch > 0 and not self._augmentation, self.targets.device
+        is_prepared, device = self._epoch > 0 and not self.augmentation, self.targets.device
         self._epoch = -1  # until all is done, since a step that runs out of memory is tried again
-        if self._augmentation:
+        if self.augmentation:
             random = np.random.default_rng([self._seed, epoch, _AUGMENTATION_STREAM])
-            draws = random.random((self.samples, self._augmentation.draws), np.float32)
+            draws = random.random((self.samples, self.augmentation.draws), np.float32)
             self._draws = torch.from_numpy(draws).to(device, non_blocking=True)
         if self._prepared is not None and not is_prepared:
             rows = torch.arange(self.samples, device=device)
@@ -90,7 +83,7 @@ class SampleSource(GatheredSource):
             inputs = self._task.prepare(self._samples.take(rows.numpy()))
         else:
             inputs = self._standardise(self._stored.index_select(0, rows).float())
-        return self._augmentation.apply(inputs, self._draws.index_select(0, rows)) if self._augmentation else inputs
+        return self.augmentation.apply(inputs, self._draws.index_select(0, rows)) if self.augmentation else inputs
 
     def _compact(self, chunk: slice) -> Tensor:
         """In their own type, if that is smaller than float32 and every device has it."""

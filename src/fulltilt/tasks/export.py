@@ -10,35 +10,37 @@ from torch import Tensor, nn
 
 from fulltilt import __version__
 from fulltilt.errors import InputError, describe
-from fulltilt.tasks.classifier import Classifier
+from fulltilt.tasks.trained_model import TrainedModel
 from fulltilt.training.runs.folder import write_whole
 
-METADATA_VERSION = 1
 
+class _EndToEnd(nn.Module):
+    """Standardising and decoding are part of the graph, so the file takes encoded inputs as they are."""
 
-class _Probabilities(nn.Module):
-    """Standardising is part of the graph, so the file takes encoded inputs as they are."""
-
-    def __init__(self, classifier: Classifier) -> None:
+    def __init__(self, trained: TrainedModel) -> None:
         super().__init__()
-        self.model, self.standardise = classifier.model, classifier.task.standardise
+        self.model, self.standardise, self.decode = (
+            trained.model,
+            trained.task.standardise,
+            trained.task.objective.decode,
+        )
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.softmax(self.model(self.standardise(inputs)), 1)
+        return self.decode(self.model(self.standardise(inputs)))
 
 
-def export_onnx(classifier: Classifier, file: Path) -> None:
+def export_onnx(trained: TrainedModel, file: Path) -> None:
     try:
         import onnx
         import onnxscript  # noqa: F401 (PyTorch's exporter needs it)
     except ImportError:
         raise InputError("Exporting needs two more packages. Run: pip install onnx onnxscript") from None
-    task, module = classifier.task, _Probabilities(classifier).eval().float()
+    task, module = trained.task, _EndToEnd(trained).eval().float()
     example = torch.zeros(2, *task.input_shape)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
-            names = {"input_names": ["inputs"], "output_names": ["probabilities"]}
+            names = {"input_names": ["inputs"], "output_names": [task.objective.output_name]}
             program = torch.onnx.export(module, (example,), dynamic_shapes=({0: "batch"},), verbose=False, **names)  # type: ignore[arg-type]
     except torch.onnx.OnnxExporterError as error:
         cause = describe(error.__cause__ or error)
@@ -48,11 +50,18 @@ def export_onnx(classifier: Classifier, file: Path) -> None:
     for node in proto.graph.node:
         del node.metadata_props[:]  # stack traces, with the paths of this computer
     proto.doc_string = (
-        f"A classifier of {task.encoding.describe()}. `inputs` is float32, encoded as the metadata's `preprocessing` "
-        "says but not standardised. `probabilities` has a column for each of the metadata's `labels`."
+        f"A {task.objective.name} model for {task.encoding.describe()}. `inputs` is float32, encoded as the metadata's "
+        f"`preprocessing` says but not standardised. `{task.objective.output_name}` has a column for each of `labels`."
     )
     stored = task.to_json()
-    metadata = {"kind": task.kind, "metadata_version": str(METADATA_VERSION), "fulltilt_version": __version__}
+    # A program for version 1 would misread any other task, and would stretch a picture that is to be cropped.
+    version = 1 if task.objective.name == "classification" and not stored["preprocessing"].get("crop") else 2
+    metadata = {
+        "kind": task.kind,
+        "task": task.objective.name,
+        "metadata_version": str(version),
+        "fulltilt_version": __version__,
+    }
     metadata |= {key: json.dumps(stored[key], ensure_ascii=False) for key in ("labels", "preprocessing")}
     onnx.helper.set_model_props(proto, metadata)
     write_whole(file, proto.SerializeToString())

@@ -1,67 +1,45 @@
-"""From data to a stored classifier: what `fulltilt train` does."""
+"""From data to a stored model: what `fulltilt train` does."""
 
 import logging
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fulltilt.data.cells import listed
 from fulltilt.data.holdout import hold_out
 from fulltilt.data.samples import Samples, Splits
 from fulltilt.errors import FulltiltError, InputError, describe
-from fulltilt.tasks.architecture import build_model, parse_architecture, store_architecture
+from fulltilt.tasks.architecture import build_model, store_architecture
 from fulltilt.tasks.augmentation import choose_augmentation
 from fulltilt.tasks.batches import SampleSource
-from fulltilt.tasks.classifier import Classifier
-from fulltilt.tasks.recipe import FINE_TUNING, RECIPES, Recipe, batch_size_for, validation_size, warm_up_then_cosine
-from fulltilt.tasks.resnet import load_pretrained
-from fulltilt.tasks.scores import Score
+from fulltilt.tasks.objectives.base import Scores
+from fulltilt.tasks.options import Options
+from fulltilt.tasks.recipe import RECIPE_VERSION, Recipe, validation_size, warm_up_then_cosine
+from fulltilt.tasks.starts import Start
+from fulltilt.tasks.stopped_run import destination_of
+from fulltilt.tasks.table_ensemble import TableEnsemble
 from fulltilt.tasks.task import Task
+from fulltilt.tasks.time_budget import steps_before
+from fulltilt.tasks.trained_model import TrainedModel
 from fulltilt.training.batches.data import Data
 from fulltilt.training.batches.order import Sequential, Shuffled
 from fulltilt.training.batches.plan import Plan
 from fulltilt.training.history import History, Stopwatch
 from fulltilt.training.job import Job
 from fulltilt.training.launch import launch
-from fulltilt.training.runs.claims import Destination
-from fulltilt.training.runs.folder import RunFolder
+from fulltilt.training.runs.folder import RunFolder, require_unused
 from fulltilt.training.runtime import seeded
 from fulltilt.training.schedule import NamedSchedule
+from fulltilt.training.step.losses import Loss, function_of
 from fulltilt.training.step.trial import trial_output
 from fulltilt.training.workers.placement import Placement
 
 logger = logging.getLogger(__name__)
-
-_MOST_CLASSES_SHOWN = 50
-
-
-@dataclass(frozen=True)
-class Options:
-    """What the user asked for. None leaves the choice to the recipe."""
-
-    model: str | None = None
-    epochs: int | None = None
-    steps: int | None = None
-    batch_size: int | None = None
-    learning_rate: float | None = None
-    seed: int = 0
-    out: Path | None = None
-    pretrained: bool = False
-    weights: Path | None = None
-    strategy: str = "sync"
-    precision: str | None = None
-    resume: bool = False
-    checkpoint_every: int | None = None
-
-    @property
-    def plain_adam(self) -> bool:
-        """Naming both the model and the rate asks for exactly that, with nothing of the recipe's added."""
-        return self.model is not None and self.learning_rate is not None
 
 
 @dataclass(frozen=True)
@@ -69,47 +47,45 @@ class Outcome:
     run: Path
     history: History
     stopwatch: Stopwatch
-    val: Score | None
-    test: Score | None
+    scores: dict[str, Scores]  # of "val" and "test", where they exist
     samples_before: int  # those that a resumed run had already trained on
     workers: int
 
 
-def train_classifier(splits: Splits, name: str, options: Options, placement: Placement) -> Outcome | None:
-    """Train on `splits` and store the run, by default as runs/NAME-N. The test split is only scored, at the end.
+def train_model(splits: Splits, start: Start, placement: Placement) -> Outcome | None:
+    """Train on `splits` and store the run. The test split is only scored, at the end.
 
     A worker of torchrun's that keeps no run folder returns None.
     """
-    if options.pretrained and splits.encoding.kind != "image":
-        raise InputError(
-            f"--pretrained is for images, but {splits.train.source} is {splits.encoding.kind} data. Drop it."
-        )
-    recipe = FINE_TUNING if options.pretrained else RECIPES[splits.encoding.kind]
-    model_name = options.model or recipe.network
-    architecture = parse_architecture(model_name)
+    options, architecture = start.options, start.architecture(splits.encoding, splits.train.source)
+    if options.out and not options.resume and not placement.from_torchrun:
+        require_unused(options.out)  # before a head is fitted
     train, val = _train_and_val(splits, options)
-    task = Task.learn(splits.encoding, train)
-    if splits.test is not None:
-        task.check_inputs(splits.test)
+    held_out = {split: samples for split, samples in [("val", val), ("test", splits.test)] if samples}
+    task = start.task(splits.encoding, train)
+    for samples in held_out.values():
+        task.check_inputs(samples)
+    loss = task.objective.loss(train if options.balance else None)
+    name = options.model or (architecture if isinstance(architecture, str) else architecture.function)
     with seeded(options.seed, torch.device("cpu")):
         model = build_model(architecture, task)
-        _check_scores(model, model_name, task, train)
-    if options.pretrained:
-        load_pretrained(model, options.weights)
-    _announce(model_name, model, task, train, {"validation": val, "test": splits.test}, splits.text_encoding)
+        _check_scores(model, name, task, train)
+        _announce(name, model, task, train, held_out, splits.text_encoding)
+        recipe = start.prepare(model, task, train, placement.device)
+    job = _make_job(model, task, train, val, loss, recipe, start, placement)
 
     def annotate(run: RunFolder) -> None:
-        run.update(task=task.to_json())
+        version = start.stopped.recipe_version if start.stopped else RECIPE_VERSION
+        run.update(task=task.to_json(), recipe_version=version, pretrained=start.is_pretrained)
         store_architecture(architecture, run)
 
-    destination = Destination(options.out or Path("runs", name), options.resume, options.out is None, annotate)
-    precision = options.precision or destination.stored_setting("precision")
-    if precision is None and placement.device.type == "cpu":
-        precision = "fast"
-        logger.info("Precision: fast, the default on a CPU. For exact float32 products, give --precision float32.")
-    job = _make_job(model, task, train, val, recipe, replace(options, precision=precision))
     try:
-        result = launch(job, placement, destination)
+        if options.deadline is not None:
+            scored = sum(map(len, held_out.values()))
+            steps = start.stopped.steps if start.stopped else steps_before(options.deadline, job, placement, scored)
+            job = replace(job, plan=Plan.create(job.plan.order, epochs=None, steps=steps, seed=options.seed))
+        logger.info(f"Recipe: {_describe(job, recipe, options)}")
+        result = launch(job, placement, replace(destination_of(options), annotate=annotate))
     except Exception as error:
         if isinstance(architecture, str) or isinstance(error, FulltiltError | OSError):
             raise
@@ -120,14 +96,13 @@ def train_classifier(splits: Splits, name: str, options: Options, placement: Pla
     if (run := result.run) is None:
         return None
 
-    replica, accuracy = result.replica, result.history.epochs[-1].val_accuracy
-    val_score = Score(accuracy, len(val)) if val and accuracy is not None else None
     with result.stopwatch.measure("evaluation"):
-        classifier = Classifier(model, task, replica.step.forward, replica.trial.batch.size)
-        test_score = classifier.score(splits.test).overall() if splits.test else None
-    run.update(scores={split: asdict(score) for split, score in [("val", val_score), ("test", test_score)] if score})
-    scores = val_score, test_score
-    return Outcome(run.path, result.history, result.stopwatch, *scores, result.samples_before, result.workers)
+        trained = TrainedModel(model, task, result.replica.step.forward, result.replica.trial.batch.size)
+        scores = {split: trained.score(samples) for split, samples in held_out.items()}
+    run.update(scores={split: each.figures() for split, each in scores.items()})
+    if scores and task.objective.name == "regression" and (plot := [*scores.values()][-1].plot()):
+        run.write(*plot)
+    return Outcome(run.path, result.history, result.stopwatch, scores, result.samples_before, result.workers)
 
 
 def _train_and_val(splits: Splits, options: Options) -> tuple[Samples, Samples | None]:
@@ -148,57 +123,80 @@ def _train_and_val(splits: Splits, options: Options) -> tuple[Samples, Samples |
 
 
 def _check_scores(model: nn.Module, name: str, task: Task, train: Samples) -> None:
-    inputs = task.prepare(train.take(slice(2)))
-    output = trial_output(model, inputs.to(next(model.parameters(), inputs)), f"The model {name}")
+    inputs, subject = task.prepare(train.take(slice(2))), f"The model {name}"
+    output = trial_output(model, inputs.to(next(model.parameters(), inputs)), subject, training=not _has_members(model))
     needed = (len(inputs), len(task.labels))
     if not isinstance(output, Tensor) or output.shape != needed:
         found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"type {type(output).__name__}"
         raise InputError(
-            f"The model {name} gives an output of {found} for {len(inputs)} samples, but the data has "
-            f"{len(task.labels)} classes, so it must have shape {needed}. Change its last layer."
+            f"{subject} gives an output of {found} for {len(inputs)} samples, but the data has "
+            f"{task.objective.describe()}, so it must have shape {needed}. Change its last layer."
         )
 
 
 def _make_job(
-    model: nn.Module, task: Task, train: Samples, val: Samples | None, recipe: Recipe, options: Options
-) -> Job:
-    epochs = options.epochs or (None if options.steps else recipe.epochs(task, len(train)))
-    batch_size = options.batch_size or batch_size_for(len(train))
-    order = Shuffled(len(train), batch_size, options.seed)
-    plan = Plan.create(order, epochs=epochs, steps=options.steps, seed=options.seed)
-    rate, plain = options.learning_rate or recipe.peak_rate, options.plain_adam
-    augmentation = None if plain else choose_augmentation(task, train)
-    job = Job(
-        model=model,
-        train=Data(SampleSource(task, train, augmentation, options.seed), order),
-        val=Data(SampleSource(task, val), Sequential(len(val), order.batch_size)) if val else None,
-        plan=plan,
-        loss=F.cross_entropy,
-        optimizer=partial(torch.optim.Adam, lr=rate) if plain else partial(recipe.optimizer, rate=rate),
-        scheduler=None if plain else NamedSchedule(warm_up_then_cosine),
-        strategy=options.strategy,
-        precision=options.precision or "float32",
-        checkpoint_every=options.checkpoint_every,
-    )
-    pace = f"Adam at {rate:g}" if plain else f"AdamW rising to {rate:g}, then falling"
-    changes = f"; augmentation: {augmentation.describe()}" if augmentation else ""
-    logger.info(f"Recipe: {plan.steps:,} steps of {order.batch_size:,}, {pace}, precision {job.precision}{changes}")
-    return job
-
-
-def _announce(
-    model_name: str,
     model: nn.Module,
     task: Task,
     train: Samples,
-    held_out: dict[str, Samples | None],
-    text_encoding: str | None,
+    val: Samples | None,
+    loss: Loss,
+    recipe: Recipe,
+    start: Start,
+    placement: Placement,
+) -> Job:
+    options = start.options
+    usual_epochs = recipe.epochs if options.deadline is None else recipe.most_epochs
+    order = Shuffled(len(train), options.batch_size or recipe.batch_size, options.seed)
+    epochs = options.epochs or (None if options.steps else usual_epochs)
+    rate, plain = options.learning_rate or recipe.peak_rate, options.plain_adam
+    augmentation = choose_augmentation(task, train) if recipe.augments and not plain else None
+    precision = options.precision or (start.stopped and start.stopped.precision)
+    if not precision and placement.device.type == "cpu":
+        precision = "fast"
+        logger.info("Precision: fast, the default on a CPU. For exact float32 products, give --precision float32.")
+    if _has_members(model):
+        loss = partial(_mean_over_members, function_of(loss), **getattr(loss, "keywords", {}))
+    return Job(
+        model=model,
+        train=Data(SampleSource(task, train, augmentation, options.seed), order),
+        val=Data(SampleSource(task, val), Sequential(len(val), order.batch_size)) if val else None,
+        plan=Plan.create(order, epochs=epochs, steps=options.steps, seed=options.seed),
+        loss=loss,
+        optimizer=partial(torch.optim.Adam, lr=rate) if plain else partial(recipe.optimizer, rate=rate),
+        scheduler=None if plain else NamedSchedule(warm_up_then_cosine),
+        metrics=task.objective.metrics() if val else {},
+        strategy=options.strategy,
+        precision=precision or "float32",
+        checkpoint_every=options.checkpoint_every,
+    )
+
+
+def _has_members(model: nn.Module) -> bool:
+    return isinstance(model, TableEnsemble)
+
+
+def _mean_over_members(loss: Loss, scores: Tensor, targets: Tensor, **settings: Any) -> Tensor:
+    """In training, an ensemble gives each member's scores along a last axis, and each learns by itself."""
+    if scores.dim() == 3:
+        scores, targets = scores.permute(2, 0, 1).flatten(0, 1), torch.cat([targets] * scores.shape[2])
+    return loss(scores, targets, **settings)
+
+
+def _describe(job: Job, recipe: Recipe, options: Options) -> str:
+    rate, source = options.learning_rate or recipe.peak_rate, job.train.source
+    pace = f"Adam at {rate:g}" if options.plain_adam else f"AdamW rising to {rate:g}, then falling"
+    parts = [f"{job.plan.steps:,} steps of {job.plan.order.batch_size:,}, {pace}, precision {job.precision}"]
+    parts += [recipe.note] * bool(recipe.note) + ["labels balanced"] * options.balance
+    if isinstance(source, SampleSource) and source.augmentation:
+        parts.append(f"augmentation: {source.augmentation.describe()}")
+    return "; ".join(parts)
+
+
+def _announce(
+    name: str, model: nn.Module, task: Task, train: Samples, held_out: dict[str, Samples], text_encoding: str | None
 ) -> None:
-    parts = {"training": train, **held_out}
+    parts = {"training": train, "validation": held_out.get("val"), "test": held_out.get("test")}
     counts = ", ".join(f"{len(samples):,} {part}" for part, samples in parts.items() if samples)
-    logger.info(f"Data:   {task.encoding.describe()}; {len(task.labels)} classes; {counts}")
-    counted = np.bincount(task.classes_of(train), minlength=len(task.labels)).tolist()
-    classes = (f"{label} ({count:,})" for label, count in zip(task.labels, counted, strict=True))
-    read_as = f"; read as {text_encoding} text" if text_encoding else ""
-    logger.info(f"Classes: {listed(classes, _MOST_CLASSES_SHOWN)}{read_as}")
-    logger.info(f"Model:  {model_name}, {sum(parameter.numel() for parameter in model.parameters()):,} weights")
+    logger.info(f"Data:   {task.encoding.describe()}; {task.objective.describe()}; {counts}")
+    logger.info(task.objective.describe_labels(train) + (f"; read as {text_encoding} text" if text_encoding else ""))
+    logger.info(f"Model:  {name}, {sum(parameter.numel() for parameter in model.parameters()):,} weights")

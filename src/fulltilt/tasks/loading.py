@@ -1,6 +1,7 @@
 """`fulltilt.load`."""
 
 import logging
+import math
 from pathlib import Path
 
 import torch
@@ -8,27 +9,27 @@ import torch
 from fulltilt.engine.accelerate import on_engine
 from fulltilt.errors import InputError
 from fulltilt.tasks.architecture import rebuild_model, stored_architecture
-from fulltilt.tasks.classifier import Classifier
 from fulltilt.tasks.predictor import Predictor, StrPath
 from fulltilt.tasks.task import Task
+from fulltilt.tasks.trained_model import TrainedModel
 from fulltilt.training.runs.folder import RunFolder, damaged
 from fulltilt.training.runtime import seeded
 
 logger = logging.getLogger(__name__)
 
-_BATCH_SIZE = 100
+_BATCH_SIZE, _MOST_VALUES_IN_BATCH = 100, 4_000_000
 
 
 def load(run: StrPath, *, trust_code: bool = False) -> Predictor:
-    """The classifier that `fulltilt train` stored in the folder `run`, on the CPU.
+    """The model that `fulltilt train` stored in the folder `run`, on the CPU.
 
     A run of a built-in network is only data. A run made with `--model FILE.py:FUNCTION` holds a copy of that file,
     which loading must run: it does so if you have trained with the same file on this machine, or if `trust_code`.
     """
-    return Predictor(load_classifier(Path(run), trust_code=trust_code))
+    return Predictor(load_trained(Path(run), trust_code=trust_code))
 
 
-def load_classifier(run: Path, *, trust_code: bool) -> Classifier:
+def load_trained(run: Path, *, trust_code: bool) -> TrainedModel:
     folder = RunFolder.open(run)
     if "task" not in folder.settings:
         raise InputError(
@@ -47,4 +48,5 @@ def load_classifier(run: Path, *, trust_code: bool) -> Classifier:
     folder.load_weights(model)
     if (status := folder.settings.get("status")) != "finished":
         logger.warning("%s did not finish training (its status is %r), so it may predict poorly.", run, status)
-    return Classifier(model, task, on_engine(model), _BATCH_SIZE)
+    batch_size = min(_BATCH_SIZE, max(2, _MOST_VALUES_IN_BATCH // math.prod(task.input_shape)))
+    return TrainedModel(model, task, on_engine(model), batch_size)

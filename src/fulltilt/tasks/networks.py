@@ -10,6 +10,7 @@ from torch import nn
 from fulltilt.data.samples import Kind
 from fulltilt.errors import InputError
 from fulltilt.tasks.resnet import resnet18
+from fulltilt.tasks.table_ensemble import TableEnsemble
 
 MAX_LAYER_WEIGHTS = 1 << 28  # 4 GiB, with the gradient and Adam's two moments
 
@@ -86,6 +87,7 @@ NETWORKS = {
     "audio-cnn": Network(audio_cnn, ("audio",)),
     "signal-cnn": Network(signal_cnn, ("signal",)),
     "table-mlp": Network(table_mlp),
+    "table-ensemble": Network(TableEnsemble, ("table",)),
     "resnet18": Network(resnet18, ("image", "audio")),
     "deep-mnist": Network(deep_mnist, ("image", "audio")),
     "mlp": Network(mlp),

@@ -1,13 +1,18 @@
-"""What `fulltilt.load` returns: the public face of a classifier."""
+"""What `fulltilt.load` returns: the public face of a trained model."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import nn
 
-from fulltilt.tasks.classifier import Classifier
+from fulltilt.data.in_memory import is_one_input, samples_in
+from fulltilt.data.samples import Array, Samples, in_batches
+from fulltilt.tasks.objectives.base import Objective
+from fulltilt.tasks.trained_model import TrainedModel
 from fulltilt.training.runtime import thread_count
 
 StrPath = str | os.PathLike[str]
@@ -15,37 +20,64 @@ StrPath = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Prediction:
+    """For tags, `label` joins them with |. For a regression, it is the value as text, and `probability` is NaN."""
+
     input: str
     label: str
     probability: float
 
+    @property
+    def probabilities(self) -> dict[str, float]:
+        """Of every class or tag. Empty for a regression."""
+        objective, outputs = vars(self)["_decoded"]
+        return {} if objective.name == "regression" else dict(zip(objective.labels, outputs.tolist(), strict=True))
+
+    @property
+    def value(self) -> float | None:
+        """What a regression predicts, in the label's own units."""
+        objective, outputs = vars(self)["_decoded"]
+        return float(outputs[0]) if objective.name == "regression" else None
+
 
 class Predictor:
-    """Labels the samples in files, prepared as the training data was."""
+    """Predicts from inputs that it prepares as the training data was."""
 
-    def __init__(self, classifier: Classifier) -> None:
-        self._classifier = classifier
+    def __init__(self, trained: TrainedModel) -> None:
+        self._trained = trained
 
     @property
     def model(self) -> nn.Module:
         """The trained network, in evaluation mode. It takes inputs that are already standardised."""
-        return self._classifier.model
+        return self._trained.model
 
     @property
     def labels(self) -> tuple[str, ...]:
         """The label of each of the model's outputs."""
-        return self._classifier.task.labels
+        return self._trained.task.labels
 
-    def predict(self, paths: StrPath | Iterable[StrPath]) -> list[Prediction]:
-        """The likeliest label for every sample in the files, in order."""
-        predictions = []
+    def predict(self, paths: Any) -> list[Prediction]:
+        """One for each sample, in order. Give a path, a PIL image, an array, a data frame, or a list of them."""
+        is_one = isinstance(paths, str | os.PathLike) or is_one_input(paths) or not isinstance(paths, Iterable)
+        objective, predictions = self._trained.task.objective, list[Prediction]()
         with thread_count():
-            for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
-                if not isinstance(path, str | os.PathLike):
-                    raise TypeError("predict takes paths. Save an array as .npy, or a data frame as CSV, first.")
-                samples = self._classifier.task.encoding.read_inputs(Path(path))
-                names = map(samples.name_of, range(len(samples)))
-                probabilities, classes = self._classifier.classify(samples)
-                for name, index, probability in zip(names, classes.tolist(), probabilities.tolist(), strict=True):
-                    predictions.append(Prediction(name, self.labels[index], probability))
+            for samples in in_batches(self._read([paths] if is_one else paths, is_one)):
+                predictions += _predictions(objective, samples, self._trained.outputs(samples))
         return predictions
+
+    def _read(self, inputs: Iterable[Any], is_one: bool) -> Iterator[Samples]:
+        encoding = self._trained.task.encoding
+        for place, given in enumerate(inputs):
+            if isinstance(given, str | os.PathLike):
+                yield encoding.read_inputs(Path(given))
+            else:
+                given = given.detach().cpu() if isinstance(given, torch.Tensor) else given
+                samples = samples_in(given, encoding, source := "input" if is_one else f"input[{place}]")
+                yield replace(samples, names=samples.names or [source]) if len(samples) == 1 else samples
+
+
+def _predictions(objective: Objective, samples: Samples, outputs: Array) -> Iterator[Prediction]:
+    answers = objective.answers(objective.condense(outputs))
+    for row, (label, probability) in enumerate(zip(*answers, strict=True)):
+        prediction = Prediction(samples.name_of(row), label, probability)
+        vars(prediction)["_decoded"] = objective, outputs[row]  # no field, since programs unpack and store the fields
+        yield prediction

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from fulltilt.data.reading import stored_encoding
-from fulltilt.data.samples import MAX_CLASSES, Array, Encoding, Kind, Samples, format_shape
+from fulltilt.data.samples import Array, Encoding, Kind, Samples, format_shape
 from fulltilt.errors import InputError
+from fulltilt.tasks.objectives import OBJECTIVES
+from fulltilt.tasks.objectives.base import Objective
 
 logger = logging.getLogger(__name__)
-
-UNKNOWN_CLASS = -1
 
 _VALUES_FOR_STATISTICS = 4_000_000
 _MOST_DEVIATIONS = 20  # of a table's value from its mean
@@ -42,12 +42,16 @@ class Standardiser:
 
 @dataclass(frozen=True)
 class Task:
-    """Classifying inputs of one shape, with each channel or feature standardised by the training data."""
+    """Inputs of one shape, with each channel or feature standardised, and what is predicted from them."""
 
     encoding: Encoding
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    labels: tuple[str, ...]  # in the order of the model's outputs
+    objective: Objective
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.objective.labels
 
     @property
     def kind(self) -> Kind:
@@ -59,12 +63,7 @@ class Task:
 
     @classmethod
     def learn(cls, encoding: Encoding, train: Samples) -> Self:
-        labels = sorted(map(str, np.unique(train.labels)), key=_numbers_first)
-        if not 2 <= len(labels) <= MAX_CLASSES:
-            raise InputError(
-                f"A classifier needs 2 to {MAX_CLASSES:,} classes, but the labels of {train.source} have "
-                f"{len(labels):,}. Check that these are the right labels."
-            )
+        objective = OBJECTIVES[encoding.label_format.task].learn(train)
         some = train.take(spread_sample(train, _VALUES_FOR_STATISTICS)).astype(np.float64)
         all_but_channels = (0, *range(2, some.ndim))
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # a column with nothing but gaps
@@ -74,11 +73,16 @@ class Task:
         std[std <= 1e-7 * np.abs(mean)] = 1  # constant, to float32's precision
         if encoding.kind == "table":  # a rare category would otherwise become a huge value
             std[np.isin(some, (0, 1)).all(0)] = 1
-        return cls(encoding, tuple(mean.tolist()), tuple(std.tolist()), tuple(labels))
+        return cls(encoding, tuple(mean.tolist()), tuple(std.tolist()), objective)
 
     def to_json(self) -> dict[str, Any]:
         preprocessing = self.encoding.to_json() | {"mean": self.mean, "std": self.std}
-        return {"kind": self.kind, "preprocessing": preprocessing, "labels": self.labels}
+        return {
+            "kind": self.kind,
+            "preprocessing": preprocessing,
+            "labels": self.labels,
+            "objective": self.objective.to_json(),
+        }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -91,9 +95,10 @@ class Task:
         labels = tuple(map(str, stored["labels"]))
         if not (encoding.shape[0] == len(mean) == len(std) and min(std) > 0):
             raise ValueError("the input shape, mean and std do not agree")
-        if not 2 <= len(labels) <= MAX_CLASSES:
-            raise ValueError(f"{len(labels)} labels")
-        return cls(encoding, mean, std, labels)
+        objective = stored.get("objective", {"name": "classification"})  # as every run of format 1 is
+        if objective["name"] != encoding.label_format.task:
+            raise ValueError("the objective does not match the label format")
+        return cls(encoding, mean, std, OBJECTIVES[objective["name"]].from_json(labels, objective))
 
     def check_inputs(self, samples: Samples) -> None:
         if (shape := samples.inputs.shape[1:]) != self.input_shape:
@@ -113,14 +118,6 @@ class Task:
         mean, std = (torch.tensor(values, dtype=torch.float32).view(per_channel) for values in (self.mean, self.std))
         return Standardiser(mean, std, is_table=self.kind == "table")
 
-    def classes_of(self, samples: Samples) -> Array:
-        """Each label's place among the model's outputs, matched by name; UNKNOWN_CLASS where it has none."""
-        place = {_loosely(label): index for index, label in enumerate(self.labels)}
-        exact = {label: index for index, label in enumerate(self.labels)}
-        distinct, which = np.unique(samples.labels, return_inverse=True)
-        found = [exact.get(str(label), place.get(_loosely(str(label)), UNKNOWN_CLASS)) for label in distinct]
-        return np.array(found, dtype=np.int64)[which]
-
 
 def _discount_outliers(rows: Array, mean: Array, std: Array, source: str) -> None:
     """Where a few values, such as -9999 for "unknown", would flatten all the others, measure without them."""
@@ -137,18 +134,3 @@ def spread_sample(samples: Samples, values: int) -> Array:
     """The indices of a fixed random choice of samples that hold about this many values."""
     count = max(2, values // math.prod(samples.inputs.shape[1:]))
     return np.sort(np.random.default_rng(0).permutation(len(samples))[:count])
-
-
-def _loosely(label: str) -> float | str:
-    """What stays of a label when one file spells it "1.0" or "Cat" and another "1" or "cat"."""
-    try:
-        if math.isfinite(number := float(label)) and abs(number) < 2**53:
-            return number
-    except ValueError:
-        pass
-    return label.strip().casefold()
-
-
-def _numbers_first(label: str) -> tuple[bool, float | str, str]:
-    key = _loosely(label)
-    return isinstance(key, str), key, label

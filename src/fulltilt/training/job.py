@@ -38,6 +38,7 @@ class Job:
     strategy: str = "sync"
     precision: str = "float32"
     checkpoint_every: int | None = None
+    quiet: bool = False  # shows no progress
 
     def __post_init__(self) -> None:
         require_counts(checkpoint_every=self.checkpoint_every)

@@ -84,7 +84,9 @@ class Worker:
             log = MetricsLog(claimed.run, job.plan.steps, job.metric_names, replica.schedule.rates)
             reports.append(stack.enter_context(closing(log)))
             log.add_graph(replica.trial, replica.model)
-        return [*reports, stack.enter_context(ProgressReport(job.plan, training.history, self._heading()))]
+        if not job.quiet:
+            reports.append(stack.enter_context(ProgressReport(job.plan, training.history, self._heading())))
+        return reports
 
     def _heading(self) -> list[str]:
         """With the choices that a user might not expect."""

@@ -11,6 +11,7 @@ import numpy as np
 from fulltilt.data.archives import shown
 from fulltilt.data.arrays.files import Arrays, load_arrays
 from fulltilt.data.cells import is_gap, listed, name_key
+from fulltilt.data.labels import tags
 from fulltilt.data.labels.classes import spell_labels
 from fulltilt.data.samples import Array
 from fulltilt.errors import InputError
@@ -40,7 +41,7 @@ class Pair:
         if not options:
             raise InputError(
                 f"{self.source} has shape {self.inputs.shape} and its labels {self.labels.shape}. Give one label, or "
-                "one one-hot row, for each sample along the first or the last axis, or choose others with --label."
+                "one row of 0 and 1, for each sample along the first or the last axis, or choose others with --label."
             )
         if trained is not None and trained in options:
             return trained
@@ -55,6 +56,8 @@ class Pair:
         axis = self.sample_axis(trained)
         labels = self._labels_for(self.inputs.shape[axis])
         assert labels is not None
+        if tags.are_tags(labels):
+            return np.moveaxis(self.inputs, axis, 0), labels
         texts = [_text(label) for label in labels.tolist()]
         if gaps := [index for index, text in enumerate(texts) if is_gap(text)]:
             raise InputError(f"{self.source}: the label is missing at index {listed(gaps)}. Remove those samples.")
@@ -65,10 +68,13 @@ class Pair:
         if self.labels.size == count and max(self.labels.shape, default=1) == count:
             return self.labels.reshape(-1)
         if self.labels.ndim == 2:
-            for rows in (self.labels, self.labels.T):
-                if len(rows) == count and _is_one_hot(rows):
-                    first_class = 1 if self.matlab else 0  # as each language counts
-                    return np.asarray(rows.argmax(axis=1) + first_class)
+            first_class = 1 if self.matlab else 0  # as each language counts
+            options = [rows for rows in (self.labels, self.labels.T) if len(rows) == count]
+            for rows in filter(_is_one_hot, options):
+                return np.asarray(rows.argmax(axis=1) + first_class)
+            for rows in options:
+                if rows.dtype.kind in "biuf" and np.isin(rows, (0, 1, -1)).all():
+                    return np.array([tags.joined(map(str, np.flatnonzero(row == 1) + first_class)) for row in rows])
         return None
 
 

@@ -35,6 +35,10 @@ def read_array_samples(
     return samples_in_shape(pairs[split], shape, axis, labelled=labelled)
 
 
+def samples_from_array(values: Array, shape: tuple[int, ...], source: str) -> Samples:
+    return samples_in_shape(Pair(source, np.atleast_1d(values), None, None, matlab=False), shape, 0, labelled=False)
+
+
 def samples_in_shape(pair: Pair, shape: tuple[int, ...], axis: int | None, *, labelled: bool) -> Samples:
     inputs, labels = pair.samples_first(axis) if labelled else (pair.inputs, np.empty(0, str))
     for any_length in (False, True):

@@ -8,12 +8,13 @@ from pathlib import Path
 from fulltilt.data.arrays.roles import Pair, find_pairs, no_labels_message
 from fulltilt.data.arrays.shapes import samples_in_shape
 from fulltilt.data.float32 import loses_spread, report_lost_spread
-from fulltilt.data.labels.classes import check_classes, spell_labels, spellings_of
+from fulltilt.data.labels.formats import learn_labels
 from fulltilt.data.media.images import ImageEncoding
 from fulltilt.data.samples import Array, Hints, Kind, Samples, Splits
 from fulltilt.data.signals.encoding import SignalEncoding, is_smooth, unnamed_origin
 from fulltilt.data.signals.series import Series
 from fulltilt.data.tabular.encoding import TableEncoding
+from fulltilt.data.tabular.origin import Origin
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -30,23 +31,22 @@ def read_array_splits(path: Path, hints: Hints) -> Splits:
         raise InputError(no_labels_message(path))
     axis = first.sample_axis()
     inputs, labels = first.samples_first(axis)
-    check_classes(labels, f"{path}: array {first.label_name!r}")
+    label_format, labels = learn_labels(labels.astype(str).tolist(), f"{path}: array {first.label_name!r}", hints.task)
+    origin = replace(unnamed_origin(first.label_name, label_format, labels), sample_axis=axis)
     kind = hints.kind or _kind_of(inputs)
     shape = shape_as(kind, inputs.shape[1:], first.source)
-    train = samples_in_shape(first, shape, axis, labelled=True)
-    known = spellings_of(labels)
-    val, test = (_held_out(pairs.get(split), shape, axis, known) for split in ("val", "test"))
+    train = replace(samples_in_shape(first, shape, axis, labelled=True), labels=labels)
+    val, test = (_held_out(pairs.get(split), shape, axis, origin) for split in ("val", "test"))
     if kind == "table":
         columns = inputs.reshape(len(inputs), -1).T
         report_lost_spread(first.source, [str(place + 1) for place, cells in enumerate(columns) if loses_spread(cells)])
-        splits = Splits(TableEncoding.of_numbers(shape[0], first.label_name, labels, axis), train, val, test)
+        splits = Splits(TableEncoding.of_numbers(shape[0], origin), train, val, test)
     elif kind == "signal":
-        origin = replace(unnamed_origin(first.label_name, labels), sample_axis=axis)
-        encoding = SignalEncoding.of_series(Series(train.inputs, train.source), shape[0], origin)
+        encoding = SignalEncoding.of_series(Series(train.inputs, train.source), shape[0], origin, hints)
         val, test = (None if samples is None else _stretched(samples, encoding) for samples in (val, test))
         splits = Splits(encoding, _stretched(train, encoding), val, test)
     else:
-        splits = ImageEncoding.splits_of(train, val, test, hints, first.label_name, axis)
+        splits = ImageEncoding.splits_of(train, val, test, hints, first.label_name, axis, label_format)
     logger.info(
         f"{first.source}: {len(labels):,} samples, read as {splits.encoding.describe()}, with the labels in "
         f"{first.label_name!r}. --kind and --label choose otherwise."
@@ -54,14 +54,14 @@ def read_array_splits(path: Path, hints: Hints) -> Splits:
     return splits
 
 
-def _held_out(pair: Pair | None, shape: tuple[int, ...], axis: int, known: tuple[str, ...]) -> Samples | None:
+def _held_out(pair: Pair | None, shape: tuple[int, ...], axis: int, origin: Origin) -> Samples | None:
     if pair is None:
         return None
     if pair.labels is None:
         logger.warning(f"{pair.source} has no labels, so it is not used.")
         return None
     samples = samples_in_shape(pair, shape, axis, labelled=True)
-    return replace(samples, labels=spell_labels(samples.labels.astype(str).tolist(), samples.source, known))
+    return replace(samples, labels=origin.read_labels(samples.labels, samples.source))
 
 
 def _stretched(samples: Samples, encoding: SignalEncoding) -> Samples:

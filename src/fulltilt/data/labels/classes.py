@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fulltilt.data.cells import listed, parse_number, tidy, value_key
+from fulltilt.data.cells import listed, parse_number, split_unit, tidy, value_key
 from fulltilt.data.samples import MAX_CLASSES, Array
 from fulltilt.errors import InputError
 
@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 LABEL_NAMES = {"label", "labels", "target", "targets", "class", "classes", "classlabel", "classname", "y"}
 
 _FEW_CLASSES = 20
+_MOST_INSISTED_CLASSES = 1000
 _CASED_LETTERS = 5
 
 
@@ -53,23 +54,28 @@ def spellings_of(labels: Array) -> tuple[str, ...]:
     return tuple(str(label) for label in np.unique(labels).tolist())
 
 
-def why_not_classes(counts: Mapping[str, int]) -> str | None:
-    """What speaks against values, each with its count, being classes."""
+def is_continuous(counts: Mapping[str, int]) -> bool:
+    """Whether values, each with its count, are measurements."""
     samples, distinct = sum(counts.values()), len(counts)
-    some = list(counts)[: MAX_CLASSES + 1]
-    numbers = [parse_number(text, ".") if "," not in text else parse_number(text, ",") for text in some]
+    some = [split_unit(text) for text in list(counts)[: MAX_CLASSES + 1]]
+    numbers = [parse_number(text, "," if text.rfind(",") > text.rfind(".") else ".") for text, _ in some]
     values = [number for number in numbers if number is not None]
-    examples = f"{distinct:,} different ones in {samples:,} samples, such as {', '.join(some[:3])}"
-    if values and len(values) == len(some):
-        if all(value.is_integer() for value in values):
-            # Numbered classes fill their range from the start; a measurement leaves holes, and has rare values.
-            numbered = min(values) <= 1 and max(values) - min(values) < 1.25 * distinct
-            rare = sum(number == 1 for number in counts.values()) >= distinct / 20
-            continuous = distinct > _FEW_CLASSES and rare and not numbered
-        else:
-            continuous = distinct > _FEW_CLASSES or distinct > max(3, samples / 2)
-        if continuous:
-            return f"holds continuous values ({examples})"
+    if len(values) <= 0.95 * len(some) or len({unit for _, unit in some} - {""}) > 1:
+        return False
+    if not all(value.is_integer() for value in values):  # any words among them are slips
+        return distinct > _FEW_CLASSES or distinct > max(3, samples / 2)
+    # Numbered classes fill their range from the start; a measurement leaves holes, and has rare values.
+    numbered = min(values) <= 1 and max(values) - min(values) < 1.25 * distinct
+    rare = sum(number == 1 for number in counts.values()) >= distinct / 20
+    return distinct > _FEW_CLASSES and rare and not numbered and len(values) == len(some)
+
+
+def why_not_classes(counts: Mapping[str, int], *, insist: bool = False) -> str | None:
+    """What speaks against values, each with its count, being classes. With `insist`, codes that repeat are."""
+    samples, distinct = sum(counts.values()), len(counts)
+    examples = f"{distinct:,} different ones in {samples:,} samples, such as {', '.join(list(counts)[:3])}"
+    if is_continuous(counts) and not (insist and distinct <= min(samples / 10, _MOST_INSISTED_CLASSES)):
+        return f"holds continuous values ({examples})"
     if distinct > MAX_CLASSES:
         return f"has more than the limit of {MAX_CLASSES:,} classes"
     if distinct > max(_FEW_CLASSES, 0.9 * samples):
@@ -77,18 +83,17 @@ def why_not_classes(counts: Mapping[str, int]) -> str | None:
     return None
 
 
-def check_classes(labels: Array, subject: str) -> None:
+def check_classes(labels: Array, subject: str, *, insist: bool = False) -> None:
     """Refuses training labels that cannot be classes. `subject` names the file and the column or array."""
     counts = {str(label): int(number) for label, number in zip(*np.unique(labels, return_counts=True), strict=True)}
-    if reason := why_not_classes(counts):
+    if reason := why_not_classes(counts, insist=insist):
         raise InputError(
-            f"{subject} {reason}, but a label must name a class. Choose another with --label, group the values "
-            "into classes such as low and high or, if they are class codes, put a letter before each."
+            f"{subject} {reason}, but a label must name a class. Choose another with --label, or give "
+            "--task regression for numbers or --task multi-label for tags."
         )
     if len(counts) < 2:
-        raise InputError(
-            f"{subject} has only one class ({listed(counts)}). Add samples of another, or choose another --label."
-        )
+        found = f"only one class ({listed(counts)})" if counts else "no labels"
+        raise InputError(f"{subject} has {found}. Add samples of at least two classes, or choose another --label.")
 
 
 def _shown(text: str) -> str:

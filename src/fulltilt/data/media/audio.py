@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from fulltilt.data.archives import opened
-from fulltilt.data.media.file_encoding import FileEncoding, label_column_in, survey
+from fulltilt.data.media.file_encoding import FileEncoding, labels_in, survey
 from fulltilt.data.media.kinds import MediaKind
 from fulltilt.data.media.log_mel import log_mel, loudest_part
 from fulltilt.data.samples import Array, Hints, Samples
@@ -48,7 +48,8 @@ class AudioEncoding(FileEncoding):
         )
 
     def to_json(self) -> dict[str, Any]:
-        settings = asdict(self)
+        settings = asdict(self) | self.label_format.to_json()
+        del settings["labels_as"]
         return {"input_shape": list(settings.pop("shape")), **settings, "length": self.length}
 
     @classmethod
@@ -58,7 +59,7 @@ class AudioEncoding(FileEncoding):
         numbers = (bands, frames, rate, window, hop, range_db)
         if channels != 1 or not all(type(number) is int and 0 < number <= MAX_RATE for number in numbers):
             raise ValueError("the audio settings are out of range")
-        return cls((1, bands, frames), rate, window, hop, range_db, label_column=label_column_in(stored))
+        return cls((1, bands, frames), rate, window, hop, range_db, **labels_in(stored))
 
     @classmethod
     def choose(cls, files: list[Path], hints: Hints) -> Self:
@@ -76,7 +77,20 @@ class AudioEncoding(FileEncoding):
     def encode(self, path: Path) -> Array:
         from fulltilt.data.media.clips import read_clip
 
-        wave = loudest_part(read_clip(path, self.sample_rate), self.length)
+        return self._spectrogram(read_clip(path, self.sample_rate))
+
+    def from_array(self, values: Array, source: str) -> Samples:
+        if values.ndim not in (1, 2) or values.shape[-1] < self.window or not np.isfinite(values).all():
+            raise InputError(
+                f"{source} has shape {values.shape}, but the model takes clips. Give one mono clip of finite values at "
+                f"{self.sample_rate:,} Hz, or one in each row."
+            )
+        scale = np.iinfo(values.dtype).max if values.dtype.kind == "i" else 1
+        clips = np.atleast_2d(values).astype(np.float32) / scale
+        return Samples(np.stack([self._spectrogram(clip) for clip in clips]), np.empty(0), source)
+
+    def _spectrogram(self, clip: Array) -> Array:
+        wave = loudest_part(clip, self.length)
         return log_mel(wave, self.sample_rate, self.window, self.hop, self.shape[1], self.range_db)[np.newaxis]
 
     def read_labelled(self, path: Path) -> Samples:

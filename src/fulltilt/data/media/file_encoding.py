@@ -19,11 +19,12 @@ from fulltilt.data.cells import listed
 from fulltilt.data.class_folders import Classes, ClassFolders, flattened
 from fulltilt.data.files import Split, most_held_out
 from fulltilt.data.groups import groups_of_files
+from fulltilt.data.labels.formats import LabelFormat
 from fulltilt.data.media.decoding import Decoded, Decoder, decode_all
 from fulltilt.data.media.duplicates import report_duplicates
 from fulltilt.data.media.file_index import FileIndex
 from fulltilt.data.media.kinds import NOUNS, MediaKind, UnreadableError, files_by_kind
-from fulltilt.data.media.labelling import Found, Labelled, label_files
+from fulltilt.data.media.labelling import Found, Labelled, label_files, typed
 from fulltilt.data.media.listings import Listing, folder_named_by
 from fulltilt.data.media.side_files import SideFiles
 from fulltilt.data.samples import BY_FOLDER, Array, Encoding, Hints, Samples, Splits
@@ -43,6 +44,11 @@ class FileEncoding(Encoding):
     kind: ClassVar[MediaKind]
 
     label_column: str | None = field(default=None, kw_only=True)  # if a table gave the training labels
+    labels_as: LabelFormat = field(default_factory=LabelFormat, kw_only=True)
+
+    @property
+    def label_format(self) -> LabelFormat:
+        return self.labels_as
 
     @classmethod
     @abstractmethod
@@ -60,17 +66,19 @@ class FileEncoding(Encoding):
             raise InputError(f"{path} has no training split with a folder for each class. Add {path}/train/CLASS/.")
         classes = splits.pop("train")
 
-        def choose() -> FileEncoding:
-            return cls.choose([path / name for name in _spread(classes)], hints)
+        like = hints.like if isinstance(hints.like, cls) else None
 
-        train, settings = _labelled(path, "train", classes, f"{cls.kind} {hints.image_size}", choose)
-        encoding = cls.from_json(settings)
+        def choose() -> FileEncoding:
+            return like or cls.choose([path / name for name in _spread(classes)], hints)
+
+        identity = like._identity() if like else f"{cls.kind} {hints.size} {hints.square}"
+        train, settings = _labelled(path, "train", classes, labelled.label_format, identity, choose)
+        encoding = replace(cls.from_json(settings), label_column=labelled.label_column, labels_as=labelled.label_format)
         others = {split: encoding._read_classes(path, split, classes) for split, classes in splits.items()}
         found: dict[Split, Samples] = {"train": train, **others}
         report_duplicates(path, found)
         for split, samples in found.items() if hints.group else ():
             found[split] = replace(samples, groups=groups_of_files(samples, str(hints.group), labelled.groups))
-        encoding = replace(encoding, label_column=labelled.label_column)
         return Splits(encoding, found["train"], found.get("val"), found.get("test"), labelled.text_encoding)
 
     def _read_file(self, path: Path) -> Samples:
@@ -95,9 +103,8 @@ class FileEncoding(Encoding):
 
     def _read_split_to_score(self, path: Path) -> Samples:
         folder, found, listing = self._files_in(path)
-        splits = label_files(
-            folder, self.kind, found, Hints(), listing, trained_on=self.label_column or BY_FOLDER
-        ).splits
+        trained = self.label_column or BY_FOLDER, self.label_format
+        splits = label_files(folder, self.kind, found, Hints(), listing, *trained).splits
         split = split_to_score(path, splits)
         return self._read_classes(folder, split, splits[split])
 
@@ -128,14 +135,16 @@ class FileEncoding(Encoding):
         return ClassFolders(folder, NOUNS[self.kind], found[self.kind], others).to_predict(tested)
 
     def _read_classes(self, path: Path, split: Split, classes: Classes) -> Samples:
-        return _labelled(path, split, classes, self._identity(), lambda: self)[0]
+        return _labelled(path, split, classes, self.label_format, self._identity(), lambda: self)[0]
 
     def _identity(self) -> str:
         return f"{self.kind} {json.dumps(self.to_json())}"
 
 
-def label_column_in(stored: dict[str, Any]) -> str | None:
-    return str(stored["label_column"]) if stored.get("label_column") else None
+def labels_in(stored: dict[str, Any]) -> dict[str, Any]:
+    """The keywords that every such encoding has, from its stored form."""
+    column = str(stored["label_column"]) if stored.get("label_column") else None
+    return {"label_column": column, "labels_as": LabelFormat.from_json(stored)}
 
 
 def survey(files: list[Path], read_header: Callable[[Path], Header]) -> list[Header]:
@@ -163,13 +172,20 @@ def split_to_score(path: Path, splits: Collection[Split]) -> Split:
 def _spread(classes: Classes) -> list[str]:
     """About SURVEYED_FILES files, taken evenly from each class."""
     step = -(-sum(map(len, classes.values())) // SURVEYED_FILES)
-    return [name for names in classes.values() for name in names[::step]]
+    some = [name for names in classes.values() for name in names[::step]]
+    return some[:: max(1, len(some) // (2 * SURVEYED_FILES))]  # every file may have a label of its own
 
 
 def _labelled(
-    path: Path, split: Split, classes: Classes, identity: str, choose: Callable[[], FileEncoding]
+    path: Path,
+    split: Split,
+    classes: Classes,
+    label_format: LabelFormat,
+    identity: str,
+    choose: Callable[[], FileEncoding],
 ) -> tuple[Samples, dict[str, Any]]:
     names, labels = flattened(classes)
+    labels = typed(labels, label_format)
     decoded = _decode(path, names, f"{split} {identity}", choose)
     if decoded.unreadable:
         files = "".join(f"\n  {shown(path / names[index])}: {cause}" for index, cause in decoded.unreadable.items())

@@ -6,28 +6,34 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median_low
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from fulltilt.data.archives import opened, shown
+from fulltilt.data.arrays.shapes import read_array_samples, samples_from_array
 from fulltilt.data.files import visible_names
+from fulltilt.data.labels.formats import LabelFormat
 from fulltilt.data.media.cifar import packed_images_in
 from fulltilt.data.media.decoding import decode_all
-from fulltilt.data.media.file_encoding import FileEncoding, label_column_in, split_to_score, survey
+from fulltilt.data.media.file_encoding import FileEncoding, labels_in, split_to_score, survey
 from fulltilt.data.media.idx import is_idx, read_images
 from fulltilt.data.media.idx_folder import has_idx_name
 from fulltilt.data.media.kinds import MediaKind, UnreadableError, kind_by_ending, media_kind
 from fulltilt.data.samples import Array, Hints, Samples, Splits, format_shape, sample_axis_in
 from fulltilt.data.split_files import ARRAY_SUFFIXES, file_to_score, is_table_file
 from fulltilt.data.tabular.encoding import TableEncoding
+from fulltilt.data.tabular.table import Table
 from fulltilt.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 logger = logging.getLogger(__name__)
 
 MAX_SIDE = 64
 
-_LEAST_SHRUNK_SIDE = 16
+_LEAST_SHRUNK_SIDE, _LEAST_ARRAY_SIDE = 16, 8
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class ImageEncoding(FileEncoding):
     label_array: str | None = None  # the name of the training file's labels, if it held arrays
     sample_axis: int | None = None  # 0 or -1, if it held arrays
     pixel_table: TableEncoding | None = None  # if the training file had a column for each pixel
+    crop: bool = False  # a picture of other proportions loses its ends. Otherwise it is stretched
 
     def describe(self) -> str:
         return f"{format_shape(self.shape)} images"
@@ -57,6 +64,8 @@ class ImageEncoding(FileEncoding):
             "sample_axis": self.sample_axis,
             "label_column": self.label_column,
             "pixel_table": self.pixel_table and self.pixel_table.to_json(),
+            "crop": self.crop,
+            **self.label_format.to_json(),
         }
 
     @classmethod
@@ -69,7 +78,7 @@ class ImageEncoding(FileEncoding):
         deep, resize_arrays = bool(stored.get("deep")), bool(stored.get("resize_arrays"))
         arrays = array_shape, label_array, sample_axis_in(stored)
         table = TableEncoding.from_json(stored["pixel_table"]) if stored.get("pixel_table") else None
-        return cls(shape, white, deep, resize_arrays, *arrays, table, label_column=label_column_in(stored))
+        return cls(shape, white, deep, resize_arrays, *arrays, table, bool(stored.get("crop")), **labels_in(stored))
 
     @classmethod
     def choose(cls, files: list[Path], hints: Hints) -> Self:
@@ -77,12 +86,12 @@ class ImageEncoding(FileEncoding):
 
         headers = survey(files, read_header)
         sides = median_low(header.height for header in headers), median_low(header.width for header in headers)
-        scale = min(1, MAX_SIDE / max(sides))
-        height, width = (max(round(side * scale), min(side, _LEAST_SHRUNK_SIDE)) for side in sides)
+        scale = hints.size / max(sides) if hints.size else min(1, MAX_SIDE / max(sides))
+        height, width = (max(round(side * scale), min(side, _LEAST_SHRUNK_SIDE, hints.size or side)) for side in sides)
         shape = (3 if any(header.colour for header in headers) else 1, height, width)
-        if hints.image_size:
-            shape = (3, hints.image_size, hints.image_size)
-        return cls(shape, deep=any(header.deep for header in headers), resize_arrays=True)
+        if hints.square and hints.size:
+            shape = (3, hints.size, hints.size)
+        return cls(shape, deep=any(header.deep for header in headers), resize_arrays=True, crop=hints.square == "crop")
 
     @classmethod
     def splits_of(
@@ -93,24 +102,64 @@ class ImageEncoding(FileEncoding):
         hints: Hints,
         label_array: str | None = None,
         sample_axis: int | None = None,
+        label_format: LabelFormat | None = None,
     ) -> Splits:
         """A data set of images that are arrays already. They keep their values and, unless hinted, their size."""
-        if hints.image_size:
-            encoding = cls(
-                (3, hints.image_size, hints.image_size), resize_arrays=True, array_shape=train.inputs.shape[1:]
-            )
+        found = train.inputs.shape[1:]
+        if isinstance(hints.like, cls):
+            encoding = replace(hints.like, array_shape=found, pixel_table=None, label_column=None)
+        elif hints.size:
+            sides = (max(1, round(side * hints.size / max(found[1:]))) for side in found[1:])
+            shape = (3, hints.size, hints.size) if hints.square else (found[0], *sides)
+            encoding = cls(shape, resize_arrays=True, array_shape=found, crop=hints.square == "crop")
         else:
-            encoding = cls(train.inputs.shape[1:], white=1 if _within_one(train.inputs) else 255)
-        encoding = replace(encoding, label_array=label_array, sample_axis=sample_axis)
+            encoding = cls(found, white=1 if _within_one(train.inputs) else 255)
+        labels_as = label_format or LabelFormat(hints.task or "classification")
+        encoding = replace(encoding, label_array=label_array, sample_axis=sample_axis, labels_as=labels_as)
+        if label_format is None and labels_as.task != "classification":
+            train, val, test = encoding._typed(train), val and encoding._typed(val), test and encoding._typed(test)
+            labels_as.check(train.labels, f"{train.source}: the label", hints.task)
         val, test = (None if samples is None else encoding._fitted(samples) for samples in (val, test))
         return Splits(encoding, encoding._fitted(train), val, test)
 
     def encode(self, path: Path) -> Array:
         from fulltilt.data.media.pictures import read_picture
 
+        self._require_picture_channels(str(path))
+        return self._on_scale(read_picture(path, self.shape, self.crop))
+
+    def from_picture(self, picture: "Image", source: str) -> Samples:
+        from fulltilt.data.media.pictures import pixels_of
+
+        self._require_picture_channels(source)
+        try:
+            pixels = self._on_scale(pixels_of(picture.copy(), self.shape, self.crop))
+        except (UnreadableError, OSError, ValueError) as error:
+            raise InputError(f"{source} cannot be read: {error}. Give another picture.") from None
+        return Samples(pixels[np.newaxis], np.empty(0), source, names=[source])
+
+    def from_array(self, values: Array, source: str) -> Samples:
+        shape = self.array_shape or self.shape
+        if self.resize_arrays and not self.array_shape:  # as picture files, they may have any size
+            shape = _picture_shape(values.shape) or shape
+        return self._fitted(samples_from_array(values, shape, source))
+
+    def from_table(self, table: Table) -> Samples:
+        return self._from_rows(self.pixel_table.from_table(table)) if self.pixel_table else super().from_table(table)
+
+    def _require_picture_channels(self, source: str) -> None:
         if self.shape[0] not in (1, 3):
-            raise InputError(f"{path} is a picture, but the model takes {self.describe()}. Give them as an .npz file.")
-        pixels = read_picture(path, self.shape)
+            raise InputError(f"{source} is a picture, but the model takes {self.describe()}. Give them as arrays.")
+
+    def _typed(self, samples: Samples) -> Samples:
+        """With the labels of arrays as the task needs them."""
+        if self.label_format.task == "classification":
+            return samples
+        return replace(
+            samples, labels=self.label_format.read_texts(samples.labels.astype(str).tolist(), samples.source)
+        )
+
+    def _on_scale(self, pixels: Array) -> Array:
         if self.deep or self.white != 255:
             return pixels.astype(np.float32) * np.float32(self.white / 255)
         if pixels.dtype == np.uint8:
@@ -123,7 +172,7 @@ class ImageEncoding(FileEncoding):
         if self.pixel_table and _holds_tables(path):
             return self._from_rows(self.pixel_table.read_labelled(path))
         if path.suffix.lower() in ARRAY_SUFFIXES and not path.is_dir():
-            return self._read_arrays(path, labelled=True)
+            return self._typed(self._read_arrays(path, labelled=True))
         with opened(path) as folder:
             if folder.is_file() and is_table_file(folder):
                 return self._read_split_to_score(folder)
@@ -133,9 +182,9 @@ class ImageEncoding(FileEncoding):
                     "or the folder that holds the IDX image and label files."
                 )
             if idx := packed_images_in(folder):
-                return self._fitted(idx.samples(split_to_score(path, idx.splits)))
+                return self._typed(self._fitted(idx.samples(split_to_score(path, idx.splits))))
             if self._holds_arrays(folder):
-                return self._read_arrays(folder, labelled=True)
+                return self._typed(self._read_arrays(folder, labelled=True))
             return self._read_split_to_score(folder)
 
     def read_inputs(self, path: Path) -> Samples:
@@ -169,8 +218,6 @@ class ImageEncoding(FileEncoding):
         return self._fitted(Samples(read_images(path), np.empty(0), str(path)))
 
     def _read_arrays(self, path: Path, labelled: bool) -> Samples:
-        from fulltilt.data.arrays.shapes import read_array_samples
-
         with file_to_score(path) as file:
             shape = self.array_shape or self.shape
             return self._fitted(read_array_samples(file, shape, labelled, self.label_array, self.sample_axis))
@@ -192,7 +239,10 @@ class ImageEncoding(FileEncoding):
 
         content = f"{images.shape} {hashlib.sha256(np.ascontiguousarray(images).data).hexdigest()}"
         resized = decode_all(
-            f"{content} {self.shape}", tuple, len(images), lambda: (lambda index: resize(images[index], self.shape), {})
+            f"{content} {self.shape} {self.crop}",
+            tuple,
+            len(images),
+            lambda: (lambda index: resize(images[index], self.shape, self.crop), {}),
         )
         return replace(samples, inputs=resized.inputs)
 
@@ -211,6 +261,17 @@ def as_images(rows: Samples, shape: tuple[int, ...]) -> Samples:
             f"{rows.source}: row {gaps.argmax() + 1:,} lacks some pixels. Fill them in, or remove the row."
         )
     return replace(rows, inputs=rows.inputs.reshape(-1, *shape))
+
+
+def _picture_shape(shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Of a grey picture, or of one or several with their channels first or last."""
+    if len(shape) == 2:
+        found: tuple[int, ...] = (1, *shape)
+    elif len(shape) in (3, 4):
+        found = (shape[-1], *shape[-3:-1]) if shape[-1] in (1, 3) else shape[-3:]
+    else:
+        return None
+    return found if found[0] in (1, 3) and min(found[1:]) >= _LEAST_ARRAY_SIDE else None
 
 
 def _holds_tables(path: Path) -> bool:

@@ -6,19 +6,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
+
 from fulltilt.data.archives import shown
 from fulltilt.data.cells import is_gap, listed, name_key, value_key, words_of
-from fulltilt.data.class_folders import Classes, ClassFolders, are_parts
+from fulltilt.data.class_folders import Classes, ClassFolders, are_parts, flattened
 from fulltilt.data.files import Split
-from fulltilt.data.labels.classes import LABEL_NAMES, check_classes, spell_labels
-from fulltilt.data.labels.columns import OUTCOME_NAMES, choose_label, could_be_labels
+from fulltilt.data.labels import tags
+from fulltilt.data.labels.classes import LABEL_NAMES
+from fulltilt.data.labels.columns import OUTCOME_NAMES, NoLabelsError, could_be_labels
+from fulltilt.data.labels.formats import ChosenLabel, LabelFormat
 from fulltilt.data.media.file_index import FileIndex, split_of_folders
 from fulltilt.data.media.kinds import NOUNS, MediaKind
 from fulltilt.data.media.listings import Listing, report_missing
 from fulltilt.data.media.side_files import SideFiles
 from fulltilt.data.media.split_column import split_column
-from fulltilt.data.samples import BY_FOLDER, Hints
-from fulltilt.data.tabular.table import Column
+from fulltilt.data.samples import BY_FOLDER, Array, Hints
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -33,6 +36,7 @@ class Labelled:
     label_column: str | None = None  # None if the folders are the classes
     groups: dict[str, str] = field(default_factory=dict)  # of each file, if --group names a column
     text_encoding: str | None = None  # of the table
+    label_format: LabelFormat = field(default_factory=LabelFormat)
 
 
 @dataclass
@@ -50,6 +54,7 @@ def label_files(
     hints: Hints,
     given: Listing | None = None,
     trained_on: str | None = None,
+    trained_format: LabelFormat | None = None,
 ) -> Labelled:
     """`given` is a table that the user named. `trained_on` is where a model that is to be scored got its labels."""
     index = given.index if given else FileIndex(folder, found[kind])
@@ -67,16 +72,25 @@ def label_files(
             logger.info(f"{shown(folder)}: the folders are the classes, and not a column of {names}.")
         splits = folders.labelled(are_classes=hints.label == BY_FOLDER)
         splits = _held_out_by_table(listings, splits.get("train", {})) | splits
+        label_format = trained_format or LabelFormat(hints.task or "classification")
+        if label_format.task != "classification":
+            splits = {split: _relabelled(classes, label_format, shown(folder)) for split, classes in splits.items()}
+            if trained_format is None and "train" in splits:
+                label_format.check(
+                    typed(flattened(splits["train"])[1], label_format),
+                    f"{shown(folder)}: the folder's name",
+                    hints.task,
+                )
         if not (listed_in := beside.splits()):
-            return Labelled(folder, splits)
+            return Labelled(folder, splits, label_format=label_format)
         by_file = {  # a file that both a folder and a table label counts once
             file: _Row(file, label, split)
             for split in splits
             for label, files in splits[split].items()
             for file in files
         }
-        return Labelled(folder, _by_split(folder, list(by_file.values()), listed_in))
-    column, rows = _labelled_rows(listings, hints)
+        return Labelled(folder, _by_split(folder, list(by_file.values()), listed_in), label_format=label_format)
+    column, label_format, rows = _labelled_rows(listings, hints, trained_format)
     if unlisted := sorted(set(index.names).difference(row.file for row in rows)):
         logger.warning(
             f"{shown(folder)}: left out {len(unlisted):,} {NOUNS[kind]} with no label: {listed(unlisted, 5)}."
@@ -86,8 +100,25 @@ def label_files(
         row.split = row.split or split
     groups = {row.file: row.group for row in rows if row.group is not None}
     return Labelled(
-        folder, _by_split(folder, rows, beside.listed_in), column, groups, listings[0].table.dialect.encoding
+        folder,
+        _by_split(folder, rows, beside.listed_in),
+        column,
+        groups,
+        listings[0].table.dialect.encoding,
+        label_format,
     )
+
+
+def typed(labels: Array, label_format: LabelFormat) -> Array:
+    """Files are grouped by their labels as text."""
+    return labels.astype(np.float64) if label_format.task == "regression" else labels
+
+
+def _relabelled(folders: Classes, label_format: LabelFormat, source: str) -> Classes:
+    classes: Classes = defaultdict(list)
+    for label, files in zip(label_format.read_texts(list(folders), source).tolist(), folders.values(), strict=True):
+        classes[str(label)] += files
+    return classes
 
 
 def _with_partners(given: Listing, beside: list[Listing]) -> list[Listing]:
@@ -114,7 +145,7 @@ def _held_out_by_table(listings: list[Listing], training: Classes) -> dict[Split
 
 
 def _tables_have_the_labels(listings: list[Listing], folders: ClassFolders, hints: Hints) -> bool:
-    if not listings or hints.label:
+    if not listings or hints.label or hints.task in ("regression", "multi-label"):
         return bool(listings)
     classes = folders.class_of_each()
     if len(names := set(classes.values())) < 2 or are_parts(names):
@@ -135,13 +166,21 @@ def _tables_have_the_labels(listings: list[Listing], folders: ClassFolders, hint
     return False
 
 
-def _labelled_rows(listings: list[Listing], hints: Hints) -> tuple[str, list[_Row]]:
-    """The label column's name, and the rows that have both a file and a label."""
+def _labelled_rows(
+    listings: list[Listing], hints: Hints, trained: LabelFormat | None
+) -> tuple[str, LabelFormat, list[_Row]]:
+    """The label column's name and format, and the rows that have both a file and a label."""
     first, *others = _one_for_each_split(listings, hints)
-    label, rows = _label_in(first, hints), []
+    if trained and trained.flags:
+        name, label_format = trained.flags[0], trained
+    else:
+        label = _label_in(first, replace(hints, task=trained.task) if trained else hints)
+        name, label_format = label.name, trained or label.format
+    rows = []
     for listing in (first, *others):
         table = listing.table
-        if (column := label if listing is first else table.find(label.name)) is None or not column.counts:
+        column = label_format.column_among({each: table.find(each) for each in (name, *label_format.flags)}, name)
+        if column is None or not column.counts:
             logger.warning(f"{table.path} has no labels, so it is not used. Its files can be predicted.")
             continue
         files, group = listing.files, table.find(hints.group) if hints.group else None
@@ -151,12 +190,27 @@ def _labelled_rows(listings: list[Listing], hints: Hints) -> tuple[str, list[_Ro
             if file and not is_gap(text):
                 rows.append(_Row(file, text, split, member_of))
         logger.info(f"{table.path}: {listing.column.name!r} names the files, and {column.name!r} gives their labels.")
-    labels = spell_labels([row.label for row in rows], str(first.table.path))
-    if len(set(labels.tolist())) != 1:  # a model may be scored on one class
-        check_classes(labels, f"{first.table.path}: column {label.name!r}")
-    for row, spelling in zip(rows, labels.tolist(), strict=True):
+    if not rows:
+        raise NoLabelsError(f"{first.table.path} has no labels in a column {name!r}. Add them.")
+    for row, spelling in zip(
+        rows, label_format.read_texts([row.label for row in rows], str(first.table.path)).tolist(), strict=True
+    ):
         row.label = str(spelling)
-    return label.name, rows
+    if label_format.task == "multi-label":
+        rows = _one_for_each_file(rows)
+    if trained is None:
+        labels = typed(np.array([row.label for row in rows]), label_format)
+        label_format.check(labels, f"{first.table.path}: column {name!r}", hints.task)
+    return name, label_format, rows
+
+
+def _one_for_each_file(rows: list[_Row]) -> list[_Row]:
+    """A file may have a row for each of its tags."""
+    by_file: dict[str, _Row] = {}
+    for row in rows:
+        first = by_file.setdefault(row.file, row)
+        first.label = tags.joined(tags.tags_in(first.label + row.label))
+    return list(by_file.values())
 
 
 def _one_for_each_split(listings: list[Listing], hints: Hints) -> list[Listing]:
@@ -175,7 +229,7 @@ def _one_for_each_split(listings: list[Listing], hints: Hints) -> list[Listing]:
     return chosen
 
 
-def _label_in(listing: Listing, hints: Hints) -> Column:
+def _label_in(listing: Listing, hints: Hints) -> ChosenLabel:
     table, splits = listing.table, split_column(listing.table)
     ignored = [
         listing.column,
@@ -184,7 +238,7 @@ def _label_in(listing: Listing, hints: Hints) -> Column:
     ]
     ignored += [column for column in table.columns if name_key(column.name) in ("fold", name_key(hints.group or "/"))]
     rest = [column for column in table.columns if column not in ignored]
-    return rest[0] if len(rest) == 1 and hints.label is None else choose_label(table, hints.label, ignored)
+    return ChosenLabel.of(table, hints, ignored, rest[0] if len(rest) == 1 else None)
 
 
 def _by_split(folder: Path, rows: list[_Row], listed_in: dict[str, Split]) -> dict[Split, Classes]:

@@ -46,21 +46,26 @@ def read_header(path: Path) -> Header:
         return Header(height, width, colour, _is_deep(picture))
 
 
-def read_picture(path: Path, shape: tuple[int, ...]) -> Array:
+def read_picture(path: Path, shape: tuple[int, ...], crop: bool = False) -> Array:
     """As (channels, height, width): bytes, or float32 for deep grey."""
     with _open(path) as picture:
         # A JPEG decodes several times faster at a half, a quarter or an eighth of its size.
         side = _DRAFT_MARGIN * max(shape[1:])
         picture.draft(None, (side, side))
-        picture.load()
-        if _orientation(picture) != 1:
-            ImageOps.exif_transpose(picture, in_place=True)
-        return _fit(_deep_grey(picture) if _is_deep(picture) else _opaque(picture), shape)
+        return pixels_of(picture, shape, crop)
 
 
-def resize(pixels: Array, shape: tuple[int, ...]) -> Array:
+def pixels_of(picture: Image.Image, shape: tuple[int, ...], crop: bool) -> Array:
+    """It turns the picture upright in place."""
+    picture.load()
+    if _orientation(picture) != 1:
+        ImageOps.exif_transpose(picture, in_place=True)
+    return _fit(_deep_grey(picture) if _is_deep(picture) else _opaque(picture), shape, crop)
+
+
+def resize(pixels: Array, shape: tuple[int, ...], crop: bool) -> Array:
     """Treats (1 or 3, height, width) bytes as a picture file's would be."""
-    return _fit(Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)), shape)
+    return _fit(Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)), shape, crop)
 
 
 @contextmanager
@@ -117,10 +122,12 @@ def _opaque(picture: Image.Image) -> Image.Image:
     return picture if picture.mode in ("L", "RGB") else picture.convert("RGB")
 
 
-def _fit(picture: Image.Image, shape: tuple[int, ...]) -> Array:
+def _fit(picture: Image.Image, shape: tuple[int, ...], crop: bool) -> Array:
     channels, height, width = shape
     if channels == 1 and picture.mode == "RGB":
         picture = picture.convert("L")
-    if picture.size != (width, height):
+    if crop:
+        picture = ImageOps.fit(picture, (width, height), Image.Resampling.BICUBIC)
+    elif picture.size != (width, height):
         picture = picture.resize((width, height), Image.Resampling.BILINEAR)
     return np.broadcast_to(np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1), shape).copy()

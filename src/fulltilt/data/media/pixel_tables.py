@@ -14,15 +14,18 @@ from fulltilt.errors import InputError
 
 
 def read_pixel_table(table: Table, hints: Hints) -> Splits:
-    label = label_beside_values(table, hints, [table.chosen(name, "--ignore") for name in hints.ignore])
+    ignored = [table.chosen(name, "--ignore") for name in hints.ignore]
+    label = label_beside_values(table, hints, ignored)
     has_index = table.header is not None and not table.header[0]
-    others = [column for column in table.columns[has_index:] if column is not label]
+    others = [column for column in table.columns[has_index:] if column not in label.columns]
     # Even those that are always black.
     pixels = [column.name for column in others if is_mostly_numbers(column) and not is_named_as_id(column.name)]
-    columns, rows = learn_table(table, replace(hints, label=label.name, use=tuple(pixels)))
+    columns, rows = learn_table(
+        table, replace(hints, label=",".join(column.name for column in label.columns), use=tuple(pixels))
+    )
     if words := next((feature.name for feature in columns.features if feature.categories is not None), None):
         raise InputError(f"{table.path}: column {words!r} holds words, and no pixels. Leave it out with --ignore.")
     images = as_images(rows, shape_as("image", columns.shape, str(table.path)))
-    splits = ImageEncoding.splits_of(images, None, None, hints)
+    splits = ImageEncoding.splits_of(images, None, None, hints, label_format=label.format)
     assert isinstance(splits.encoding, ImageEncoding)
     return replace(splits, encoding=replace(splits.encoding, pixel_table=columns))

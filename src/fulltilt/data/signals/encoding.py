@@ -8,11 +8,11 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from fulltilt.data.archives import shown
-from fulltilt.data.arrays.shapes import read_array_samples
+from fulltilt.data.arrays.shapes import read_array_samples, samples_from_array
 from fulltilt.data.cells import is_gap, listed
 from fulltilt.data.groups import groups_in
-from fulltilt.data.labels.classes import check_classes, spell_labels, spellings_of
-from fulltilt.data.labels.columns import NoLabelsError, choose_label, could_be_labels, labelled_rows
+from fulltilt.data.labels.columns import NoLabelsError, could_be_labels, labelled_rows
+from fulltilt.data.labels.formats import ChosenLabel, LabelFormat, learn_labels
 from fulltilt.data.samples import Array, Encoding, Hints, Kind, Samples
 from fulltilt.data.signals.series import MAX_LENGTH, Series
 from fulltilt.data.signals.ts import TsFile, read_ts
@@ -41,9 +41,16 @@ class SignalEncoding(Encoding):
     equal_length: bool = True  # whether all training signals had this length
 
     @classmethod
-    def of_series(cls, series: Series, channels: int, origin: Origin, skipped: tuple[str, ...] = ()) -> Self:
+    def of_series(
+        cls, series: Series, channels: int, origin: Origin, hints: Hints, skipped: tuple[str, ...] = ()
+    ) -> Self:
         equal = len(np.unique(series.lengths())) == 1
-        return cls((channels, series.common_length()), origin, skipped, equal)
+        length = hints.like.shape[1] if isinstance(hints.like, SignalEncoding) else series.common_length()
+        return cls((channels, length), origin, skipped, equal)
+
+    @property
+    def label_format(self) -> LabelFormat:
+        return self.origin.label_format
 
     def describe(self) -> str:
         channels, length = self.shape
@@ -69,6 +76,14 @@ class SignalEncoding(Encoding):
         with file_to_score(path) as file:
             return self._read(file, labelled=False)
 
+    def from_array(self, values: Array, source: str) -> Samples:
+        samples = samples_from_array(values, self.shape, source)
+        return replace(samples, inputs=self.fitted(Series(samples.inputs, source)))
+
+    def from_table(self, table: Table) -> Samples:
+        series, _, names = self._rows_of(table, labelled=False)
+        return Samples(self.fitted(series), np.empty(0, str), str(table.path), names=names)
+
     def _read(self, path: Path, *, labelled: bool) -> Samples:
         names = None
         if suffix_of(path) in ARRAY_SUFFIXES:
@@ -78,8 +93,10 @@ class SignalEncoding(Encoding):
             file = read_ts(path, usual=self.origin.dialect.encoding, channels=self.shape[0])
             series, labels = _labelled_series(file) if labelled else (file.series, [])
         else:
-            series, labels, names = self._read_rows(path, labelled=labelled)
-        spelled = spell_labels(labels, shown(path), self.origin.labels)
+            needed = [name for name in self.origin.columns if name not in self._special]
+            table = self.origin.read(path, needed, needed, labelled=labelled)
+            series, labels, names = self._rows_of(table, labelled=labelled)
+        spelled = self.label_format.read_texts(labels, shown(path), self.origin.labels)
         return Samples(self.fitted(series), spelled, shown(path), names=names)
 
     def fitted(self, series: Series) -> Array:
@@ -94,15 +111,16 @@ class SignalEncoding(Encoding):
             )
         return series.stretched(*self.shape)
 
-    def _read_rows(self, path: Path, *, labelled: bool) -> tuple[Series, list[str], list[str] | None]:
+    @property
+    def _special(self) -> set[str]:
+        return {*self.origin.label_columns, *self.skipped}
+
+    def _rows_of(self, table: Table, *, labelled: bool) -> tuple[Series, list[str], list[str] | None]:
         if self.shape[0] > 1:
             raise InputError(
-                f"{path} has one channel to a row, but the model was trained on {self.shape[0]}. "
+                f"{table.path} has one channel to a row, but the model was trained on {self.shape[0]}. "
                 "Give a .ts, .npz or .mat file."
             )
-        special = {self.origin.label, *self.skipped}
-        needed = [name for name in self.origin.columns if name not in special]
-        table = self.origin.read(path, needed, needed, labelled=labelled)
         if len(table.columns) == 1 and len(table) > 1 and self.shape[1] > 1 and not labelled:
             logger.info(f"{table.path} has one column, which is read as one signal.")
             values = NumberReader.of(table, table.columns, None, self.origin.dialect.decimal or ".").read(
@@ -110,19 +128,21 @@ class SignalEncoding(Encoding):
             )
             return Series(values[np.newaxis, np.newaxis], str(table.path), table.body.lines[:1].tolist()), [], None
         others, steps = self._match(table, labelled=labelled)
-        labels = []
+        labels, whole = [], table
         if labelled:
             if self.origin.label not in others:
-                raise NoLabelsError(f"{path} has no labels. Put each signal's label where the training file has it.")
-            table = labelled_rows(table, others[self.origin.label])
+                raise NoLabelsError(
+                    f"{table.path} has no labels. Put each signal's label where the training file has it."
+                )
+            table = labelled_rows(table, self.origin.label_in(table, others))
             others, steps = self._match(table, labelled=True)
-            labels = others[self.origin.label].cells()
-        numbers = NumberReader.of(table, steps, None, self.origin.dialect.decimal or ".")
-        return _series(numbers, steps), labels, self.origin.names_in(table, others)
+            labels = self.origin.label_in(table, others).cells()
+        numbers = NumberReader.of(table, steps, None, table.dialect.decimal or self.origin.dialect.decimal or ".")
+        return _series(numbers, steps), labels, self.origin.names_in(table, others, is_whole=table is whole)
 
     def _match(self, table: Table, *, labelled: bool) -> tuple[dict[str, Column], list[Column]]:
         """The label's column and the skipped ones by their training names, and the signal's columns in order."""
-        origin, special = self.origin, {self.origin.label, *self.skipped}
+        origin, special = self.origin, self._special
         if table.header is not None and origin.dialect.header:
             needed = [name for name in origin.columns if name not in special]
             found = origin.by_name(table, needed)
@@ -142,15 +162,23 @@ class SignalEncoding(Encoding):
             return True
         if self.equal_length and spare == 0 and not expected:
             return False
+        if self.label_format.task == "regression":  # nothing tells such a label from a step
+            return expected
         found = not is_mostly_numbers(column) or self.origin.holds_labels(column, 0.5 if expected else 1)
         if not expected:
             logger.info(f"{table.path}: {column.name} is read as {'labels' if found else 'a step of the signal'}.")
         return found
 
 
-def unnamed_origin(label: str, labels: Array, encoding: str | None = None) -> Origin:
+def unnamed_origin(label: str, label_format: LabelFormat, labels: Array, encoding: str | None = None) -> Origin:
     """For signals that did not come from a table. A table given later has the label first, as UCR files do."""
-    return Origin(Dialect(header=False, encoding=encoding), (label,), label, spellings_of(labels))
+    return Origin(
+        Dialect(header=False, encoding=encoding),
+        (label,),
+        label,
+        label_format.spellings(labels),
+        label_format=label_format,
+    )
 
 
 def looks_like_signals(table: Table) -> bool:
@@ -183,10 +211,12 @@ def is_smooth(rows: Array) -> bool:
 def learn_ts(path: Path, hints: Hints) -> tuple[SignalEncoding, Samples]:
     file = read_ts(path, hints.encoding)
     series, cells = _labelled_series(file)
-    labels = spell_labels(cells, shown(path))
-    check_classes(labels, f"{path}: the label")
+    task = hints.task or ("regression" if file.has_targets else None)
+    label_format, labels = learn_labels(cells, f"{shown(path)}: the label", task)
     logger.info(f"{shown(path)}: {len(labels):,} signals in the .ts format ({file.encoding} text).")
-    encoding = SignalEncoding.of_series(series, file.channels, unnamed_origin("label", labels, file.encoding))
+    encoding = SignalEncoding.of_series(
+        series, file.channels, unnamed_origin("label", label_format, labels, file.encoding), hints
+    )
     return encoding, Samples(series.stretched(*encoding.shape), labels, shown(path))
 
 
@@ -196,11 +226,11 @@ def learn_signal_rows(table: Table, hints: Hints) -> tuple[SignalEncoding, Sampl
     ignored += (grouping := [table.chosen(hints.group, "--group")] if hints.group else [])
     kept = {table.chosen(name, "--use").name for name in hints.use}
     label = label_beside_values(table, hints, ignored)
-    skipped = [column.name for column in ignored if column is not label]
-    table = labelled_rows(table, label)
-    labels = spell_labels(table.chosen(label.name, "--label").cells(), str(table.path))
-    check_classes(labels, f"{table.path}: the label, {label.name!r},")
-    steps = [column for column in table.columns if column.name not in (label.name, *skipped)]
+    skipped = [column.name for column in ignored if column not in label.columns]
+    table = labelled_rows(table, label.column_in(table))
+    labels = label.read(table, hints.task)
+    others = {*(column.name for column in label.columns), *skipped}
+    steps = [column for column in table.columns if column.name not in others]
     numbers = NumberReader.of(table, steps, given_dialect(hints).decimal)
     reasons = {}
     # Only a named column, or the first, can be something else than a step.
@@ -217,21 +247,24 @@ def learn_signal_rows(table: Table, hints: Hints) -> tuple[SignalEncoding, Sampl
     )
     names = tuple(column.name for column in table.columns)
     id_column = next((name for name, reason in reasons.items() if reason == ID), None)
-    origin = Origin(dialect, names, label.name, spellings_of(labels), id_column)
+    origin = Origin(dialect, names, label.name, label.format.spellings(labels), id_column, None, label.format)
     series = _series(numbers, steps)
-    encoding = SignalEncoding.of_series(series, 1, origin, (*skipped, *reasons))
+    encoding = SignalEncoding.of_series(series, 1, origin, hints, (*skipped, *reasons))
     groups = groups_in(table.chosen(grouping[0].name, "--group")) if grouping else None
     return encoding, Samples(series.stretched(*encoding.shape), labels, str(table.path), groups=groups)
 
 
-def label_beside_values(table: Table, hints: Hints, ignored: list[Column]) -> Column:
+def label_beside_values(table: Table, hints: Hints, ignored: list[Column]) -> ChosenLabel:
+    """The first or the last column, where neither the user nor a header says which."""
     if hints.label is not None or table.header is not None:
-        return choose_label(table, hints.label, ignored)
+        return ChosenLabel.of(table, hints, ignored)
     columns = [column for column in table.columns if column not in ignored] or table.columns
     first, last = columns[0], columns[-1]
     if could_be_labels(first) and could_be_labels(last) and not has_ucr_name(table.path):
         raise InputError(f"{table.path}: the first or the last column could be the label. Give --label 1 or -1.")
-    return last if could_be_labels(last) and not could_be_labels(first) else first
+    usual = last if could_be_labels(last) and not could_be_labels(first) else first
+    # Continuous values there may as well mean that the rows have no labels.
+    return ChosenLabel.of(table, replace(hints, task=hints.task or "classification"), ignored, usual)
 
 
 def _series(numbers: NumberReader, steps: list[Column]) -> Series:

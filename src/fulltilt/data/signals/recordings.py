@@ -12,12 +12,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from fulltilt.data.archives import opened, shown
+from fulltilt.data.arrays.shapes import samples_from_array
 from fulltilt.data.cells import listed
 from fulltilt.data.class_folders import ClassFolders, flattened
 from fulltilt.data.files import most_held_out, split_named, visible_names
 from fulltilt.data.groups import groups_in
-from fulltilt.data.labels.classes import spell_labels
 from fulltilt.data.labels.columns import NoLabelsError
+from fulltilt.data.labels.formats import LabelFormat
 from fulltilt.data.progress import progress
 from fulltilt.data.samples import Array, Encoding, Kind, Samples
 from fulltilt.data.signals import windows
@@ -55,6 +56,10 @@ class RecordingEncoding(Encoding):
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]  # other encodings store theirs
         return (*self.channels.shape, self.length)
 
+    @property
+    def label_format(self) -> LabelFormat:
+        return self.channels.label_format
+
     def describe(self) -> str:
         count, noun = self.shape[0], "windows" if self.is_windowed else "signals"
         return f"{noun} of {count} channel{'s' * (count > 1)} and {self.length:,} steps"
@@ -78,7 +83,8 @@ class RecordingEncoding(Encoding):
             if not folder.is_dir():
                 raise InputError(f"{path} is no folder. Give one with a subfolder of recordings for each class.")
             splits = recording_folders(folder).labelled(are_classes=True)
-            return self.samples_of(folder, *flattened(splits[most_held_out(splits)]), training=False)
+            names, labels = flattened(splits[most_held_out(splits)])
+            return self.samples_of(folder, names, self.labels_of_folders(labels, folder), training=False)
 
     def read_inputs(self, path: Path) -> Samples:
         check_exists(path)
@@ -89,8 +95,31 @@ class RecordingEncoding(Encoding):
             if not self.is_windowed:
                 inputs = Series([self.values_in(file).T for file in files], shown(path)).stretched(*self.shape)
                 return Samples(inputs, np.empty(0), shown(path), names=list(map(shown, files)))
-            parts, names = zip(*map(self._stretch_by_stretch, files), strict=True)
+            parts, names = zip(
+                *(self._stretch_by_stretch(*self.channels.columns_in(file, labelled=False)) for file in files),
+                strict=True,
+            )
         return Samples(np.concatenate(parts), np.empty(0), shown(path), names=[name for each in names for name in each])
+
+    def from_array(self, values: Array, source: str) -> Samples:
+        samples = samples_from_array(values, self.shape, source)
+        if self.is_windowed and samples.inputs.shape[1:] != self.shape:
+            raise InputError(
+                f"{source} has shape {values.shape}, but the model takes {self.describe()}. Give windows of that "
+                "length, or the whole recording as a data frame."
+            )
+        return replace(samples, inputs=Series(samples.inputs, source).stretched(*self.shape))
+
+    def from_table(self, table: Table) -> Samples:
+        found, source = self.channels.match(table), str(table.path)
+        if not self.is_windowed:
+            return self.from_array(self.channels.encode(table, found).T, source)
+        inputs, names = self._stretch_by_stretch(table, found)
+        return Samples(inputs, np.empty(0), source, names=names)
+
+    def labels_of_folders(self, names: Array, folder: Path) -> Array:
+        is_plain = self.label_format.task == "classification"
+        return names if is_plain else self.channels.origin.read_labels(names, shown(folder))
 
     def _windows_to_score(self, place: Path) -> Samples:
         if not place.is_dir():
@@ -118,7 +147,7 @@ class RecordingEncoding(Encoding):
                 table, found = self.channels.columns_in(folder / name, labelled=False)
                 column = (found.get(group) or table.chosen(group, "--group")) if group else None
                 part = self.labelled_windows(table, found, training=training, group=column, alone=False)
-                parts.append(replace(part, names=[name] * len(part)))
+                parts.append(replace(part, names=[name] * len(part)) if training else part)
                 advance_to(len(parts))
         if not (parts := list(filter(len, parts))):
             raise InputError(
@@ -128,10 +157,10 @@ class RecordingEncoding(Encoding):
         groups = [part.groups for part in parts if part.groups is not None]
         if not group:  # each file counts its blocks from 0
             groups = [blocks * len(parts) + place for place, blocks in enumerate(groups)]
-        labels = [str(label) for part in parts for label in part.labels.tolist()]
+        labels = np.concatenate([part.labels.astype(str) for part in parts])
         return Samples(
             np.concatenate([part.inputs for part in parts]),
-            spell_labels(labels, shown(folder), self.channels.origin.labels),
+            self.channels.origin.read_labels(labels, shown(folder)),
             shown(folder),
             names=[name for part in parts for name in part.names or ()],
             groups=np.concatenate(groups) if groups else None,
@@ -140,16 +169,20 @@ class RecordingEncoding(Encoding):
     def labelled_windows(
         self, table: Table, found: dict[str, Column], *, training: bool, group: Column | None = None, alone: bool = True
     ) -> Samples:
-        """Those whose rows all have one label. A table that is not `alone` may have none."""
+        """Those whose rows have one label, or for numbers their mean. A table that is not `alone` may have none."""
         origin, source = self.channels.origin, str(table.path)
-        if (label := found.get(origin.label)) is None or not label.counts:
+        if (label := self.label_format.column_among(found, origin.label)) is None or not label.counts:
             raise NoLabelsError(f"{source} has no labels in a column {origin.label!r}. Add them.")
-        label = label.as_text()
-        spelled = spell_labels(list(label.counts), source, origin.labels).tolist()
-        label_of = dict(zip(label.counts, spelled, strict=True))
-        classes = np.array([spelled.index(label_of[value]) if value in label_of else -1 for value in label.values])
         order, subjects = self._by_subject(table, found)
-        classes = classes[label.codes[order]]
+        if is_number := self.label_format.task == "regression":
+            numbers = origin.read_labels(label, source)[order]
+            spelled, classes = [label.name], np.where(np.isnan(numbers), -1, 0)
+        else:
+            label = label.as_text()
+            spelled = self.label_format.read_texts(list(label.counts), source, origin.labels).tolist()
+            label_of = dict(zip(label.counts, spelled, strict=True))
+            classes = np.array([spelled.index(label_of[value]) if value in label_of else -1 for value in label.values])
+            classes = classes[label.codes[order]]
         runs = [run for run in windows.stretches(subjects * (len(spelled) + 1) + classes) if classes[run.start] >= 0]
         starts, blocks = (
             windows.overlapping(runs, self.length)
@@ -164,7 +197,12 @@ class RecordingEncoding(Encoding):
             logger.warning(f"{problem} It is left out.")
         inputs = windows.cut(self.channels.encode(table, found)[order], starts, self.length, source)
         groups = groups_in(group)[order[starts]] if group else np.array(blocks) if training else None
-        return Samples(inputs, np.array(spelled)[classes[starts]], source, groups=groups)
+        labels = (
+            np.array([numbers[at : at + self.length].mean() for at in starts])
+            if is_number
+            else np.array(spelled)[classes[starts]]
+        )
+        return Samples(inputs, labels, source, names=self._names(table, order, starts), groups=groups)
 
     def values_in(self, file: Path) -> Array:
         """As (rows, channels)."""
@@ -179,7 +217,7 @@ class RecordingEncoding(Encoding):
                 advance_to(len(recordings))
         if not self.is_windowed:
             series = Series([values.T for values in recordings], shown(folder))
-            if training:  # only now is the length known
+            if training and not self.length:  # only now is it known
                 self.length = series.common_length()
             return Samples(series.stretched(*self.shape), labels, shown(folder), names=names)
         hop = max(1, self.length // 2) if training else self.length
@@ -197,18 +235,21 @@ class RecordingEncoding(Encoding):
             np.concatenate(parts), labels[files], shown(folder), names=[names[file] for file in files], groups=files
         )
 
-    def _stretch_by_stretch(self, file: Path) -> tuple[Array, list[str]]:
-        table, found = self.channels.columns_in(file, labelled=False)
+    def _stretch_by_stretch(self, table: Table, found: dict[str, Column]) -> tuple[Array, list[str]]:
         order, subjects = self._by_subject(table, found)
         runs, lines = windows.stretches(subjects), table.body.lines[order]
         if not (starts := windows.end_to_end(runs, self.length, to_the_end=True)):
             raise InputError(
-                f"{file} has no recording as long as the model's window of {self.length:,} rows. Give more."
+                f"{table.path} has no recording as long as the model's window of {self.length:,} rows. Give more."
             )
         if short := [int(lines[run.start]) for run in runs if len(run) < self.length]:
             logger.warning(f"{table.path}: left out recordings shorter than a window, from line {listed(short)}.")
         inputs = windows.cut(self.channels.encode(table, found)[order], starts, self.length, str(table.path))
-        return inputs, [f"{table.path}:{lines[start]}-{lines[start + self.length - 1]}" for start in starts]
+        return inputs, self._names(table, order, starts)
+
+    def _names(self, table: Table, order: Array, starts: list[int]) -> list[str]:
+        lines = table.body.lines[order]
+        return [f"{table.path}:{lines[start]}-{lines[start + self.length - 1]}" for start in starts]
 
     def _by_subject(self, table: Table, found: dict[str, Column]) -> tuple[Array, Array]:
         """An order of the rows that brings each recording's together, and the recording of each row in that order."""

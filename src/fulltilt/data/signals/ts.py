@@ -24,19 +24,23 @@ class TsFile:
     channels: int
     labels: list[str] | None
     encoding: str
+    has_targets: bool  # the labels are numbers to predict
 
 
 def read_ts(path: Path, encoding: str | None = None, usual: str | None = None, channels: int | None = None) -> TsFile:
     """With `channels`, which a trained model needs, rows may lack the label that the header promises."""
     text, encoding = read_text(path, encoding, usual)
     tags, rows = _parts(path, text)
-    if _is_true(tags, "targetlabel"):
-        raise InputError(f"{path} has continuous values as targets, but a label must name a class. Give classes.")
+    has_targets = _is_true(tags, "targetlabel")
     if _is_true(tags, "timestamps"):  # only their order is used
         rows = {line: _STAMPED_CHANNEL.sub(_in_time_order, row) for line, row in rows.items()}
     fields = {line: [field.strip() for field in row.removesuffix(":").split(":")] for line, row in rows.items()}
     first = next(iter(fields.values()))
-    labelled = _is_true(tags, "classlabel") or ("classlabel" not in tags and len(first) > 1 and "," not in first[-1])
+    labelled = (
+        has_targets
+        or _is_true(tags, "classlabel")
+        or ("classlabel" not in tags and len(first) > 1 and "," not in first[-1])
+    )
     if len(first) == channels and ("," in first[-1] or channels == 1):
         labelled = False
     found = len(first) - labelled
@@ -55,7 +59,7 @@ def read_ts(path: Path, encoding: str | None = None, usual: str | None = None, c
     if labels and declared and channels is None:
         _check_declared(path, dict(zip(labels, fields, strict=True)), declared)
     signals = [[_values(field, f"{path}, line {line}") for field in row[:found]] for line, row in fields.items()]
-    return TsFile(Series(signals, shown(path), list(fields)), found, labels, encoding)
+    return TsFile(Series(signals, shown(path), list(fields)), found, labels, encoding, has_targets)
 
 
 def _parts(path: Path, text: str) -> tuple[dict[str, list[str]], dict[int, str]]:

@@ -18,11 +18,13 @@ def report_leaks(source: str, names: list[str], inputs: Array, labels: Array) ->
     """`inputs` has a column for each name."""
     count = min(len(labels), _ROWS.stop, max(2 * _ROWS.start, _MOST_VALUES // inputs.shape[1]))
     rows = np.sort(np.random.default_rng(0).permutation(len(labels))[:count])
+    is_number = labels.dtype.kind == "f"
     _, classes, sizes = np.unique(labels[rows], return_inverse=True, return_counts=True)
-    if count - sizes.max() < _ROWS.start / 2:
+    if count - sizes.max() < _ROWS.start / 2 or (not is_number and len(sizes) > count / 2):
         return
     parts = (inputs[rows, start : start + _COLUMNS_AT_ONCE].T for start in range(0, len(names), _COLUMNS_AT_ONCE))
-    if leaks := np.flatnonzero(np.concatenate([_decide(part, classes) for part in parts])).tolist():
+    decide = _rank_alike if is_number else _decide
+    if leaks := np.flatnonzero(np.concatenate([decide(part, classes) for part in parts])).tolist():
         logger.warning(
             f"{source}: the label follows from {listed(repr(names[place]) for place in leaks)} alone, so a "
             "high score may mean nothing. If that is not known when you predict, leave it out with --ignore COLUMN."
@@ -37,3 +39,9 @@ def _decide(columns: Array, classes: Array) -> Array:
     is_simple = (new_value.sum(1) < len(classes) / _FEWEST_ROWS_FOR_A_VALUE) | (new_class.sum(1) <= classes.max())
     found: Array = is_simple & ~(new_class & ~new_value).any(1)
     return found
+
+
+def _rank_alike(columns: Array, ranks: Array) -> Array:
+    """Whether the label only rises or only falls with the column."""
+    steps = np.diff(columns[:, ranks.argsort()], axis=1)[:, np.diff(np.sort(ranks)) > 0]
+    return np.asarray((steps > 0).all(1) | (steps < 0).all(1))

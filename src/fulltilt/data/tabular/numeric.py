@@ -50,31 +50,7 @@ class NumberReader:
         return cls(table, usual or ".")
 
     def parse(self, column: Column, unit: str = "") -> tuple[Array, list[str]]:
-        """The number in each row, or NaN, and the values that are neither numbers nor gaps."""
-        if column.numbers is not None and len(column.values) == 1 and not np.isnan(column.numbers[0]):
-            return column.numbers, []
-        proofs = Counter[str]() if self.forced else _evidence(column, _SAMPLE_VALUES // 10)[0]
-        decimal = proofs.most_common(1)[0][0] if proofs else self.decimal
-        numbers, strays = np.full(len(column.values), np.nan), []
-        # float() is much quicker, and right unless the column has thousands marks, underscores or both marks.
-        joined = "".join(column.values)
-        quick = "_" not in joined and ("," if decimal == "." else ".") not in joined
-        for index, value in enumerate(column.values):
-            if quick:
-                try:
-                    numbers[index] = float(value.replace(",", "."))
-                    continue
-                except ValueError:
-                    pass
-            if not is_gap_among_numbers(value):
-                digits, found = split_unit(value)
-                number = parse_number(digits, decimal) if found in ("", unit) else None
-                if number is None:
-                    strays.append(value)
-                else:
-                    numbers[index] = number
-        parsed = numbers[column.codes]
-        return parsed if column.numbers is None else np.where(np.isnan(column.numbers), parsed, column.numbers), strays
+        return parse_numbers(column, self.decimal, unit, forced=self.forced)
 
     def read(self, column: Column, unit: str = "") -> Array:
         """The column as float32, with NaN for gaps."""
@@ -85,6 +61,34 @@ class NumberReader:
                 f"that cell, or train with the right --decimal or with --ignore {column.name!r}."
             )
         return finite_or_nan(numbers, f"{self.table.path}, column {column.name!r}")
+
+
+def parse_numbers(column: Column, decimal: str, unit: str = "", *, forced: bool = False) -> tuple[Array, list[str]]:
+    """The number in each row, or NaN, and the values that are neither numbers nor gaps."""
+    if column.numbers is not None and len(column.values) == 1 and not np.isnan(column.numbers[0]):
+        return column.numbers, []
+    proofs = Counter[str]() if forced else _evidence(column, _SAMPLE_VALUES // 10)[0]
+    decimal = proofs.most_common(1)[0][0] if proofs else decimal
+    numbers, strays = np.full(len(column.values), np.nan), []
+    # float() is much quicker, and right unless the column has thousands marks, underscores or both marks.
+    joined = "".join(column.values)
+    quick = "_" not in joined and ("," if decimal == "." else ".") not in joined
+    for index, value in enumerate(column.values):
+        if quick:
+            try:
+                numbers[index] = float(value.replace(",", "."))
+                continue
+            except ValueError:
+                pass
+        if not is_gap_among_numbers(value):
+            digits, found = split_unit(value)
+            number = parse_number(digits, decimal) if found in ("", unit) else None
+            if number is None:
+                strays.append(value)
+            else:
+                numbers[index] = number
+    parsed = numbers[column.codes]
+    return parsed if column.numbers is None else np.where(np.isnan(column.numbers), parsed, column.numbers), strays
 
 
 def is_mostly_numbers(column: Column) -> bool:

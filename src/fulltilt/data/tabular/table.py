@@ -34,6 +34,11 @@ class Column:
     codes: Array  # for each row, into `values`
     numbers: Array | None = None  # a large file's measurements. Where one is not NaN, the value only stands for it
 
+    @classmethod
+    def of(cls, name: str, cells: Sequence[str]) -> Self:
+        place_of = {cell: place for place, cell in enumerate(dict.fromkeys(cells))}
+        return cls(name, list(place_of), np.fromiter(map(place_of.get, cells), int, len(cells)))
+
     @cached_property
     def counts(self) -> dict[str, int]:
         """How often each value occurs, gaps aside."""

@@ -35,12 +35,6 @@ class Destination:
     def to_resume(self) -> Path | None:
         return None if not self.resume else latest_numbered_run(self.path) if self.numbered else self.path
 
-    def stored_setting(self, name: str) -> str | None:
-        """Of the run that is to be resumed. What is wrong with its folder is reported when that is claimed."""
-        with suppress(InputError, LookupError, TypeError):
-            return str(RunFolder.open(path).settings["identity"][name]) if (path := self.to_resume()) else None
-        return None
-
 
 @dataclass
 class Claim:

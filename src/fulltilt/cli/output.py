@@ -1,0 +1,23 @@
+"""Text for a terminal, and cells for a spreadsheet."""
+
+import re
+from collections.abc import Mapping
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_SIGNED_NUMBER = re.compile(r"[+-]\d+(\.\d+)?(e[+-]\d+)?")
+
+
+def as_text(cell: str) -> str:
+    """Keep a spreadsheet from running the cell as a formula."""
+    return f"'{cell}" if cell.startswith(_FORMULA_STARTS) and not _SIGNED_NUMBER.fullmatch(cell) else cell
+
+
+def aligned(rows: Mapping[str, list[str]]) -> str:
+    """Each name, with its lines in a column beside it."""
+    width = max(map(len, rows)) + 2
+    return "\n".join(name.ljust(width) + f"\n{'':{width}}".join(lines) for name, lines in rows.items())
+
+
+def table(rows: list[list[str]]) -> str:
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows)

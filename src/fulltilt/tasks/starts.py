@@ -1,0 +1,187 @@
+"""What training starts from: random weights, a pretrained backbone, or an earlier run."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from fulltilt.data.cells import listed
+from fulltilt.data.samples import Encoding, Hints, Samples, format_shape
+from fulltilt.data.signals.recordings import RecordingEncoding
+from fulltilt.errors import InputError
+from fulltilt.tasks.architecture import Architecture, build_model, parse_architecture, stored_architecture, trusted
+from fulltilt.tasks.augmentation import can_mirror
+from fulltilt.tasks.loading import load_trained
+from fulltilt.tasks.options import Options
+from fulltilt.tasks.pretrained.backbones import RESNET18, TIMM_PREFIX, backbone_named, load_backbone
+from fulltilt.tasks.pretrained.fine_tuning import plan_fine_tuning
+from fulltilt.tasks.pretrained.head import fit_head
+from fulltilt.tasks.recipe import DEFAULT_NETWORKS, FIRST_FINE_TUNING, Recipe, recipe_for
+from fulltilt.tasks.resnet import load_pretrained
+from fulltilt.tasks.stopped_run import StoppedRun
+from fulltilt.tasks.table_ensemble import TableEnsemble
+from fulltilt.tasks.task import Task, spread_sample
+from fulltilt.training.runs.folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+_VALUES_TO_CALIBRATE = 4_000_000
+_FIRST_FINE_TUNING_SIZE = 160
+
+
+class Start:
+    """From random weights. Making one refuses what is wrong with the options, before any data is read."""
+
+    is_pretrained = False
+
+    def __init__(self, options: Options, stopped: StoppedRun | None) -> None:
+        self.options, self.stopped = options, stopped
+        name = options.model or (stopped and stopped.network)
+        self._architecture = parse_architecture(name) if name else None
+
+    @staticmethod
+    def of(options: Options) -> "Start":
+        stopped = StoppedRun.of(options)
+        if options.earlier_run is not None:
+            return EarlierRun(options, stopped, options.earlier_run)
+        if options.pretrained:
+            return (FirstFineTuning if stopped and stopped.recipe_version == 1 else Pretrained)(options, stopped)
+        return Start(options, stopped)
+
+    def hints(self, given: Hints) -> Hints:
+        """With what the data must be like for this start."""
+        return replace(given, task=given.task or self.stopped.task) if self.stopped else given
+
+    def architecture(self, encoding: Encoding, source: str) -> Architecture:
+        return self._architecture or DEFAULT_NETWORKS[encoding.kind]
+
+    def task(self, encoding: Encoding, train: Samples) -> Task:
+        return Task.learn(encoding, train)
+
+    def prepare(self, model: nn.Module, task: Task, train: Samples, device: torch.device) -> Recipe:
+        """Gives the model its starting weights, and returns how to train them."""
+        if isinstance(model, TableEnsemble):
+            model.calibrate(task.prepare(train.take(spread_sample(train, _VALUES_TO_CALIBRATE))))
+        return recipe_for(model, task, len(train), balance=self.options.balance)
+
+
+class Pretrained(Start):
+    is_pretrained = True
+
+    def __init__(self, options: Options, stopped: StoppedRun | None) -> None:
+        name = options.model or RESNET18.name
+        if name != RESNET18.name and not name.startswith(TIMM_PREFIX):
+            raise InputError(
+                f"--pretrained has no weights for --model {name}. Choose resnet18 or timm:NAME, or drop it."
+            )
+        super().__init__(options, stopped)
+        self._backbone = backbone_named(name)
+        if options.weights and options.weights.with_name("run.json").is_file():
+            logger.warning(
+                f"{options.weights} belongs to a run, and --weights drops its head and its preprocessing. "
+                f"To keep them, give --from {options.weights.parent}."
+            )
+
+    def hints(self, given: Hints) -> Hints:
+        return replace(super().hints(given), size=given.size or self._backbone.size, square="crop")
+
+    def architecture(self, encoding: Encoding, source: str) -> Architecture:
+        if encoding.kind != "image":
+            raise InputError(f"--pretrained is for images, but {source} is {encoding.kind} data. Drop it.")
+        return self._backbone.name
+
+    def task(self, encoding: Encoding, train: Samples) -> Task:
+        return replace(Task.learn(encoding, train), mean=self._backbone.mean, std=self._backbone.std)
+
+    def prepare(self, model: nn.Module, task: Task, train: Samples, device: torch.device) -> Recipe:
+        load_backbone(self._backbone.name, model, self.options.weights)
+        if self.options.weights:
+            logger.info(f"Weights: {self.options.weights}, without its last layer")
+        targets = torch.from_numpy(task.objective.targets_of(train))
+        loss = task.objective.loss(train if self.options.balance else None)
+        mirror, seed = can_mirror(task, train), self.options.seed
+        fit_head(
+            model, lambda rows: task.prepare(train.take(rows)), targets, loss, mirror=mirror, seed=seed, device=device
+        )
+        return _fine_tuning(model, task, train)
+
+
+class FirstFineTuning(Pretrained):
+    """As --pretrained was in the first version of the recipes, for the stopped runs that began with it."""
+
+    def hints(self, given: Hints) -> Hints:
+        return replace(super().hints(given), size=_FIRST_FINE_TUNING_SIZE, square="stretch")
+
+    def task(self, encoding: Encoding, train: Samples) -> Task:
+        return Task.learn(encoding, train)
+
+    def prepare(self, model: nn.Module, task: Task, train: Samples, device: torch.device) -> Recipe:
+        load_pretrained(model, self.options.weights)
+        return FIRST_FINE_TUNING.for_data(task, len(train))
+
+
+class EarlierRun(Start):
+    """With that run's network, weights and preprocessing."""
+
+    def __init__(self, options: Options, stopped: StoppedRun | None, run: Path) -> None:
+        super().__init__(options, stopped)
+        self._run, self._earlier = run, load_trained(run, trust_code=options.trust_code)
+        folder = RunFolder.open(run)
+        self._architecture = trusted(stored_architecture(folder), trust_code=options.trust_code)
+        self.is_pretrained = bool(folder.settings.get("pretrained"))
+
+    def hints(self, given: Hints) -> Hints:
+        encoding, given = self._earlier.task.encoding, super().hints(given)
+        if isinstance(encoding, RecordingEncoding) and encoding.is_windowed:
+            given = replace(given, window=given.window or encoding.length)
+        is_as_before = given.label is None and encoding.label_format.task != "classification"
+        return replace(given, like=encoding, task=given.task or (encoding.label_format.task if is_as_before else None))
+
+    def task(self, encoding: Encoding, train: Samples) -> Task:
+        earlier = self._earlier.task
+        if (encoding.kind, encoding.shape) != (earlier.kind, earlier.input_shape):
+            raise InputError(
+                f"--from {self._run} takes {earlier.encoding.describe()} ({earlier.kind} data), but {train.source} has "
+                f"{format_shape(encoding.shape)} {encoding.kind} data. Give a run of the same kind, or drop --from."
+            )
+        task = replace(Task.learn(encoding, train), mean=earlier.mean, std=earlier.std)
+        is_regression = task.objective.name == earlier.objective.name == "regression"
+        return replace(task, objective=earlier.objective) if is_regression else task  # the head's own scale
+
+    def prepare(self, model: nn.Module, task: Task, train: Samples, device: torch.device) -> Recipe:
+        earlier = self._earlier.task.objective
+        is_alike = earlier.name == task.objective.name
+        places = [place if is_alike else None for place in earlier.places_of(task.labels)]
+        self._take_weights(model, task, places)
+        kept = [label for label, place in zip(task.labels, places, strict=True) if place is not None]
+        head = f"its head is kept for {listed(kept)}" if kept else "none of its head is kept"
+        new = listed(label for label in task.labels if label not in kept)
+        dropped = listed(label for place, label in enumerate(earlier.labels) if place not in places)
+        logger.info(
+            f"From:   {self._run}; {head}" + f"; new: {new}" * bool(new) + f"; dropped: {dropped}" * bool(dropped)
+        )
+        if self.is_pretrained:
+            return _fine_tuning(model, task, train).with_a_new_head(len(train))
+        return recipe_for(model, task, len(train), balance=self.options.balance).gentler()
+
+    def _take_weights(self, model: nn.Module, task: Task, places: list[int | None]) -> None:
+        """The head is whatever grows with the number of outputs, in any network."""
+        assert self._architecture is not None
+        larger = build_model(self._architecture, task, len(places) + 1).state_dict()
+        state, earlier = model.state_dict(), self._earlier.model.state_dict()
+        for name, own in state.items():
+            axes = [axis for axis, size in enumerate(getattr(own, "shape", ())) if size != larger[name].shape[axis]]
+            if not axes:
+                state[name] = earlier[name]
+            elif len(axes) == 1 and own.shape[axes[0]] == len(places):
+                for place, earlier_place in enumerate(places):
+                    if earlier_place is not None:
+                        own.select(axes[0], place).copy_(earlier[name].select(axes[0], earlier_place))
+        model.load_state_dict(state)
+
+
+def _fine_tuning(model: nn.Module, task: Task, train: Samples) -> Recipe:
+    plan = plan_fine_tuning(model, len(train), task.input_shape)
+    return Recipe.of_fine_tuning(plan, len(train))

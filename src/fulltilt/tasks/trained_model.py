@@ -1,0 +1,56 @@
+"""A trained model with its preprocessing and its objective."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fulltilt.data.samples import Array, Samples
+from fulltilt.errors import FulltiltError, InputError, describe
+from fulltilt.tasks.objectives.base import Scores
+from fulltilt.tasks.task import Task
+
+
+class TrainedModel:
+    """`forward` runs the same model on the engine."""
+
+    def __init__(self, model: nn.Module, task: Task, forward: Callable[[Tensor], Tensor], batch_size: int) -> None:
+        self.model = model.eval()
+        self.task = task
+        self._forward = forward
+        self._batch_size = batch_size
+
+    def outputs(self, samples: Samples, *, condensed: bool = False) -> Array:
+        """Decoded, with a row for each sample."""
+        self.task.check_inputs(samples)
+        objective, outputs = self.task.objective, np.empty(0)
+        for start in range(0, len(samples), self._batch_size):
+            part = slice(start, start + self._batch_size)
+            decoded = objective.decode(self._scores(samples, part))
+            if len(unscored := (~decoded.isfinite()).nonzero()):
+                raise InputError(
+                    f"The model's scores for {samples.name_of(start + int(unscored[0, 0]))} are not finite. "
+                    "Look for huge values in that sample."
+                )
+            rows = objective.condense(decoded.numpy()) if condensed else decoded.numpy()
+            outputs = outputs if start else np.empty((len(samples), rows.shape[1]))
+            outputs[part] = rows
+        return outputs
+
+    def score(self, samples: Samples) -> Scores:
+        return self.task.objective.score(self.outputs(samples, condensed=True), samples)
+
+    @torch.no_grad()
+    def _scores(self, samples: Samples, part: slice) -> Tensor:
+        """In float64, which keeps the last digits of a large label."""
+        batch, weight = self.task.prepare(samples.take(part)), next(self.model.parameters())
+        try:
+            # A lone sample goes twice, for models that squeeze() their batch dimension away.
+            scores = self._forward((torch.cat([batch, batch]) if len(batch) == 1 else batch).to(weight))
+            return scores[: len(batch)].reshape(len(batch), len(self.task.labels)).cpu().double()
+        except Exception as error:
+            raise FulltiltError(
+                f"The model failed on {len(batch)} samples of {samples.source} ({describe(error)}). "
+                "It must give a row of scores for each sample, in a batch of any size."
+            ) from error

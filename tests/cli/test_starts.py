@@ -1,0 +1,101 @@
+"""Going on from a run, and within a time."""
+
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+from example_data import write_pictures, write_table
+from media import write_picture
+
+import fulltilt as ft
+from fulltilt.tasks import time_budget
+from fulltilt.tasks.resnet import resnet18
+
+
+def settings(run):
+    return json.loads(Path(run, "run.json").read_text())
+
+
+def odds(run, given, first, second):
+    probabilities = ft.load(run).predict(given)[0].probabilities
+    return np.log(probabilities[first] / probabilities[second])
+
+
+def test_from_keeps_the_head_of_the_classes_that_stay(cli):
+    write_table()
+    assert cli("train", "birds.csv", "--steps", 40, "--out", "old").status == 0
+    rows = (f"{20 + index % 30};North;{['AAA', 'gentoo', 'Adélie'][index % 3]}" for index in range(45))
+    Path("more.csv").write_text("\n".join(["Length;island;species", *rows]), encoding="utf-8")
+    result = cli("train", "more.csv", "--from", "old", "--steps", 1, "--lr", 1e-12, "--out", "new")
+    assert "its head is kept for Adélie, gentoo; new: AAA" in result.err
+    assert odds("new", "new.csv", "gentoo", "Adélie") == pytest.approx(odds("old", "new.csv", "Gentoo", "Adélie"), 1e-4)
+
+
+def test_from_reads_pictures_as_the_earlier_run_did_and_refuses_another_kind(cli):
+    write_pictures()
+    write_table()
+    assert cli("train", "pets", "--steps", 2, "--out", "old").status == 0
+    for index in range(8):
+        write_picture(Path("more", ["cat", "fox"][index % 2], f"{index}.png"), index, size=(50, 30))
+    result = cli("train", "more", "--from", "old", "--steps", 2, "--out", "new")
+    assert "kept for cat; new: fox; dropped: =dog" in result.err
+    assert settings("new")["task"]["preprocessing"] == settings("old")["task"]["preprocessing"]
+    cli("train", "birds.csv", "--from", "old").assert_refused("--from old", "birds.csv", "same kind")
+    cli("train", "more", "--from", "pets").assert_refused("pets is not a run")
+    cli("train", "more", "--from", "old", "--model", "mlp").assert_refused("--from", "--model")
+
+
+@pytest.fixture
+def weights(tmp_path):
+    safetensors.torch.save_file(resnet18((3, 96, 96), 5).state_dict(), tmp_path / "weights.safetensors")
+    return tmp_path / "weights.safetensors"
+
+
+def test_pretrained_crops_and_standardises_as_its_backbone_and_a_later_run_learns_a_new_class(cli, weights):
+    write_pictures()
+    assert cli("train", "pets", "--weights", weights, "--size", 64, "--out", "old").status == 0
+    stored = settings("old")["task"]["preprocessing"]
+    assert (stored["crop"], stored["input_shape"], stored["mean"][0]) == (True, [3, 64, 64], 123.675)
+    assert settings("old")["scores"]["val"]["accuracy"] == 1
+    assert "give --from old" in cli("train", "absent", "--weights", "old/weights.safetensors").err
+    for index in range(20):
+        write_picture(Path(f"pets/snow/{index}.png"), 230 + index)
+    assert cli("train", "pets", "--from", "old", "--out", "new").status == 0
+    assert settings("new")["scores"]["val"]["accuracy"] > 0.9
+
+
+def test_an_unknown_backbone_is_refused_before_the_data_is_read(cli):
+    cli("train", "absent", "--pretrained", "--model", "timm:resnet19").assert_refused("timm")
+
+
+def test_a_stopped_run_of_the_first_recipes_keeps_them(cli, weights):
+    """A start that fails to match leaves the run's identity in its message."""
+    write_pictures()
+    Path("run").mkdir()
+    identity = {"steps": "36", "precision": "float32", "learning rate of group 1": "other"}
+    stored = {"format_version": 1, "task": {}, "model": {"network": "resnet18"}, "identity": identity}
+    Path("run/run.json").write_text(json.dumps(stored))
+    result = cli("train", "pets", "--weights", weights, "--out", "run", "--resume")
+    assert "3x160x160" in result.err
+    assert "36 steps of 16, AdamW rising to 0.001" in result.err
+    result.assert_refused("learning rate of group 1", "0.03")
+
+
+def test_minutes_shortens_the_schedule_and_a_resumed_run_keeps_its_length(cli, stripes, monkeypatch):
+    now = itertools.count(0, 0.25).__next__  # so each step of the trial takes a quarter of a second
+
+    monkeypatch.setattr("fulltilt.cli.train.time", type("Time", (), {"perf_counter": now}))
+    monkeypatch.setattr(time_budget, "time", type("Time", (), {"perf_counter": now}))
+    command = "train", stripes, "--minutes", 0.5, "--out", "run"
+    assert cli(*command).status == 0
+    stored = settings("run")
+    assert 60 < stored["steps_done"] == stored["training"]["steps"] < 30 / 0.25
+    assert (stored["status"], stored["stop_reason"]) == ("finished", None)
+    assert float(Path("run/metrics.csv").read_text().splitlines()[-1].split(",")[2]) < 1e-5
+    shutil.copytree("run", "copy")
+    assert cli("train", stripes, "--minutes", 9, "--out", "copy", "--resume").status == 0
+    assert settings("copy")["steps_done"] == stored["steps_done"]
