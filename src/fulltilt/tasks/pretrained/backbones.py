@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,12 @@ logger = logging.getLogger(__name__)
 
 TIMM_PREFIX = "timm:"
 
+_AUXILIARY = "aux_"  # starts the name of a head that only adds to the main one, as VOLO's does
+
+_MOST_ENLARGEMENT = 4
+_SMALLEST_SIZE = 128
+_STRIDE = 32  # most networks shrink a picture this many times
+
 OutputLayer = nn.Linear | nn.Conv2d
 
 
@@ -28,6 +35,11 @@ class Backbone:
     size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    smallest_size: int = _SMALLEST_SIZE
+
+    def size_for(self, side: int) -> int:
+        """For pictures with this shorter side. Tiny ones score worse when they are enlarged all the way."""
+        return min(self.size, max(self.smallest_size, _STRIDE * math.ceil(_MOST_ENLARGEMENT * side / _STRIDE)))
 
 
 RESNET18 = Backbone("resnet18", 224, (123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
@@ -39,7 +51,9 @@ def backbone_named(name: str) -> Backbone:
         return RESNET18
     config = _timm_config(name)
     mean, std = (tuple(255.0 * value for value in values) for values in (config.mean, config.std))
-    return Backbone(name, int(config.input_size[-1]), mean, std)
+    size = int(config.input_size[-1])
+    is_flexible = not (config.fixed_input_size or config.min_input_size)
+    return Backbone(name, size, mean, std, _SMALLEST_SIZE if is_flexible else size)
 
 
 def build_timm(name: str, input_shape: tuple[int, ...], outputs: int) -> nn.Module:
@@ -77,7 +91,8 @@ def load_backbone(name: str, model: nn.Module, file: Path | None) -> None:
     arguments = vars(model)["_timm_arguments"]
     with torch.random.fork_rng([]):
         trained = _from_hub(name, arguments) if file is None else _from_file(name, arguments, file, head)
-    model.load_state_dict(trained.state_dict() | head)
+    silenced = {key: torch.zeros_like(value) for key, value in head.items() if key.startswith(_AUXILIARY)}
+    model.load_state_dict(trained.state_dict() | head | silenced)
 
 
 def head_of(model: nn.Module) -> nn.Module:
@@ -88,7 +103,7 @@ def head_of(model: nn.Module) -> nn.Module:
 
 def output_layers(model: nn.Module) -> list[OutputLayer]:
     """The linear layers or 1x1 convolutions whose mean is the model's output."""
-    return list(_named_output_layers(model).values())
+    return [layer for path, layer in _named_output_layers(model).items() if not path.startswith(_AUXILIARY)]
 
 
 def _named_output_layers(model: nn.Module) -> dict[str, OutputLayer]:
@@ -139,7 +154,9 @@ def _timm_config(name: str) -> Any:
     timm, wanted = _timm(), name.removeprefix(TIMM_PREFIX)
     plain, tagged = timm.list_models(), timm.list_models(include_tags=True)
     if wanted not in plain and wanted not in tagged:
-        near = difflib.get_close_matches(wanted, tagged if "." in wanted else plain)
+        known = tagged if "." in wanted else plain
+        completed = [other for other in known if other.startswith(wanted)] if wanted else []
+        near = completed[:3] or difflib.get_close_matches(wanted, known)
         advice = f"Did you mean {' or '.join(TIMM_PREFIX + match for match in near)}? " if near else ""
         raise InputError(
             f"timm {timm.__version__} has no model {wanted!r}. {advice}Choose a name from timm.list_models(), "

@@ -16,6 +16,7 @@ from fulltilt.engine import arithmetic
 from fulltilt.engine.accelerate import on_engine
 from fulltilt.errors import InputError
 from fulltilt.tasks.pretrained.backbones import output_layers
+from fulltilt.tasks.pretrained.fine_tuning import FEWEST_SAMPLES_FOR_THE_BODY
 from fulltilt.training.step.modes import model_mode
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,9 @@ _FEWEST_TO_VALIDATE = 10
 _MOST_PRODUCTS_TO_VALIDATE = 200_000_000  # in one pass over the features
 _MOST_ITERATIONS = 100
 
+# A head that is sure of every training photo would leave the body nothing to learn. Scaling changes no answer.
+_SOFTENING = 0.35
+
 
 def fit_head(
     model: nn.Module,
@@ -50,6 +54,7 @@ def fit_head(
 ) -> None:
     """Set the last layer to the penalised minimum of `loss`, and change nothing else.
 
+    A classifier's scores are then scaled down, if there are samples enough to fine-tune the body.
     `inputs(rows)` gives those samples as the model takes them. `loss` gives a mean, and gets tensors on the CPU.
     The body runs on `device`, and is then moved back.
     """
@@ -64,6 +69,8 @@ def fit_head(
     problem = _Problem((features - centre) / scale, targets[rows], loss, len(output_layers(model)[0].weight))
     penalty = _cross_validate(problem, random)
     fitted = problem.solve(penalty or _USUAL_PENALTY, problem.zeros())
+    if targets.dim() == 1 and len(targets) >= FEWEST_SAMPLES_FOR_THE_BODY:
+        fitted *= _SOFTENING
     weight = fitted[:, :-1] / scale
     _write(model, weight, fitted[:, -1] - weight @ centre)
     logger.info(
