@@ -8,9 +8,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-_MEMBERS = 8
-_WIDTH = 128
-_DROPOUT = 0.1
+_MEMBERS = 16
+_WIDTH = 96
 _BINS = 32
 _EMBEDDED_SIZE = 256  # about how many values a row becomes, which bounds the members' cost
 _NARROWEST_BIN = 1e-5  # in deviations; a narrower one lies between equal values
@@ -26,7 +25,7 @@ class TableEnsemble(nn.Module):
         self.first = nn.Linear(self.embedding.size, _MEMBERS * _WIDTH)  # all members' in one product
         self.rest = nn.Sequential()
         for size in (_WIDTH, _WIDTH, outputs):
-            self.rest.extend([nn.ReLU(), nn.Dropout(_DROPOUT), _LinearPerMember(_WIDTH, size)])
+            self.rest.extend([nn.ReLU(), _LinearPerMember(_WIDTH, size)])
 
     def calibrate(self, inputs: Tensor) -> None:
         """Call this once before training, with a sample of the standardised training rows."""
@@ -47,7 +46,7 @@ class _Curves(nn.Module):
 
     def __init__(self, features: int) -> None:
         super().__init__()
-        curves = max(2, min(8, _EMBEDDED_SIZE // features))
+        curves = max(2, min(4, _EMBEDDED_SIZE // features))
         self.size = features * curves
         self.slopes = nn.Parameter(torch.randn(features, 1, curves) / math.sqrt(curves))
         self.rises = nn.Parameter(torch.zeros(features, _BINS, curves))  # straight until the data asks for a bend
