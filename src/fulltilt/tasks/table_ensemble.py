@@ -39,7 +39,7 @@ class TableEnsemble(nn.Module):
 
 
 class _Curves(nn.Module):
-    """Turns each feature into a few learned curves that bend at its quantiles, which gives a tree's sharp thresholds."""
+    """Turns each feature into learned curves that bend at its quantiles, for thresholds as sharp as a tree's."""
 
     centres: Tensor
     inverse_widths: Tensor
