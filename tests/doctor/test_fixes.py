@@ -48,7 +48,7 @@ def after_following(snapshot, fix):
         variant = words[-1].rpartition("/")[2]
         for name, _, version in (word.partition("==") for word in words[:-2]):
             assert name not in packages  # pip would keep it
-            packages[name] = {"version": f"{version.replace('*', '0') or '0.28.0'}+{variant}"}
+            packages[name] = {"version": f"{version.replace('*', '0') or '0.29.2'}+{variant}"}
         archs = UP_TO_HOPPER[:-1] if variant < "cu118" else UP_TO_HOPPER if variant <= "cu126" else FROM_TURING
         packages["torch"] |= {"cuda": f"{variant[2:-1]}.{variant[-1]}", "archs": archs}
         packages[f"nvidia-cublas-{variant[:4]}"] = {}

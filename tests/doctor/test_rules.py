@@ -137,6 +137,7 @@ FAULTY = {
     "cudnn-wrong-version": [
         tensorflow(dnn="8.0.5"),
         tensorflow(dnn="9.1.0"),
+        tensorflow("2.0.0", "10.0", "7.4.2", name="tensorflow-gpu"),
         tensorflow("1.12.0", "9.0", "7.1.4", name="tensorflow-gpu", os=WINDOWS),
         set_up({"tensorflow": "2.18.0", **WHEELS, "nvidia-cudnn-cu12": "9.1.0.70"}),
     ],
@@ -147,8 +148,9 @@ FAULTY = {
     ],
     "torchvision-mismatch": [
         set_up({"torch": TORCH, "torchvision": vision})
-        for vision in ("0.19.1", "0.20.1+cpu", "0.20.1+cu121", "0.2.2", "0.28.0")
-    ],
+        for vision in ("0.19.1", "0.20.1+cpu", "0.20.1+cu121", "0.2.2", "0.28.0", "0.29.1")
+    ]
+    + [set_up({**torch_with(version="2.15.0"), "torchvision": "0.29.0"})],
     "opencl-no-platform": [set_up({"pyopencl": "2025.1"}, opencl_platforms=[])],
     "nvcc-torch-mismatch": [set_up(toolkits=[toolkit("12.4", on_path=False), toolkit("11.8"), toolkit("12.1")])],
     "host-compiler-too-new": [
@@ -215,6 +217,7 @@ SOUND = {
         set_up({**torch_with(version="2.5.1"), "torchvision": "0.20.1+cu124"}),
         set_up({**torch_with(version="2.6.0.dev20241112+cu124"), "torchvision": "0.20.0.dev20241112+cu124"}),
         set_up({**torch_with(version="2.13.0+cu124"), "torchvision": "0.28.0"}),
+        set_up({**torch_with(version="2.16.0"), "torchvision": "0.29.2"}),
         set_up({"torch": "2.12.1", "tensorflow": "2.16.1"}, os=MAC, gpus=[{"vendor": "apple"}], driver=None),
         rocm("gfx90a"),
         rocm("gfx1031", env={"HSA_OVERRIDE_GFX_VERSION": "10.3.0"}),

@@ -104,7 +104,8 @@ def _jax(version: Version) -> list[Need]:
     for plugin in plugins:
         choices += [f"With CUDA {plugin.cuda.major}, for compute capability {plugin.oldest_card} and up:"]
         choices += [commands(_pip("install", _pinned(f"jax[cuda{plugin.cuda.major}]", version)))]
-    cudnn = _or_later(plugins[0].cudnn) if version.release == TABLES.jax.newest else "as the plugin pins it"
+    pinned = "; ".join(f"{_or_later(plugin.cudnn)} for CUDA {plugin.cuda.major}" for plugin in plugins)
+    cudnn = pinned if version.release == TABLES.jax.newest else "as the plugin pins it"
     return [
         _driver([Version(str(plugin.cuda.major)) for plugin in plugins], on_windows=False),
         Need("CUDA", " or ".join(f"{plugin.cuda.major}.x" for plugin in plugins), _IN_THE_WHEEL),

@@ -111,7 +111,8 @@ def install_cuda_torch(machine: Machine) -> str:
 
 def install_rocm_torch(machine: Machine) -> str:
     """The commands, or nothing where no release has a ROCm build for this system and Python."""
-    releases = [row for row in TABLES.torch.releases if not machine.python or machine.python.is_within(*row.python)]
+    releases = [row for row in TABLES.torch.releases if row.rocm]
+    releases = [row for row in releases if not machine.python or machine.python.is_within(*row.python)]
     if machine.os.system != "Linux" or not releases:
         return ""
     return install_torch(machine, releases[-1].version, f"rocm{releases[-1].rocm}")

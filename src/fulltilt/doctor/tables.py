@@ -77,8 +77,9 @@ class Tensorflow:
 class TorchRelease:
     version: Version
     python: Range
-    rocm: Version
+    default: str
     cudnn: dict[str, Version]
+    rocm: Version = field(default_factory=Version)
     torchvision: Version = field(default_factory=Version)
     oldest_card: Version = field(default_factory=Version)
 
@@ -87,6 +88,7 @@ class TorchRelease:
 class Torch:
     capabilities: dict[str, Range]
     older_torchvision: dict[str, Version]
+    first_unpinned_torchvision: Version
     releases: list[TorchRelease]
 
     def release(self, version: Version) -> TorchRelease | None:

@@ -83,6 +83,8 @@ def _other_release(torch: Framework, vision: str) -> str:
     if expected:
         return "" if found == expected else f"that torch needs torchvision {expected}"
     owner = next((row.version for row in TABLES.torch.releases if row.torchvision == found), None)
+    if owner and owner <= torch.version and Version(vision) >= TABLES.torch.first_unpinned_torchvision:
+        return ""
     return f"it is for torch {owner}" if owner and TABLES.torch.release(torch.version) else ""
 
 
