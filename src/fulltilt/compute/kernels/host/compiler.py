@@ -69,7 +69,10 @@ class Compiler:
 
 def find_compiler() -> Compiler:
     if sys.platform == "win32":
-        raise FulltiltError("CUDA kernels do not run on the CPU under Windows. Use WSL, or choose a CUDA device.")
+        raise FulltiltError(
+            "CUDA C does not run on the CPU under Windows. Run it on an NVIDIA GPU with device='cuda:0' and fulltilt's "
+            "`cuda` extra, run Python in WSL, or write the kernel in OpenCL C for device='opencl:0'."
+        )
     return _find_compiler(os.environ.get("CXX", "").strip(), os.environ.get("PATH"))
 
 
