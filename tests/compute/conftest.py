@@ -1,10 +1,12 @@
 """The devices that the tests run on, and the libraries that they may lack."""
 
 import os
+import shutil
 from importlib import import_module
 
 import pytest
 
+from fulltilt import Kernel
 from fulltilt.compute.backends import clblast
 from fulltilt.compute.devices import backend_for
 from fulltilt.errors import InputError
@@ -64,3 +66,17 @@ def cupy(missing):
         return import_module("cupy")
     except ImportError:
         return missing("CuPy is not installed")
+
+
+@pytest.fixture(scope="session")
+def compile_with():
+    """Makes a kernel for the CPU with the named C++ compiler."""
+
+    def make(compiler, *arguments, **options):
+        if not shutil.which(compiler):
+            pytest.skip(f"{compiler} is not installed")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("CXX", compiler)
+            return Kernel(*arguments, device="cpu", **options)
+
+    return make

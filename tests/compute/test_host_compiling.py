@@ -18,6 +18,7 @@ from fulltilt.compute.kernels.tokens import tokenize
 from fulltilt.errors import FulltiltError, InputError
 
 FILL = "__global__ void fill(float* out, int n) { out[threadIdx.x] = n; }"
+GROUPS = "namespace cg = cooperative_groups; using namespace cg;"
 WHOLE_PROGRAM = """\
 #include "cuda_runtime.h"
 #include "device_launch_parameters.h"
@@ -97,9 +98,21 @@ def test_errors_show_the_users_own_lines_and_nothing_of_ours(tmp_path):
         ("", "out = new float[4];", "allocation in a kernel"),
         ("", "volatile __shared__ float s[64]; s[threadIdx.x] += s[threadIdx.x + 32];", "lockstep"),
         ("", "*out = tex2D<float>(0, 1, 1);", "textures"),
-        ("#include <cooperative_groups.h>", "cooperative_groups::this_grid().sync();", "cooperative groups"),
+        ("#include <cooperative_groups.h>", "cooperative_groups::this_grid().sync();", "grid-wide sync"),
+        (GROUPS, "auto grid = this_grid(); sync(grid);", "grid-wide sync"),
+        (GROUPS, "cg::this_cluster().sync();", "clusters"),
+        (GROUPS, "cg::memcpy_async(this_thread_block(), out, out + 1, 4);", "asynchronous copies"),
+        (GROUPS, "*out = cg::reduce(this_thread(), 1, cg::plus<int>());", "#include <cooperative_groups/reduce.h>"),
+        (
+            GROUPS,
+            "auto b = this_thread_block(); tiled_partition<32>(b); volatile __shared__ int s; b.sync();",
+            "lockstep",
+        ),
         ("using namespace nvcuda;", "wmma::fragment<wmma::accumulator, 16, 16, 16, float> c;", "wmma"),
-        ("#include <cuda_fp16.h>", "half h = *out;", "half-precision"),
+        ("", "half h = *out;", "#include <cuda_fp16.h>"),
+        ("#include <cuda_fp8.h>", "__nv_fp8_e4m3 small(*out);", "8 bits"),
+        ("#include <complex>", "std::complex<float> z;", "standard library"),
+        ("#include <absent/maths.hpp>", "*out = absent::gamma(1);", "absent/maths.hpp"),
         ("#include <cub/cub.cuh>", "typedef cub::BlockReduce<float, 32> Reduce;", "CUB"),
         ("", "*out = __shfl_down(*out, 1);", "`_sync`"),
         ("float on_host() { return 1; }", "*out = on_host();", "marked __device__"),
@@ -110,6 +123,27 @@ def test_what_is_outside_the_subset_is_refused_by_name(before, statement, words)
     assert words in message
     assert "<source>:3: " in message
     assert statement in message
+
+
+@pytest.mark.parametrize(
+    ("before", "name", "words"),
+    [
+        ("typedef __nv_fp8_e4m3 small; using real = small;", "k", "__nv_fp8_e4m3"),
+        ("typedef struct { float x; int n; } real;", "k", "it is a struct"),
+        ("typedef float** real;", "k", "a pointer to a pointer"),
+        ("template <class real>", "k<thrust::complex<float>>", "thrust::complex<float>"),
+        ('#include "precision.h"', "k", "not found, so what they declare is unknown: precision.h"),
+        ("#include <instances.cuh>", "made_by_a_macro", "instances.cuh"),
+    ],
+)
+def test_a_refused_prototype_names_the_cause_behind_it(before, name, words):
+    assert words in refusal(f"{before}\n__global__ void k(real* x) {{}}", name)
+
+
+def test_a_misspelling_is_blamed_on_neither_host_code_nor_a_header_that_exists(tmp_path):
+    (tmp_path / "own.cuh").touch()
+    (file := tmp_path / "k.cu").write_text(f"#include <stdio.h>\n#include <own.cuh>\n{FILL.replace('= n', '= m')}")
+    assert refusal(file).endswith("out[threadIdx.x] = m; }")
 
 
 def test_mistakes_that_the_compiler_would_blame_on_our_code_are_named():

@@ -5,7 +5,7 @@ All that follows from the prototype is worked out once, since a launch should co
 
 import operator
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Complex, Integral, Real
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from fulltilt.compute.array import DeviceArray
 from fulltilt.compute.backends.base import Backend, is_tensor
+from fulltilt.compute.kernels import bfloat16
 from fulltilt.compute.kernels.program import Dim3, Limits, Parameter
 from fulltilt.errors import InputError
 
@@ -36,8 +37,13 @@ class Number(_Argument):
     def __init__(self, kernel: str, parameter: Parameter) -> None:
         super().__init__(kernel, parameter)
         dtype = parameter.dtype
-        self._pack = struct.Struct(f"={parameter.lanes}{_PACKED_AS[dtype.str[1:]]}").pack
-        self._usual_type = None if parameter.lanes > 1 else {"f": float, "b": bool}.get(dtype.kind, int)
+        self._kind = "f" if parameter.is_bfloat16 else dtype.kind
+        self._pack: Callable[..., bytes] = (
+            _pack_bfloat16
+            if parameter.is_bfloat16
+            else struct.Struct(f"={parameter.lanes}{_PACKED_AS[dtype.str[1:]]}").pack
+        )
+        self._usual_type = None if parameter.lanes > 1 else {"f": float, "b": bool}.get(self._kind, int)
 
     def convert(self, value: Any) -> bytes:
         try:
@@ -68,19 +74,24 @@ class Number(_Argument):
             raise self._refusal("takes a number, not an array that holds one. Pass int(value) or float(value).")
         if not isinstance(value, Real | np.bool_):
             raise self._refusal(f"takes a number, not {_describe(value)}. Check the order of the arguments.")
-        if self.parameter.dtype.kind == "f":
+        if self._kind == "f":
             return float(value)
         if not isinstance(value, Integral) and not float(value).is_integer():
             raise self._refusal(f"takes a whole number, not {value}. Round it.")
         whole = int(value)  # type: ignore[arg-type]
-        if self.parameter.dtype.kind == "b" and whole not in (0, 1):
+        if self._kind == "b" and whole not in (0, 1):
             raise self._refusal(f"takes True or False, not {value}.")
         return whole
 
     def _out_of_range(self, value: Any) -> InputError:
         dtype = self.parameter.dtype
         limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
-        return self._refusal(f"holds {limits.min!s} to {limits.max!s}, not {value}. Give the parameter a wider type.")
+        least, most = (-bfloat16.LARGEST, bfloat16.LARGEST) if self.parameter.is_bfloat16 else (limits.min, limits.max)
+        return self._refusal(f"holds {least!s} to {most!s}, not {value}. Give the parameter a wider type.")
+
+
+def _pack_bfloat16(*numbers: float) -> bytes:
+    return bfloat16.bits_of_numbers(numbers).tobytes()
 
 
 class Pointer(_Argument):
@@ -125,6 +136,10 @@ class Pointer(_Argument):
                 f"takes a device array, a torch tensor or a NumPy array, not {_describe(tensor)}. "
                 "Check the order of the arguments."
             )
+        if bfloat16.is_bfloat16_tensor(tensor):
+            if self._element_bytes and not self.parameter.is_bfloat16:
+                raise self._wrong_type("bfloat16")
+            tensor = bfloat16.bits_of_tensor(tensor)
         try:
             native = self._backend.adopt(tensor)
         except InputError as error:
@@ -135,7 +150,12 @@ class Pointer(_Argument):
 
     def _check_dtype(self, dtype: np.dtype[Any]) -> None:
         if dtype not in self._dtypes and (self._element_bytes or dtype.hasobject):  # void* takes any
-            raise self._refusal(f"takes {' or '.join(map(str, self._dtypes))} values, not {dtype}. Convert them.")
+            raise self._wrong_type(str(dtype))
+
+    def _wrong_type(self, given: str) -> InputError:
+        if self.parameter.is_bfloat16:
+            return self._refusal(f"takes a torch.bfloat16 tensor or its bits as uint16, not an array of {given}.")
+        return self._refusal(f"takes {' or '.join(map(str, self._dtypes))} values, not {given}. Convert them.")
 
     def _check_vectors(self, native: Any) -> None:
         lanes, size = self.parameter.lanes, self._element_bytes

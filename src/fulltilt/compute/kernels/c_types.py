@@ -10,7 +10,8 @@ import numpy as np
 from fulltilt.compute.kernels.preprocessing import Tokens
 from fulltilt.compute.kernels.program import Language, Parameter
 
-Lookup = Callable[[str], Parameter | None]  # a typedef's or an enum's meaning, by its name
+# A typedef's or an enum's meaning, by its name. Of a typedef that cannot be passed, it gives the reason.
+Lookup = Callable[[str], Parameter | str | None]
 
 _IGNORED = {
     *("volatile", "restrict", "__restrict", "__restrict__", "register", "static", "extern", "constexpr", "typename"),
@@ -25,6 +26,7 @@ _NAMED = {
     "double": "f8",
     "half": "f2",
     "__half": "f2",
+    "__nv_bfloat16": "u2",
     "char": "i1",
     "uchar": "u1",
     "short": "i2",
@@ -41,7 +43,18 @@ _NAMED = {
     "intptr_t": "i8",
     **{f"{sign}int{8 * size}_t": f"{sign or 'i'}{size}" for sign in ("", "u") for size in (1, 2, 4, 8)},
 }
-_ALIASES = {"dim3": "uint3", "cuComplex": "float2", "cuFloatComplex": "float2", "cuDoubleComplex": "double2"}
+_ALIASES = {
+    "dim3": "uint3",
+    "cuComplex": "float2",
+    "cuFloatComplex": "float2",
+    "cuDoubleComplex": "double2",
+    "nv_half": "__half",
+    "__nv_half": "__half",
+    "nv_half2": "__half2",
+    "__nv_half2": "__half2",
+    "nv_bfloat16": "__nv_bfloat16",
+    "nv_bfloat162": "__nv_bfloat162",
+}
 _LANES = {"cuda": {1: 1, 2: 2, 3: 3, 4: 4}, "opencl": {2: 2, 3: 4, 4: 4, 8: 8, 16: 16}}  # OpenCL pads 3 to 4
 
 
@@ -68,7 +81,9 @@ def declared(tokens: Tokens, language: Language, lookup: Lookup) -> Parameter:
         raise UnsupportedTypeError(name, "it is a reference")
     base = _built_in(names, language) or (lookup(names[0]) if len(names) == 1 else None)
     if base is None:
-        raise UnsupportedTypeError(name, f"its type, {' '.join(names)}, is not a number or a vector of numbers")
+        raise UnsupportedTypeError(name, f"its type, {_spelled(names)}, is not a number or a vector of numbers")
+    if isinstance(base, str):
+        raise UnsupportedTypeError(name, f"it is declared as {names[0]}, and behind that name {base}")
     if stars + base.is_pointer > 1:
         raise UnsupportedTypeError(name, "it is a pointer to a pointer")
     if base.dtype.kind == "V" and not (stars or base.is_pointer):
@@ -81,6 +96,10 @@ def declared(tokens: Tokens, language: Language, lookup: Lookup) -> Parameter:
     return replace(base, name=name, spelling=spelling, is_pointer=is_pointer, is_const=is_const, is_local=is_local)
 
 
+def _spelled(words: list[str]) -> str:
+    return re.sub(r" (?=[<>,])|(?<=<) ", "", " ".join(words))
+
+
 def _built_in(names: list[str], language: Language) -> Parameter | None:
     if names and _WORDS.issuperset(names):
         size = "char" if "char" in names else "short" if "short" in names else "long" * names.count("long") or "int"
@@ -89,11 +108,13 @@ def _built_in(names: list[str], language: Language) -> Parameter | None:
         name = re.sub(r"^(::)?((cuda::)?std::)?", "", names[0])
     else:
         return None
-    vector = re.fullmatch(r"([a-z]+|__half)(\d+)", _ALIASES.get(name, name))
+    name = _ALIASES.get(name, name)
+    vector = re.fullmatch(r"([a-z]+|__half|__nv_bfloat16)(\d+)", name)
     name, lanes = (vector[1], _LANES[language].get(int(vector[2]))) if vector else (name, 1)
     if name not in _NAMED or lanes is None or (vector and name in ("void", "bool")):
         return None
     code = _NAMED[name]
     if name in ("long", "ulong") and language == "cuda" and sys.platform == "win32":
         code = f"{code[0]}4"
-    return Parameter("", name, np.dtype(code), lanes, is_padded=bool(vector and int(vector[2]) != lanes))
+    is_padded = bool(vector and int(vector[2]) != lanes)
+    return Parameter("", name, np.dtype(code), lanes, is_padded=is_padded, is_bfloat16=name == "__nv_bfloat16")

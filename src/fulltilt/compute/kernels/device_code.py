@@ -21,6 +21,10 @@ def needed_tokens(
     """
     declarations = list(split(tokens))
     known = {"std", *namespaces}.union(*(each.words for each in declarations if _opens_scope(each)))
+    for declaration in declarations:
+        match [token.text for token in declaration.head]:
+            case ["namespace", alias, "=", *_, meaning, ";"] if meaning in known:
+                known.add(alias)
     by_name: dict[str, list[Declaration]] = defaultdict(list)
     pending = []
     for declaration in declarations:

@@ -1,7 +1,7 @@
 """What an `#include` names: a file of the user's, or a header of the system."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fulltilt.compute.kernels.program import Prototype, Source
@@ -20,6 +20,22 @@ def system_headers(source: Source, prototype: Prototype) -> set[str]:
     texts = [source.text, *(text for _, text in prototype.headers)]
     included = (found for text in texts for found in INCLUDE.findall(text) if _PLAIN_NAME.fullmatch(found[1]))
     return {name for bracket, name in included if bracket == "<" or _OF_THE_SYSTEM.fullmatch(name)}
+
+
+def about_missing_headers(source: Source, headers: Mapping[str, str]) -> str:
+    """A line to add to an error, if a header that is neither C's nor CUDA's was left out. It may be the cause."""
+    missing = {
+        name: None
+        for includer, text in [(None, source.text), *headers.items()]
+        for _, name in INCLUDE.findall(text)
+        if not _OF_THE_SYSTEM.fullmatch(name) and not own_header(name, includer, source, headers)
+    }
+    if not missing:
+        return ""
+    return (
+        f"\nThese headers were not found, so what they declare is unknown: {', '.join(missing)}. "
+        f"If the kernel needs one, copy it to {source.folder or Path.cwd()}."
+    )
 
 
 def own_header(name: str, includer: str | None, source: Source, paths: Iterable[str]) -> str | None:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fulltilt.compute.array import DeviceArray, gather
+from fulltilt.compute.array import gather
 from fulltilt.compute.backends.base import Backend, is_tensor
 from fulltilt.compute.devices import backend_for, devices
+from fulltilt.compute.kernels import bfloat16
 from fulltilt.compute.kernels.arguments import Number, Pointer, launch_shape
 from fulltilt.compute.kernels.program import Constant, Program, Prototype, Source
 from fulltilt.compute.kernels.prototype import read_prototype
@@ -85,7 +86,7 @@ class Kernel:
             )
         shape = launch_shape(self.name, grid, block, shared_bytes, self._program.limits)
         values: list[Any] = []
-        outputs: list[DeviceArray | None] = []
+        outputs: list[Any] = []
         for argument, given in zip(self._arguments, arguments, strict=True):
             if isinstance(argument, Number):
                 values.append(argument.convert(given))
@@ -93,7 +94,8 @@ class Kernel:
             array = argument.convert(given)
             values.append(None if array is None else array.native)
             if not argument.parameter.is_const:
-                outputs.append(array)
+                # A device array would show bfloat16 values as integers.
+                outputs.append(given if bfloat16.is_bfloat16_tensor(given) else array)
                 if array is not given and is_tensor(given) and not given.is_inference():
                     # So that autograd refuses a backward pass which needs the old values.
                     sys.modules["torch"].autograd.graph.increment_version(given)
@@ -192,7 +194,11 @@ def _compile(
 
 
 def _content_of(constant: Constant, values: Any) -> bytes:
-    where = f"The constant {constant.name} ({constant.size:,} of {constant.dtype})"
+    where = (
+        f"The constant {constant.name} ({constant.size:,} of {'bfloat16' if constant.is_bfloat16 else constant.dtype})"
+    )
+    if constant.is_bfloat16 and bfloat16.is_bfloat16_tensor(values):
+        values = bfloat16.bits_of_tensor(values)
     if hasattr(values, "dtype"):
         array = np.asarray(values if isinstance(values, np.ndarray | np.generic) else gather(values))
         if array.dtype.newbyteorder("=") != constant.dtype:
@@ -200,8 +206,8 @@ def _content_of(constant: Constant, values: Any) -> bytes:
     else:
         try:
             with np.errstate(over="raise", invalid="raise"):
-                array = np.array(values, constant.dtype)
-            if constant.dtype.kind != "f" and not np.array_equal(array, values):
+                array = bfloat16.bits_of_numbers(values) if constant.is_bfloat16 else np.array(values, constant.dtype)
+            if constant.dtype.kind != "f" and not constant.is_bfloat16 and not np.array_equal(array, values):
                 raise ValueError("they would change")
         except (TypeError, ValueError, OverflowError, FloatingPointError) as error:
             raise InputError(f"{where} cannot hold these values: {error}.") from None

@@ -30,6 +30,7 @@ class Parameter:
     is_const: bool = False  # whether what it points to is
     is_local: bool = False  # OpenCL's `__local`: it gets the launch's shared bytes, and no argument
     is_padded: bool = False  # OpenCL's float3, which has a fourth lane
+    is_bfloat16: bool = False  # then `dtype` is that of its bits
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Constant:
     dtype: np.dtype[Any]
     size: int  # in numbers, or 0 if it cannot be worked out
     is_const: bool = False
+    is_bfloat16: bool = False  # then `dtype` is that of its bits
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +17,7 @@ from fulltilt.compute.kernels.declarations import (
     template_head,
     whole_number,
 )
+from fulltilt.compute.kernels.includes import about_missing_headers
 from fulltilt.compute.kernels.preprocessing import Tokens, preprocess, tokenise
 from fulltilt.compute.kernels.program import Constant, Parameter, Prototype, Source
 from fulltilt.errors import InputError
@@ -40,7 +41,7 @@ class _Kernel:
 
 def read_prototype(source: Source, name: str | None, defined: Iterable[str] = ()) -> Prototype:
     tokens, headers = preprocess(source, defined)
-    file = _File(source)
+    file = _File(source, headers)
     for declaration in declarations(tokens):
         file.note(declaration)
     full_name, parameters = file.kernel_named(name)
@@ -50,11 +51,11 @@ def read_prototype(source: Source, name: str | None, defined: Iterable[str] = ()
 class _File:
     """What a file declares. A name is kept with its namespaces, and typedefs are resolved as they come."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, headers: Mapping[str, str]) -> None:
         self.constants: list[Constant] = []
-        self._source = source
+        self._source, self._headers = source, headers
         self._kernels: list[_Kernel] = []
-        self._types: dict[str, Parameter] = {}
+        self._types: dict[str, Parameter | str] = {}
         self._numbers: dict[str, int | None] = {}
         self._used_namespaces: list[Scope] = []
 
@@ -88,6 +89,7 @@ class _File:
                 raise InputError(
                     f"{self._source.name}: parameter {error.name or number} of {kernel.name} cannot be passed, since "
                     f"{error.reason}. Pass numbers, vectors such as float4, and pointers to them."
+                    + about_missing_headers(self._source, self._headers)
                 ) from None
             parameters.append(replace(parameter, name=parameter.name or f"number {number}"))
         instance = "" if kernel.template is None else f"<{parsed[2] or '' if parsed else ''}>"
@@ -98,11 +100,17 @@ class _File:
         kernels = [kernel for kernel in self._kernels if kernel.has_body or kernel.full_name not in defined]
         file, names = self._source.name, ", ".join(dict.fromkeys(kernel.full_name for kernel in kernels))
         if not kernels:
-            raise InputError(f"{file} has no kernel. Mark one with __global__ in CUDA C, or with __kernel in OpenCL C.")
+            raise InputError(
+                f"{file} has no kernel. Mark one with __global__ in CUDA C, or with __kernel in OpenCL C."
+                + about_missing_headers(self._source, self._headers)
+            )
         found = [kernel for kernel in kernels if name in (None, kernel.full_name)]
         found = found or [kernel for kernel in kernels if kernel.full_name.endswith(f"::{name}")]
         if not found:
-            raise InputError(f"{file} has no kernel named {name!r}. Choose from: {names}.")
+            raise InputError(
+                f"{file} has no kernel named {name!r}. Choose from: {names}."
+                + about_missing_headers(self._source, self._headers)
+            )
         if len({kernel.full_name for kernel in found}) > 1:
             raise InputError(f"{file} has several kernels. Choose one with `name`: {names}.")
         if len(found) > 1 and found[0].has_body:
@@ -110,9 +118,9 @@ class _File:
         return found[0]
 
     def _with_template_arguments(self, kernel: _Kernel, arguments: list[Tokens]) -> Lookup:
-        given: dict[str, Parameter | None] = {}
+        given: dict[str, Parameter | str | None] = {}
 
-        def lookup(name: str) -> Parameter | None:
+        def lookup(name: str) -> Parameter | str | None:
             return given[name] if name in given else self._type_of(kernel.scope, name)
 
         template = [split(tokens, "=") for tokens in kernel.template or []]
@@ -129,7 +137,9 @@ class _File:
             if head[:1] in (["typename"], ["class"]):
                 try:
                     given[head[-1]] = declared((arguments[index:] or default)[0], "cuda", lookup)
-                except (UnsupportedTypeError, IndexError):
+                except UnsupportedTypeError as error:
+                    given[head[-1]] = error.reason
+                except IndexError:
                     given[head[-1]] = None
         return lookup
 
@@ -145,14 +155,22 @@ class _File:
             case ["using", "namespace", *names]:
                 self._used_namespaces.append(tuple(name for name in names if name != "::"))
             case ["using", name, "=", *meaning]:
-                self._types[full(name)] = declare(meaning)
+                try:
+                    self._types[full(name)] = declare(meaning)
+                except UnsupportedTypeError as error:
+                    self._types[full(name)] = error.reason
             case ["typedef", "enum", *_, name] | ["enum", "class" | "struct", name, *_] | ["enum", name, *_]:
                 head = tokens[: tokens.index("{")] if "{" in tokens else tokens
                 self._types[full(name)] = declare(head[head.index(":") + 1 :] if ":" in head else ["int"])
+            case ["typedef", "struct" | "union" as key, *_, name]:
+                self._types[full(name)] = f"it is a {key}"
             case ["typedef", *rest]:
                 for declarator in _declarators(rest):
-                    alias = declare(declarator)
-                    self._types[full(alias.name)] = alias
+                    try:
+                        alias = declare(declarator)
+                        self._types[full(alias.name)] = alias
+                    except UnsupportedTypeError as error:
+                        self._types[full(error.name)] = error.reason
             case _ if {"__constant__", "const", "constexpr"}.intersection(tokens):
                 for declarator in _declarators(tokens):
                     left, *initialiser = split(declarator, "=")
@@ -162,7 +180,9 @@ class _File:
                     elif "*" not in left[: left.index(variable.name) if variable.name else 0] and "extern" not in left:
                         extents = [self._value(scope, extent) for extent in _extents(left, initialiser)]
                         size = math.prod(extent or 0 for extent in extents) * variable.lanes
-                        self.constants.append(Constant(full(variable.name), variable.dtype, size, variable.is_const))
+                        self.constants.append(
+                            Constant(full(variable.name), variable.dtype, size, variable.is_const, variable.is_bfloat16)
+                        )
 
     def _note_enumerators(self, scope: Scope, tokens: Tokens) -> None:
         opening = tokens.index("{")
@@ -183,7 +203,7 @@ class _File:
             return None
         return whole_number(_WIDE_CAST.sub("", text).split(), partial(self._number_of, scope))
 
-    def _type_of(self, scope: Scope, name: str) -> Parameter | None:
+    def _type_of(self, scope: Scope, name: str) -> Parameter | str | None:
         return next((self._types[each] for each in self._candidates(scope, name) if each in self._types), None)
 
     def _number_of(self, scope: Scope, name: str) -> int | None:

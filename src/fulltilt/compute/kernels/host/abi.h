@@ -11,6 +11,7 @@ struct uint3 {
 namespace fulltilt {
 
 constexpr unsigned kWarpSize = 32;
+constexpr unsigned kMostThreads = 1024;
 constexpr size_t kMostSharedBytes = 227 * 1024;
 constexpr size_t kSharedMargin = 64 * 1024;  // unused bytes on each side of checked shared memory
 
@@ -79,6 +80,7 @@ class Block {
 
   virtual Thread* wait_for_block(bool vote, Site site) = 0;
   virtual Thread* wait_for_warp(WarpOperation operation, unsigned mask, uint64_t value, unsigned source, Site site) = 0;
+  virtual Thread* wait_for_tile(unsigned size, Site site) = 0;  // of several warps
   virtual void check_access(uintptr_t address, size_t bytes, bool is_write) = 0;
   virtual void check_stack() = 0;
   // Abandons the launch.

@@ -9,6 +9,7 @@ from pathlib import Path
 from fulltilt.cache import compiled_file
 from fulltilt.compute.kernels.device_code import needed_tokens
 from fulltilt.compute.kernels.host.compiler import Compiler, CompilerError
+from fulltilt.compute.kernels.host.libraries import GROUPS, headers_to_include, threads_may_wait
 from fulltilt.compute.kernels.host.messages import Listing
 from fulltilt.compute.kernels.host.preprocessing import preprocess
 from fulltilt.compute.kernels.host.rewriting import rewrite
@@ -18,22 +19,18 @@ from fulltilt.compute.kernels.program import Prototype, Source
 from fulltilt.compute.kernels.tokens import Token, line_directive, render, tokenize
 from fulltilt.errors import InputError
 
-_WAITS = re.compile(r"__syncthreads\w*|__syncwarp|__\w+_sync|__activemask")
-# The standard headers that device code has a use for. Each is slow to compile, so it comes only when included.
-_STANDARD = {
-    *("algorithm", "array", "cstddef", "cstdint", "cstdio", "cstring", "functional", "initializer_list", "limits"),
-    "tuple",
-}
-
 
 def kernel_library(compiler: Compiler, source: Source, prototype: Prototype, *, check: bool) -> Path:
     def build(library: Path) -> None:
-        listing, tokens = Listing(source, prototype), []
+        listing = Listing(source, prototype)
+        whole: list[Token] = []
+        tokens: list[Token] = []
         try:
             with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
                 preprocessed = preprocess(compiler, source, prototype, Path(scratch))
             named = " ".join([prototype.name, *(constant.name for constant in prototype.constants)])
-            tokens = needed_tokens(list(tokenize(preprocessed)), re.findall(r"\w+", named))
+            whole = list(tokenize(preprocessed))
+            tokens = needed_tokens(whole, re.findall(r"\w+", named), namespaces=[GROUPS])
             if unclosed := _unclosed_brace(tokens):
                 raise InputError(listing.quote(unclosed.file, unclosed.line, "this `{` is never closed. Add a `}`."))
             if refused := first_refused(tokens):
@@ -42,7 +39,7 @@ def kernel_library(compiler: Compiler, source: Source, prototype: Prototype, *, 
             code = _preamble(tokens, system_headers(source, prototype), check) + render(tokens)
             compiler.build_kernel(code + _entry(tokens, prototype), library, check=check)
         except CompilerError as error:
-            raise InputError(listing.explain(str(error), tokens)) from None
+            raise InputError(listing.explain(str(error), tokens, whole)) from None
 
     return compiled_file(["host kernel", *compiler.key, source.name, source.text, repr(prototype), str(check)], build)
 
@@ -60,11 +57,9 @@ def _unclosed_brace(tokens: Sequence[Token]) -> Token | None:
 
 def _preamble(tokens: Sequence[Token], included: set[str], check: bool) -> str:
     words = {token.text for token in tokens}
-    waits = any(map(_WAITS.fullmatch, words))
-    standard = sorted(_STANDARD & included) if "std" in words else []
-    lines = [f"#define FULLTILT_CHECK {check:d}", f"#define FULLTILT_WAITS {waits:d}"]
+    lines = [f"#define FULLTILT_CHECK {check:d}", f"#define FULLTILT_WAITS {threads_may_wait(words):d}"]
     lines.append(f"#define FULLTILT_BOUNDED {'__launch_bounds__' in words:d}")
-    return "\n".join([*lines, *(f"#include <{name}>" for name in standard), '#include "cuda/prelude.h"'])
+    return "\n".join([*lines, *(f"#include <{name}>" for name in headers_to_include(words, included))])
 
 
 def _entry(tokens: Sequence[Token], prototype: Prototype) -> str:

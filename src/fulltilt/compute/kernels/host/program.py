@@ -105,7 +105,7 @@ _UNLOCKED: AbstractContextManager[None] = nullcontext()
 def _agrees(read: Parameter, real: abi.Parameter) -> bool:
     if read.is_pointer != real.is_pointer or (read.is_pointer and read.is_const and not real.is_const):
         return False
-    kind, size = "f" if read.dtype.kind == "f" else "i", read.dtype.itemsize
+    kind, size = "b" if read.is_bfloat16 else "f" if read.dtype.kind == "f" else "i", read.dtype.itemsize
     found = (chr(real.kind), real.number_bytes, real.bytes)
     return chr(real.kind) == "v" or found == (kind, size, size * read.lanes)
 

@@ -1,8 +1,9 @@
 """What of CUDA does not run on the CPU."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
+from fulltilt.compute.kernels.host.libraries import GROUPS
 from fulltilt.compute.kernels.tokens import Token
 
 # These mean something to a C++ compiler too, so they are refused before it sees them.
@@ -14,12 +15,16 @@ _MISLEADING_CALLS = {
     "allocation in a kernel": r"malloc|calloc|free|alloca",
     "the GPU's clock": r"clock",
 }
-# These are unknown to it, so they explain its errors. A variable may still be called `half`.
+# These are unknown to it, so they explain its errors. A variable may still be called `texture`.
 _UNKNOWN = {
     "textures and surfaces": r"texture|surface|cuda(Texture|Surface)Object_t|(tex|surf)([123]D|Cubemap)\w*",
-    "cooperative groups": r"cooperative_groups|this_(thread_block|grid|cluster)|thread_block(_tile)?|coalesced_threads",
+    "clusters of blocks": r"this_cluster|cluster_group|__cluster_dims__",
+    "groups that span several GPUs": r"this_multi_grid|multi_grid_group",
+    "split barriers (use `sync`)": r"barrier_(arrive|wait)|arrival_token",
+    "collectives that update an atomic": r"reduce_(update|store)_async|(in|ex)clusive_scan_update",
+    "invoke_one (test thread_rank() instead)": r"invoke_one(_broadcast)?",
     "tensor cores (wmma)": r"wmma|nvcuda",
-    "half-precision types": r"(__)?half2?|(__)?nv_(bfloat16|fp[468])\w*|__\w*(2half|half2|bfloat16)\w*",
+    "floats of 8 bits or fewer": r"(__)?nv_(cvt_\w*)?fp[468]\w*",
     "Thrust": r"thrust",
     "CUB": r"cub",
     "libcu++": r"cuda",
@@ -28,11 +33,17 @@ _UNKNOWN = {
     "the CUDA runtime in a kernel": r"cuda[A-Z]\w+",
     "warp functions without a mask (use the `_sync` ones)": r"__(shfl(_up|_down|_xor)?|ballot|any|all)",
     "warp reductions (use shuffles)": r"__reduce_\w+_sync|__match_all_sync",
-    "asynchronous copies": r"__pipeline_\w+",
+    "asynchronous copies": r"__pipeline_\w+|memcpy_async|wait_prior",
     "arithmetic with directed rounding": r"__[fd](add|sub|mul|div|rcp|sqrt|maf?)_r[zud]",
     "the GPU's clock": r"clock64|__nanosleep",
     "this maths function": r"(erfc?inv|erfcx|normcdfinv|cyl_bessel_i[01])f?",
 }
+_DECLARED_IN = {
+    "cuda_fp16.h": r"half2?|make_half2",
+    "cooperative_groups/reduce.h": r"reduce|plus|less|greater|bit_(and|or|xor)",
+    "cooperative_groups/scan.h": r"(in|ex)clusive_scan",
+}
+_UNDECLARED = re.compile(r"declared|does not name|unknown type|no (member|template|type) named|not a member|namespace")
 
 
 def first_refused(tokens: Sequence[Token]) -> tuple[Token, str] | None:
@@ -49,14 +60,24 @@ def first_refused(tokens: Sequence[Token]) -> tuple[Token, str] | None:
 
 def first_unknown(tokens: Sequence[Token], file: str, line: int, complaint: str) -> str | None:
     """Why the compiler complained about this line, if it has a part of CUDA that we lack."""
-    if not re.search(r"declared|does not name|unknown type|no (member|template) named|namespace", complaint):
-        return None
-    named = set(re.findall(r"\w+", " ".join(re.findall(r"'([^']*)'", complaint.partition("did you mean")[0]))))
+    named = undeclared_names(complaint)
     for token in tokens:
         is_blamed = (token.file, token.line) == (file, line) and token.text in named
         if is_blamed and (feature := _feature(token.text, _UNKNOWN)):
             return _refusal(feature, token)
     return None
+
+
+def undeclared_names(complaint: str) -> set[str]:
+    """The names in a complaint about something that the compiler does not know. Any other complaint has none."""
+    quoted = re.findall(r"'([^']*)'", complaint.partition("did you mean")[0]) if _UNDECLARED.search(complaint) else []
+    return set(re.findall(r"\w+", " ".join(quoted)))
+
+
+def header_that_declares(name: str, words: Set[str]) -> str | None:
+    """`words` are the kernel's."""
+    header = _feature(name, _DECLARED_IN)
+    return header if header and (GROUPS in words or not header.startswith(GROUPS)) else None
 
 
 def _feature(word: str, table: dict[str, str]) -> str | None:
@@ -69,10 +90,21 @@ def _refusal(feature: str, token: Token) -> str:
 
 def _relies_on_lockstep(tokens: Sequence[Token]) -> tuple[Token, str] | None:
     words = {token.text for token in tokens}
-    if "__shared__" in words and "volatile" in words and words.isdisjoint(("__syncwarp", "__threadfence")):
+    is_ordered = not words.isdisjoint(("__syncwarp", "__threadfence"))
+    if "__shared__" in words and "volatile" in words and not is_ordered and not _syncs_a_tile(tokens):
         return next(token for token in tokens if token.text == "volatile"), (
             "`volatile` with shared memory and no __syncwarp() relies on the threads of a warp running in lockstep, "
             "which neither the CPU nor a GPU since Volta promises. "
             "Put __syncwarp() between the reads and the writes, or remove `volatile`."
         )
     return None
+
+
+def _syncs_a_tile(tokens: Sequence[Token]) -> bool:
+    """Syncing the block does not count, since code that relies on lockstep does that in its earlier steps."""
+    code = " ".join(token.text for token in tokens)
+    if not re.search(r"\b(\w+_partition|coalesced_threads)\b", code):
+        return False
+    blocks = re.findall(r"\bthread_block (?:const )?(?:& )?(\w+)|(\w+) = (?:\w+ :: )*(?=this_thread_block\b)", code)
+    synced = re.findall(r"(\w+) \. sync \(|\bsync \( (\w+) \)", code)
+    return bool(set(map("".join, synced)) - set(map("".join, blocks)))

@@ -21,6 +21,12 @@ struct Number<T, std::void_t<decltype(T::x)>> {
   using Type = decltype(T::x);
 };
 
+// 'f' for a float that NumPy has, 'b' for bfloat16, and 'i' for an integer.
+template <class T>
+inline constexpr char kKind = std::is_floating_point_v<T>                  ? 'f'
+                              : std::is_integral_v<T> || std::is_enum_v<T> ? 'i'
+                                                                           : '?';
+
 template <class T>
 constexpr Parameter describe_parameter(const char* name) {
   using Target = std::remove_pointer_t<T>;
@@ -29,8 +35,8 @@ constexpr Parameter describe_parameter(const char* name) {
   } else {
     using Element = std::remove_all_extents_t<Target>;
     using N = typename Number<Element>::Type;
-    const int kind = std::is_floating_point_v<N> ? 'f' : std::is_integral_v<N> || std::is_enum_v<N> ? 'i' : '?';
-    return {name, std::is_pointer_v<T>, std::is_const_v<Target>, kind, sizeof(N), sizeof(Element)};
+    return {name,      std::is_pointer_v<T>, std::is_const_v<Target>, kKind<std::remove_cv_t<N>>,
+            sizeof(N), sizeof(Element)};
   }
 }
 

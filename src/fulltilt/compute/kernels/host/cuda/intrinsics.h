@@ -26,6 +26,13 @@ inline long long __mul64hi(long long a, long long b) { return __int128_t(a) * b 
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return __uint128_t(a) * b >> 64; }
 inline int __mul24(int a, int b) { return int64_t(int(unsigned(a) << 8) >> 8) * (int(unsigned(b) << 8) >> 8); }
 inline unsigned __umul24(unsigned a, unsigned b) { return (a & 0xffffff) * (b & 0xffffff); }
+
+// Averages. Without them, two integers would convert and reach half's __hadd, which is a sum.
+inline int __hadd(int a, int b) { return (int64_t(a) + b) >> 1; }
+inline int __rhadd(int a, int b) { return (int64_t(a) + b + 1) >> 1; }
+inline unsigned __uhadd(unsigned a, unsigned b) { return (uint64_t(a) + b) >> 1; }
+inline unsigned __urhadd(unsigned a, unsigned b) { return (uint64_t(a) + b + 1) >> 1; }
+
 inline unsigned __sad(int a, int b, unsigned sum) { return sum + (a > b ? unsigned(a) - b : unsigned(b) - a); }
 inline unsigned __usad(unsigned a, unsigned b, unsigned sum) { return sum + (a > b ? a - b : b - a); }
 
@@ -43,18 +50,24 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
   return result;
 }
 
-template <class T>
-T __ldg(const T* address) {
-  return *address;
-}
+#define FULLTILT_LOAD(name)  \
+  template <class T>         \
+  T name(const T* address) { \
+    return *address;         \
+  }
+#define FULLTILT_STORE(name)                           \
+  template <class T>                                   \
+  void name(T* address, std::common_type_t<T> value) { \
+    *address = value;                                  \
+  }
 
-template <class T>
-void __stwb(T* address, std::common_type_t<T> value) {
-  *address = value;
-}
-
-#define __ldca __ldg
-#define __ldcg __ldg
-#define __ldcs __ldg
-#define __stcg __stwb
-#define __stcs __stwb
+FULLTILT_LOAD(__ldg)
+FULLTILT_LOAD(__ldca)
+FULLTILT_LOAD(__ldcg)
+FULLTILT_LOAD(__ldcs)
+FULLTILT_LOAD(__ldlu)
+FULLTILT_LOAD(__ldcv)
+FULLTILT_STORE(__stwb)
+FULLTILT_STORE(__stcg)
+FULLTILT_STORE(__stcs)
+FULLTILT_STORE(__stwt)

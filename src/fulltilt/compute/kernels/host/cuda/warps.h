@@ -12,13 +12,15 @@ FULLTILT_UNCHECKED static inline uint64_t wait_for_warp(WarpOperation operation,
   return self->result;
 }
 
-static inline unsigned lane() {
-  return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % kWarpSize;
-}
+static inline unsigned rank_in_block() { return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z); }
+static inline unsigned lane() { return rank_in_block() % kWarpSize; }
+
+template <class T>
+inline constexpr bool kFitsShuffle = std::is_arithmetic_v<T> && sizeof(T) <= 8;
 
 template <class T>
 uint64_t bits_of(T value) {
-  static_assert(std::is_arithmetic_v<T> && sizeof(T) <= 8, "a warp function takes a single number");
+  static_assert(kFitsShuffle<T>, "a warp function takes a single number");
   uint64_t bits = 0;
   __builtin_memcpy(&bits, &value, sizeof value);
   return bits;

@@ -12,7 +12,6 @@ namespace fulltilt {
 
 class Core final : public Block {
  public:
-  static constexpr unsigned kMostThreads = 1024;
   Fault fault;
 
   // That of the calling thread.
@@ -77,6 +76,17 @@ class Core final : public Block {
     return next();
   }
 
+  Thread* wait_for_tile(unsigned size, Site site) override {
+    const unsigned number = current - fibers_;
+    Tile& tile = tile_of(number, size);
+    tile.waiting.push(current);
+    tile.site = site;
+    ++tile.arrived;
+    ++waiting_for_tiles_;
+    try_to_open_tile(number, size);
+    return next();
+  }
+
   void check_access(uintptr_t address, size_t bytes, bool is_write) override {
     if (bytes == 0 || address - stack().bottom() < Stack::kBytes || checker_->allows(address, bytes, is_write)) return;
     char message[sizeof fault.message];
@@ -100,6 +110,12 @@ class Core final : public Block {
  private:
   struct Warp {
     unsigned alive, waiting;  // a bit for each lane
+  };
+
+  struct Tile {
+    Queue waiting;
+    unsigned arrived;
+    Site site;
   };
 
   struct Request {
@@ -149,6 +165,10 @@ class Core final : public Block {
     ready = at_barrier = {};
     alive_ = threads_;
     arrived = yes_votes = 0;
+    if (waiting_for_tiles_ > 0) {  // a fault left them there
+      for (Tile& tile : tiles_) tile = {};
+      waiting_for_tiles_ = 0;
+    }
     for (unsigned i = 0; i < threads_; ++i) {
       fibers_[i].context = stacks_[i].context(run_thread);
       ready.push(&fibers_[i]);
@@ -176,8 +196,27 @@ class Core final : public Block {
       const Request& request = requests_[base + __builtin_ctz(rest)];
       if (request.operation != WarpOperation::kConverge) try_to_complete(base, request.mask);
     }
+    for (unsigned size = 2 * kWarpSize; waiting_for_tiles_ > 0 && size <= threads_; size *= 2) {
+      try_to_open_tile(number, size);
+    }
     if (arrived == alive_) open_barrier();
     return next();
+  }
+
+  // Tiles of every size are numbered as the nodes of a binary tree.
+  Tile& tile_of(unsigned thread, unsigned size) { return tiles_[(kMostThreads + thread) / size]; }
+
+  void try_to_open_tile(unsigned thread, unsigned size) {
+    Tile& tile = tile_of(thread, size);
+    unsigned alive = 0;
+    for (unsigned first = thread & -size, i = first; i < first + size && i < threads_; i += kWarpSize) {
+      alive += __builtin_popcount(warps_[i / kWarpSize].alive);
+    }
+    if (tile.arrived == 0 || tile.arrived < alive) return;
+    (ready.first ? ready.last->behind : ready.first) = tile.waiting.first;
+    ready.last = tile.waiting.last;
+    waiting_for_tiles_ -= tile.arrived;
+    tile = {};
   }
 
   void open_barrier() {
@@ -240,6 +279,11 @@ class Core final : public Block {
       }
     }
     if (ready.first != nullptr) return;
+    for (const Tile& tile : tiles_) {
+      if (tile.arrived == 0) continue;
+      current = tile.waiting.last;
+      fail(tile.site, "is in a deadlock: it waits for its tile, and some of the tile's threads wait somewhere else");
+    }
     current = &fibers_[stuck - requests_];
     char message[200];
     snprintf(message, sizeof message,
@@ -251,19 +295,19 @@ class Core final : public Block {
   [[noreturn]] __attribute__((noinline)) void fail_at_two_barriers(Site site) {
     char message[200];
     snprintf(message, sizeof message,
-             "is in a deadlock: it waits at this __syncthreads(), and others of its block at the one on line %d",
-             barrier.line);
+             "is in a deadlock: it waits at this barrier, and others of its block at the one on line %d", barrier.line);
     fail(site, message);
   }
 
   const Kernel* kernel_;
   Checker* checker_;
-  unsigned threads_, alive_, stack_count_ = 0;
+  unsigned threads_, alive_, stack_count_ = 0, waiting_for_tiles_ = 0;
   uint64_t blocks_left_;
   bool failed_;
   Thread home_;
   Thread fibers_[kMostThreads];
   Warp warps_[kMostThreads / kWarpSize];
+  Tile tiles_[kMostThreads / kWarpSize] = {};
   Request requests_[kMostThreads];
   Stack stacks_[kMostThreads];
 };
