@@ -191,6 +191,12 @@ CROWDED = set_up(
     host_compiler={"name": "gcc", "version": "13.2"},
     env={"CUDA_VISIBLE_DEVICES": "0", "LD_LIBRARY_PATH": "/opt/cudnn-9.0.0/lib", "HSA_OVERRIDE_GFX_VERSION": "10.3.0"},
 )
+JETSON = CROWDED | {"gpus": [card("8.7")], "jetson": {"model": "Orin", "l4t": "36.4.3", "may_open_gpu": False}}
+NVSWITCH = set_up(
+    fabric={"switches": 4, "manager_version": "550.90.07", "manager_running": False},
+    cpu_kernels={"build_error": "x", "error": "x"},
+    env={"FULLTILT_ISA": "avx2"},
+)
 ODD_TEXT = st.one_of(
     st.sampled_from(
         ["", "N/A", "0", "2", "12", "1.", "9" * 5000, "\u0663.\u0661", "\x1b[2J\n    rm x", "[/b]", "2rc1"]
@@ -201,7 +207,7 @@ ODD_TEXT = st.one_of(
 
 
 @settings(max_examples=300)
-@given(st.sampled_from([CROWDED, tensorflow_2_3_on_windows(), set_up()]), st.data())
+@given(st.sampled_from([CROWDED, JETSON, NVSWITCH, tensorflow_2_3_on_windows(), set_up()]), st.data())
 def test_no_text_in_a_snapshot_crashes_a_rule_or_reaches_the_terminal_raw(tmp_path_factory, snapshot, data):
     snapshot = json.loads(json.dumps(snapshot))
     places = [place for place in places_in(snapshot) if place[-1] != "outcome"]

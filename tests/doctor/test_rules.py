@@ -71,11 +71,11 @@ STRAY = driver("560.94", linux_libraries_in_wsl=["/usr/lib/x86_64-linux-gnu/libc
 FAULTY = {
     "no-nvidia-gpu": [
         set_up(gpus=[], driver=None),
-        set_up(gpus=[RADEON], driver=None, os=CONTAINER),
+        set_up(gpus=[RADEON], driver=None, os=CONTAINER, env={"ROCR_VISIBLE_DEVICES": "0"}),
         set_up({"tensorflow": "2.16.1"}, gpus=[RADEON], driver=None, env={"CUDA_VISIBLE_DEVICES": "0"}),
     ],
     "container-no-gpu": [
-        set_up(os=CONTAINER, gpus=[], driver=None),
+        set_up(os=CONTAINER, gpus=[], driver=None, env={"NVIDIA_VISIBLE_DEVICES": "all"}),
         set_up({"jax": "0.5.3", "jax_cuda12_plugin": "0.5.3"}, os=CONTAINER, driver=None),
     ],
     "driver-not-loaded": [
@@ -94,6 +94,10 @@ FAULTY = {
         set_up({"jax": "0.4.13", "jaxlib": "0.4.13+cuda12.cudnn89"}, driver=driver("470.86")),
         tensorflow("2.3.0", "10.1", "7.6.5", driver=driver("410.104")),
     ],
+    "fabric-not-ready": [set_up(fabric={"switches": 6, "manager_running": False})],
+    "jetson-no-permission": [set_up({}, gpus=[card("8.7")], jetson={"may_open_gpu": False})],
+    "cpu-kernels-missing": [set_up(cpu_kernels={})],
+    "cpu-kernels-setting": [set_up(cpu_kernels={"instruction_sets": ["neon"]}, env={"FULLTILT_ISA": "avx2"})],
     "devices-hidden": [
         hidden(""),
         hidden("-1"),
@@ -258,7 +262,7 @@ def each_of(table):
 def test_a_fault_gives_its_code_and_no_other(code, snapshot):
     assert faults_of(snapshot) == [code]
     finding = findings_of(snapshot)[code]
-    assert (finding.severity == "warning") == code.startswith(("nvcc-", "host-", "vs-"))
+    assert (finding.severity == "warning") == code.startswith(("nvcc-", "host-", "vs-", "cpu-kernels-"))
     assert finding.fix
     assert not re.search(r"None|\(\)|of unknown version", finding.message + finding.fix)
 
@@ -270,7 +274,8 @@ def test_a_sound_set_up_gets_only_notes(code, snapshot):
 
 
 def test_the_manual_lists_exactly_the_codes_that_are_tested():
-    listed = re.findall(r"^\| `([a-z][a-z-]+)` \|", (ROOT / "docs/doctor.md").read_text(), re.MULTILINE)
+    reference = (ROOT / "docs/doctor.md").read_text().partition("## Reference")[2]
+    listed = re.findall(r"^\| `([a-z][a-z-]+)` \|", reference, re.MULTILINE)
     assert set(listed) == {*FAULTY, *SOUND}
 
 

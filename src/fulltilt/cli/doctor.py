@@ -33,6 +33,7 @@ def doctor(
         _list_needs(release, json=json)
         return
 
+    from fulltilt.doctor.instruction_sets import instruction_set_in_use
     from fulltilt.doctor.report import print_report, report_as_json
     from fulltilt.doctor.rules import diagnose
     from fulltilt.doctor.snapshot import check_may_write, read_snapshot, write_snapshot
@@ -50,7 +51,7 @@ def doctor(
 
     findings = diagnose(snapshot)
     if json:
-        print(report_as_json(findings))
+        print(report_as_json(findings, instruction_set=instruction_set_in_use(snapshot)))
     else:
         print_report(snapshot, findings)
     if python is not None and any("python -m pip" in finding.fix for finding in findings):

@@ -21,9 +21,10 @@ def explain_cpu_fallback() -> None:
 def _reason() -> str:
     from fulltilt.doctor.probe import take_snapshot
     from fulltilt.doctor.rules import diagnose
+    from fulltilt.doctor.rules.notes import NO_CARD_CODES
 
     for trials in (False, True):  # a trial imports torch again, which takes seconds
         for finding in diagnose(take_snapshot(trials=trials, only=["torch"])):
-            if finding.stops("torch") or finding.code in ("no-gpu", "gpu-unused"):
+            if finding.stops("torch") or finding.code in ("no-gpu", "gpu-unused", *NO_CARD_CODES):
                 return f" {finding.message}"
     return ""

@@ -67,6 +67,9 @@ def _tensorflow(packages: dict[str, Package], system: System) -> Iterator[Framew
     is_gpu_package = name.endswith("-gpu") or (name in ("tensorflow", "tf-nightly") and without_cuda.version.major > 1)
     if system.system == "Darwin" or is_past_windows_support(without_cuda, system):
         yield without_cuda
+    elif system.machine == "aarch64":  # only NVIDIA's builds have CUDA there, and they do not follow the table
+        uses_cuda = bool(package.cuda) or "+nv" in (package.version or "")
+        yield Framework("tensorflow", name, package, uses_cuda, Version(package.cuda), cudnn_version(package.cudnn))
     elif is_gpu_package or package.cuda:
         yield Framework("tensorflow", name, package, True, *_tensorflow_needs(package, system))
     else:

@@ -7,7 +7,7 @@ from itertools import takewhile
 from fulltilt.doctor.frameworks import Framework, find_frameworks
 from fulltilt.doctor.plain_text import printable
 from fulltilt.doctor.shell import Shell
-from fulltilt.doctor.snapshot import Driver, Gpu, Snapshot
+from fulltilt.doctor.snapshot import Driver, Gpu, Jetson, Snapshot
 from fulltilt.doctor.tables import TABLES
 from fulltilt.doctor.versions import Version
 
@@ -29,10 +29,20 @@ class Machine:
         self.driver_version = Version(self.driver.version)
         self.card_works = bool(self.cards and self.driver.version) and not self.is_mac
 
+        self.is_jetson = bool(self.cards) and all(map(self._is_a_jetsons, self.cards))
+        l4t = Version((snapshot.jetson or Jetson()).l4t)
+        self.jetpack = TABLES.jetson.jetpack(l4t, Version(self.driver.cuda)) if self.is_jetson else None
+
         self.packages = {re.sub(r"[-_.]+", "-", name).lower(): found for name, found in snapshot.packages.items()}
         self.frameworks = find_frameworks(self.packages, self.os)
         self.cuda_frameworks = [framework for framework in self.frameworks if framework.uses_cuda]
         self.compiling_toolkit = next((t for t in snapshot.toolkits if t.on_path and t.has_nvcc is not False), None)
+
+    def _is_a_jetsons(self, card: Gpu) -> bool:
+        """A board with a card plugged in is judged as any other machine."""
+        if "(nvgpu)" in (card.name or "") or TABLES.jetson.board(Version(card.compute_capability)):
+            return True
+        return self.snapshot.jetson is not None and not card.compute_capability
 
     def gpus_of(self, vendor: str) -> list[Gpu]:
         return [gpu for gpu in self.snapshot.gpus if gpu.vendor.lower() == vendor]
@@ -45,10 +55,14 @@ class Machine:
 
     def driver_runs(self, cuda: Version) -> bool:
         """True also where either is unknown."""
+        if self.is_jetson:  # its driver's numbers are not those of the tables
+            return not self.driver_cuda().is_below(Version(str(cuda.major)))
         in_effect = max(self.driver_version, Version(self.driver.compat_libraries))
         return not in_effect.is_below(self.driver_floor(cuda))
 
     def driver_cuda(self) -> Version:
+        if self.is_jetson:
+            return Version(self.driver.cuda) or (self.jetpack.cuda if self.jetpack else Version())
         return Version(self.driver.cuda) or TABLES.cuda_of_driver(self.driver_version, windows=self.has_windows_driver)
 
     def last_cudas(self) -> list[Version]:

@@ -1,5 +1,6 @@
 """Steps that several fixes share, worded for the examined system."""
 
+from fulltilt.doctor import jetpack
 from fulltilt.doctor.finding import commands, listed, steps
 from fulltilt.doctor.frameworks import Framework
 from fulltilt.doctor.machine import Machine
@@ -18,6 +19,8 @@ _TOOLKIT_VARIABLES = "CUDA_PATH", "CUDA_HOME", "CUDA_TOOLKIT_ROOT_DIR", "CUDA_SD
 
 
 def install_driver(machine: Machine, floor: Version | None = None) -> str:
+    if machine.is_jetson:
+        return jetpack.install_driver(machine)
     floor = floor or max((machine.driver_floor(framework.cuda) for framework in machine.cuda_frameworks), default=None)
     driver = f"NVIDIA driver {floor} or newer" if floor else "the NVIDIA driver"
     if last := machine.last_driver():
@@ -42,6 +45,8 @@ def install_driver(machine: Machine, floor: Version | None = None) -> str:
 
 
 def install_toolkit(machine: Machine, cuda: Version) -> str:
+    if machine.is_jetson:
+        return jetpack.install_libraries(machine)
     if len(cuda) == 1:
         family = [release for release in map(Version, TABLES.release_drivers) if release.major == cuda.major]
         cuda = max(family[:1] + [known for known in family if known <= machine.driver_cuda()], default=cuda)
@@ -82,7 +87,7 @@ def library_folder(machine: Machine, toolkit: Toolkit) -> str:
 
 def install_cuda_extra(machine: Machine, tensorflow: Framework) -> str:
     """Empty where TensorFlow cannot bring CUDA and cuDNN as wheels."""
-    if machine.is_windows or tensorflow.version < TABLES.tensorflow.first_with_cuda_extra:
+    if machine.is_windows or machine.is_jetson or tensorflow.version < TABLES.tensorflow.first_with_cuda_extra:
         return ""
     release = tensorflow.version.release  # not the three numbers, which for 2.16.0rc0 name no release
     wanted = "tf-nightly[and-cuda]" if "nightly" in tensorflow.name else f"tensorflow[and-cuda]=={release}.*"
@@ -99,6 +104,8 @@ def keep_apart_from_torch(machine: Machine) -> str:
 def install_cuda_torch(machine: Machine) -> str:
     if build := fitting_build(machine):
         return switch_to(machine, build)
+    if machine.is_jetson:
+        return jetpack.install_build(machine, "torch")
     if build := fitting_build(machine, any_driver=True):
         driver = TABLES.release_drivers[str(build.cuda)].on(machine.has_windows_driver)  # a new card needs it in full
         return steps(install_driver(machine, driver), switch_to(machine, build))
@@ -107,6 +114,10 @@ def install_cuda_torch(machine: Machine) -> str:
         f"No build of torch in doctor's tables suits Python {machine.python}{cards}. `fulltilt doctor --for torch` "
         "shows what the newest needs. If there is none for the card, build torch from source or use the CPU."
     )
+
+
+def install_for_jetson(machine: Machine, kind: str) -> str:
+    return install_cuda_torch(machine) if kind == "torch" else jetpack.install_build(machine, kind)
 
 
 def install_rocm_torch(machine: Machine) -> str:
@@ -121,6 +132,8 @@ def install_rocm_torch(machine: Machine) -> str:
 def install_cuda_jax(machine: Machine) -> str:
     if machine.is_windows:
         return 'JAX has no GPU build for Windows. Run `wsl --install`, and in WSL2: pip install "jax[cuda12]"'
+    if machine.is_jetson:
+        return jetpack.install_build(machine, "jax")
     suitable = [row for row in TABLES.jax.plugins if not any(c.is_below(row.oldest_card) for c in machine.capabilities)]
     if not suitable:
         return f"JAX needs a card of compute capability {TABLES.jax.plugins[0].oldest_card} or more. Use the CPU."

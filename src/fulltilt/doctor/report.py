@@ -7,9 +7,10 @@ from rich.console import Console
 from rich.text import Text
 
 from fulltilt.doctor.finding import COMMAND_INDENT, Finding
+from fulltilt.doctor.instruction_sets import OFF, SWITCH, instruction_set_in_use, wanted_instruction_set
 from fulltilt.doctor.machine import Machine, name_of
 from fulltilt.doctor.needs import Needs
-from fulltilt.doctor.snapshot import Cpu, Cudnn, Gpu, Package, Snapshot, Toolkit
+from fulltilt.doctor.snapshot import Cpu, Cudnn, Fabric, Gpu, Jetson, Package, Snapshot, Toolkit
 from fulltilt.json_files import as_json
 
 FORMAT_VERSION = 1
@@ -82,9 +83,12 @@ def _summary(machine: Machine) -> dict[str, list[str]]:
     shown = {framework.name for framework in machine.frameworks} | {"torchvision", "jax", "pyopencl"}
     rows = {
         "System": [_joined(", ", kind, system.machine, "WSL" * system.wsl, "in a container" * system.container)],
+        "Jetson": [_jetson(machine, snapshot.jetson)] if snapshot.jetson else [],
         "CPU": [_cpu(snapshot.cpu)] if snapshot.cpu else [],
+        "CPU kernels": [_cpu_kernels(snapshot)] if snapshot.cpu_kernels else [],
         "GPU": [gpu if count == 1 else f"{count} x {gpu}" for gpu, count in gpus.items()] or ["none found"],
         "Driver": [_driver(machine)] if machine.cards or snapshot.driver else [],
+        "NVSwitch": [_fabric(snapshot.fabric)] if snapshot.fabric else [],
         "CUDA toolkit": [_copy(toolkit) for toolkit in snapshot.toolkits],
         "cuDNN": [_copy(copy) for copy in snapshot.cudnn],
         "Compiler": [_joined(" ", compiler.name, compiler.version)] if compiler else [],
@@ -101,6 +105,26 @@ def _cpu(cpu: Cpu) -> str:
     cores = cpu.cores and f"{cpu.cores} {'core' if cpu.cores == 1 else 'cores'}"
     memory = cpu.memory_bytes and f"{cpu.memory_bytes + 2**29 >> 30} GiB of memory"
     return _joined(", ", cpu.name, cores, is_limited and f"{cpu.available_cores} available", memory)
+
+
+def _cpu_kernels(snapshot: Snapshot) -> str:
+    wanted, in_use = wanted_instruction_set(snapshot), instruction_set_in_use(snapshot)
+    if in_use:
+        return _joined(", ", in_use, wanted and f"chosen by {SWITCH}")
+    return f"turned off by {SWITCH}={OFF}" if wanted == OFF else "not in use"
+
+
+def _jetson(machine: Machine, jetson: Jetson) -> str:
+    jetpack = machine.jetpack and f"JetPack {machine.jetpack.version}"
+    return _joined(", ", jetson.model, jetpack, jetson.l4t and f"L4T {jetson.l4t}")
+
+
+def _fabric(fabric: Fabric) -> str:
+    if not (fabric.switches or fabric.card_states or fabric.manager_running):  # cloud images install it everywhere
+        return ""
+    state = {True: "running", False: "not running", None: "out of sight"}[fabric.manager_running]
+    manager = _joined(" ", "Fabric Manager", fabric.manager_version, state)
+    return _joined(", ", fabric.switches and f"{fabric.switches} found", manager)
 
 
 def _gpu(gpu: Gpu) -> str:

@@ -63,6 +63,33 @@ class Driver:
 
 
 @dataclass(frozen=True)
+class Fabric:
+    """NVSwitches and their Fabric Manager. In a container the manager is out of sight, so its fields are None."""
+
+    switches: int = 0
+    manager_version: str | None = None  # None if it is not installed
+    manager_running: bool | None = None  # None if that cannot be seen
+    card_states: list[str] = field(default_factory=list)  # not started, in progress, completed or failed
+
+
+@dataclass(frozen=True)
+class Jetson:
+    model: str | None = None
+    l4t: str | None = None  # the release of its Linux, such as 36.4.3
+    may_open_gpu: bool | None = None
+
+
+@dataclass(frozen=True)
+class CpuKernels:
+    """Those of the examined environment's fulltilt."""
+
+    instruction_sets: list[str] = field(default_factory=list)  # the fastest first; none if the kernels are missing
+    build_error: str | None = None  # why the build left them out
+    compiler_output: list[str] = field(default_factory=list)  # its last lines
+    error: str | None = None  # why the extension does not load
+
+
+@dataclass(frozen=True)
 class Toolkit:
     """In the order in which they are found, so the first with `on_path` is the one in use."""
 
@@ -113,6 +140,10 @@ class Trial:
     error: str | None = None  # also why a finished one found no GPU, if it said
     devices: list[DeviceTrial] = field(default_factory=list)
 
+    @property
+    def everything_said(self) -> str:
+        return " ".join(filter(None, [self.error, *(device.error for device in self.devices)]))
+
 
 @dataclass(frozen=True)
 class Package:
@@ -139,6 +170,9 @@ class Snapshot:
     opencl_platforms: list[str] | None = None  # None if that could not be asked
     env: dict[str, str] = field(default_factory=dict)
     packages: dict[str, Package] = field(default_factory=dict)  # by normalised name, NVIDIA's wheels included
+    fabric: Fabric | None = None
+    jetson: Jetson | None = None
+    cpu_kernels: CpuKernels | None = None
 
 
 def read_snapshot(path: Path) -> Snapshot:

@@ -17,6 +17,10 @@ class Links:
     driver: str
     toolkit: str
     cudnn: str
+    fabric_manager: str
+    jetpack: str
+    jetson_torch: str
+    jetson_tensorflow: str
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,37 @@ class RetiredCards:
 @dataclass(frozen=True)
 class Cards:
     retired: list[RetiredCards]
+
+
+@dataclass(frozen=True)
+class JetsonBoard:
+    name: str
+    chip: str
+    capability: Version
+    ordinary_torch_from: Version | None = None
+
+
+@dataclass(frozen=True)
+class Jetpack:
+    version: Version
+    l4t: Range
+    cuda: Version
+    python: Version
+
+
+@dataclass(frozen=True)
+class Jetsons:
+    shares_kernels_from: Version
+    boards: list[JetsonBoard]
+    jetpacks: list[Jetpack]
+
+    def board(self, capability: Version) -> JetsonBoard | None:
+        return next((row for row in self.boards if row.capability == capability.release), None)
+
+    def jetpack(self, l4t: Version, cuda: Version) -> Jetpack | None:
+        if l4t:
+            return next((row for row in self.jetpacks if l4t.is_within(*row.l4t)), None)
+        return next((row for row in self.jetpacks if row.cuda.major == cuda.major), None)
 
 
 @dataclass(frozen=True)
@@ -120,6 +155,7 @@ class Tables:
     family_drivers: dict[int, Drivers]
     release_drivers: dict[str, Drivers]
     cards: Cards
+    jetson: Jetsons
     compilers: dict[str, list[CompilerLimit]]
     visual_studio: dict[str, StudioLayout]
     cudnn_parts: dict[int, list[str]]

@@ -33,6 +33,8 @@ def fitting_build(machine: Machine, *, any_driver: bool = False) -> TorchBuild |
     ]
 
     def fits(build: TorchBuild) -> bool:
+        if machine.is_jetson:
+            return _runs_on_jetson(machine, build)
         return (any_driver or machine.driver_runs(build.cuda)) and all(map(build.runs_on, machine.capabilities))
 
     def merit(build: TorchBuild) -> tuple[bool, Version, bool, float]:
@@ -43,6 +45,12 @@ def fitting_build(machine: Machine, *, any_driver: bool = False) -> TorchBuild |
         return is_installed_release, build.release.version, suits_nvcc, newness
 
     return max(filter(fits, builds), key=merit, default=None)
+
+
+def _runs_on_jetson(machine: Machine, build: TorchBuild) -> bool:
+    board = next(filter(None, map(TABLES.jetson.board, machine.capabilities)), None)
+    first = board.ordinary_torch_from if board else None
+    return first is not None and first <= build.cuda <= machine.driver_cuda()
 
 
 def switch_to(machine: Machine, build: TorchBuild) -> str:

@@ -17,6 +17,7 @@ class DriverAnswer:
     cards: list[Gpu] = field(default_factory=list)
     uuids: list[str] = field(default_factory=list)  # of the cards; never saved
     error: str | None = None
+    fabric_states: list[str] = field(default_factory=list)
 
 
 def ask_driver(machine: Machine) -> DriverAnswer:
@@ -31,6 +32,7 @@ def ask_driver(machine: Machine) -> DriverAnswer:
         [Gpu("nvidia", card["name"], card["capability"]) for card in cards],
         [card["uuid"] or "" for card in cards],
         told.get("error"),
+        [card["fabric"] for card in cards if card.get("fabric")],
     )
     if ran.status is None:  # nvidia-smi would hang as well
         return replace(answer, error=f"The driver did not answer within {machine.tool_seconds:g} seconds.")

@@ -65,6 +65,9 @@ class Machine:
     def exists(self, path: str) -> bool:
         return os.path.exists(self.local(path))  # noqa: PTH110 (Path.exists raises where access is denied)
 
+    def may_read(self, path: str) -> bool:
+        return os.access(self.local(path), os.R_OK)
+
     def read(self, path: str) -> str:
         try:
             with self.local(path).open("rb") as file:

@@ -10,7 +10,8 @@ from fulltilt.doctor.probe.machine import Machine
 from fulltilt.doctor.snapshot import Snapshot
 
 _MOST_ERROR_CHARACTERS = 1000
-_FREE_TEXT = {"path", "error", "env", "linux_libraries_in_wsl"}
+_FREE_TEXT = {"path", "error", "env", "linux_libraries_in_wsl", "build_error", "compiler_output"}
+_MESSAGES = {"error", "build_error", "compiler_output"}
 _SECRET_NAME = r"token|secret|passw(?:or)?d|credential|(?:api|access|private)_?key|_key\b|_pass\b|_pat\b"
 # Stock accounts and hosts name nobody, and are also words in the paths and messages that must stay readable.
 _STOCK_NAMES = {"root", "user", "admin", "nvidia", "cuda", "gpu", "ubuntu", "debian", "localhost", "conda", "python"}
@@ -38,7 +39,7 @@ def without_private_details(snapshot: Snapshot, machine: Machine) -> Snapshot:
             return value
         text = (clean(value) if key in _FREE_TEXT else value).encode(errors="replace").decode()  # paths are any bytes
         # Cut only now, since half a secret would not be recognised.
-        return text[:_MOST_ERROR_CHARACTERS] if key == "error" else text
+        return text[:_MOST_ERROR_CHARACTERS] if key in _MESSAGES else text
 
     return msgspec.convert(visit(msgspec.to_builtins(snapshot)), Snapshot)
 

@@ -20,6 +20,14 @@ class Ran:
     status: int | None  # None if it ran out of time
     output: str = ""  # the end of stdout and stderr together
 
+    def ending(self, seconds: float) -> str:
+        """In words, for one that had so long to finish and did not."""
+        if self.status is None:
+            return f"No answer within {seconds:g} seconds"
+        if (number := -self.status) > 0:
+            return f"Killed by {next((each.name for each in signal.Signals if each == number), f'signal {number}')}"
+        return f"Ended with status {self.status:#x}" if self.status > 255 else f"Ended with status {self.status}"
+
 
 def run_program(command: Sequence[str], env: Mapping[str, str], seconds: float) -> Ran:
     """Whatever it started has ended when this returns. A program that cannot start has status 127, as in a shell."""

@@ -4,8 +4,11 @@ from collections.abc import Collection
 
 from fulltilt.doctor.probe.cards import find_cards
 from fulltilt.doctor.probe.compilers import find_host_compiler, find_visual_studio
+from fulltilt.doctor.probe.cpu_kernels import describe_cpu_kernels
 from fulltilt.doctor.probe.cudnn import find_cudnn
 from fulltilt.doctor.probe.driver import ask_driver, describe_driver
+from fulltilt.doctor.probe.fabric import describe_fabric
+from fulltilt.doctor.probe.jetson import describe_jetson, with_jetsons_gpu
 from fulltilt.doctor.probe.loader import Loader
 from fulltilt.doctor.probe.machine import Machine
 from fulltilt.doctor.probe.opencl import find_opencl_platforms
@@ -31,6 +34,8 @@ def snapshot_of(machine: Machine, python: str | None = None, *, only: Collection
     system = describe_system(machine)
     loader = Loader(machine)
     answer = ask_driver(machine)
+    if jetson := describe_jetson(machine):
+        answer = with_jetsons_gpu(machine, jetson, answer)
     toolkits = find_toolkits(machine, loader, environment.prefix)
     studios = find_visual_studio(machine)
     snapshot = Snapshot(
@@ -47,5 +52,8 @@ def snapshot_of(machine: Machine, python: str | None = None, *, only: Collection
         opencl_platforms=find_opencl_platforms(machine, environment),
         env=variables_that_matter(machine, answer.uuids),
         packages=with_trials(machine, environment, only),
+        fabric=describe_fabric(machine, system, answer),
+        jetson=jetson,
+        cpu_kernels=describe_cpu_kernels(machine, environment),
     )
     return without_private_details(snapshot, machine)

@@ -1,7 +1,6 @@
 """Tries each framework in a process of its own, and makes a record of however that ended."""
 
 import re
-import signal
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -11,10 +10,10 @@ from fulltilt.doctor.probe.packages import FRAMEWORKS, Environment
 from fulltilt.doctor.probe.processes import Ran
 from fulltilt.doctor.snapshot import DeviceTrial, Package, Trial
 
-# TensorFlow only logs why it passed over a GPU.
+# TensorFlow, JAX and a Jetson's driver only log why a GPU was passed over.
 _LOGGED_REASON = re.compile(
     r"(?:Could not (?:load dynamic|dlopen) library '(?!libnvinfer)|Cannot dlopen some GPU|failed call to cuInit"
-    r"|Ignoring visible gpu device|Could not find cuda drivers).*"
+    r"|Ignoring visible gpu device|Could not find cuda drivers|CUDA_ERROR_SYSTEM_NOT_READY|NvRmMemInitNvmap failed).*"
 )
 
 
@@ -40,16 +39,10 @@ def _trial(machine: Machine, told: dict[str, Any], ran: Ran) -> Trial:
         logged = [] if any(device.is_gpu for device in devices) else _LOGGED_REASON.findall(ran.output)
         return Trial("finished", told.get("error") or "\n".join(dict.fromkeys(logged)) or None, devices)
 
-    ending = f"No answer within {machine.trial_seconds:g} seconds" if ran.status is None else _ending(ran.status)
+    ending = ran.ending(machine.trial_seconds)
     if busy := told.get("busy"):
         devices.append(DeviceTrial(**busy, error=ending))
     when = f"on {busy['device']}" if busy else "while looking for devices" if told.get("imported") else "during import"
     last_words = [line.strip() for line in ran.output.splitlines() if line.strip()][-3:]
     error = "\n".join([f"{ending} {when}.", *last_words])
     return Trial("timed-out" if ran.status is None else "crashed", error, devices)
-
-
-def _ending(status: int) -> str:
-    if status < 0:
-        return f"Killed by {next((each.name for each in signal.Signals if each == -status), f'signal {-status}')}"
-    return f"Ended with status {status:#x}" if status > 255 else f"Ended with status {status}"

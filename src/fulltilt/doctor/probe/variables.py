@@ -1,4 +1,4 @@
-"""The environment variables that bear on finding a GPU or building for one."""
+"""The environment variables that bear on finding a GPU, building for one, or choosing the CPU kernels."""
 
 import re
 
@@ -12,6 +12,7 @@ _NAMES = re.compile(
     | CUDA_(HOME|ROOT|PATH|PATH_V\d+_\d+|TOOLKIT_ROOT_DIR|SDK_ROOT_DIR|DEVICE_ORDER|FORCE_PTX_JIT)
     | CUDNN_(ROOT|PATH|HOME|INCLUDE_DIR|LIBRARY) | ROCM_(HOME|PATH) | HSA_OVERRIDE_GFX_VERSION
     | TORCH_CUDA_ARCH_LIST | JAX_(PLATFORMS|PLATFORM_NAME|SKIP_CUDA_CONSTRAINTS_CHECK) | OCL_ICD_(VENDORS|FILENAMES)
+    | FULLTILT_ISA
     """,
     re.VERBOSE,
 )

@@ -6,10 +6,22 @@ from typing import get_args
 
 from fulltilt.doctor.finding import Finding, Severity, steps
 from fulltilt.doctor.machine import Machine
-from fulltilt.doctor.rules import builds, compiling, driver, libraries, notes, other_vendors, packages, trials
+from fulltilt.doctor.rules import (
+    builds,
+    compiling,
+    cpu_kernels,
+    driver,
+    fabric,
+    jetson,
+    libraries,
+    notes,
+    other_vendors,
+    packages,
+    trials,
+)
 from fulltilt.doctor.snapshot import Snapshot
 
-_ONCE_A_CARD_IS_REACHED = (*driver.RULES, *builds.RULES, *libraries.RULES)
+_ONCE_A_CARD_IS_REACHED = (*driver.RULES, *fabric.RULES, *jetson.RULES, *builds.RULES, *libraries.RULES)
 _ALWAYS = (*packages.RULES, *other_vendors.RULES, *compiling.RULES, *notes.RULES)
 
 
@@ -21,6 +33,7 @@ def diagnose(snapshot: Snapshot) -> list[Finding]:
     findings += [finding for rule in _ALWAYS for finding in rule(machine)]
     findings += trials.unexplained_failures(machine, findings)
     findings[:0] = notes.verdict(machine, findings)
+    findings += [finding for rule in cpu_kernels.RULES for finding in rule(machine)]  # no part of the GPU's verdict
     return sorted(_one_for_each_code(findings), key=lambda finding: get_args(Severity).index(finding.severity))
 
 

@@ -8,6 +8,7 @@ from fulltilt.doctor.finding import Finding, commands, listed, steps
 from fulltilt.doctor.frameworks import Framework
 from fulltilt.doctor.machine import Machine, name_of
 from fulltilt.doctor.snapshot import Gpu
+from fulltilt.doctor.tables import TABLES
 from fulltilt.doctor.versions import Version
 
 _ARCH = re.compile(r"(sm|compute)_([0-9]{1,2})([0-9])([af]?)")
@@ -35,6 +36,8 @@ def _is_build_known(torch: Framework) -> bool:
 
 def arch_unsupported(machine: Machine) -> Iterator[Finding]:
     for framework in machine.cuda_frameworks:
+        if machine.is_jetson and not machine.driver_runs(framework.cuda):
+            continue  # driver-too-old has the same fix
         if left_out := cards_without_kernels(machine, framework):
             cards = listed(f"{name_of(card)} (compute capability {card.compute_capability})" for card in left_out)
             built_for = listed(framework.package.archs or [])
@@ -50,7 +53,7 @@ def cards_without_kernels(machine: Machine, framework: Framework) -> list[Gpu]:
 def _lacks_kernels(framework: Framework, card: Gpu) -> bool:
     archs = [match for arch in framework.package.archs or [] if (match := _ARCH.fullmatch(arch))]
     capability = Version(card.compute_capability).release
-    return bool(archs) and len(capability) == 2 and not any(_runs(arch, capability) for arch in archs)
+    return bool(archs) and len(capability) == 2 and not any(_runs(arch, capability, framework.cuda) for arch in archs)
 
 
 def _use_the_others(machine: Machine, framework: Framework) -> str:
@@ -60,15 +63,25 @@ def _use_the_others(machine: Machine, framework: Framework) -> str:
     return others and steps("Or leave that card out, and use the others:", commands(*settings))
 
 
-def _runs(arch: re.Match[str], card: Version) -> bool:
+def _runs(arch: re.Match[str], card: Version, cuda: Version) -> bool:
     kind, target, suffix = arch[1], (int(arch[2]), int(arch[3])), arch[4]
     if suffix == "a":
         return target == card
     is_portable = kind == "compute" and not suffix  # PTX, which the driver compiles for any later card
+    if not is_portable and target != card and _is_across_families(Version(f"{arch[2]}.{arch[3]}"), card, cuda):
+        return False
     return target <= card and (is_portable or target[0] == card.major)
 
 
+def _is_across_families(target: Version, card: Version, cuda: Version) -> bool:
+    """Whether kernels for a Jetson meet another card, or the reverse."""
+    jetson = TABLES.jetson
+    return bool(jetson.board(target) or (jetson.board(card) and cuda < jetson.shares_kernels_from))
+
+
 def _another_build(machine: Machine, framework: Framework) -> str:
+    if machine.is_jetson:
+        return remedies.install_for_jetson(machine, framework.kind)
     if framework.kind == "torch":
         return remedies.install_cuda_torch(machine)
     direction = "an older" if machine.last_cudas() else "a newer"

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator
 
-from fulltilt.doctor import remedies
+from fulltilt.doctor import jetpack, remedies
 from fulltilt.doctor.finding import Finding, Severity, commands, listed, quoted_error, steps
 from fulltilt.doctor.frameworks import Framework
 from fulltilt.doctor.machine import Machine, name_of
 from fulltilt.doctor.rules.builds import cards_without_kernels
+from fulltilt.doctor.rules.gpu_wanted import sign_of_wanted_gpu
 from fulltilt.doctor.torch_builds import fitting_build, install_torch, switch_to
 from fulltilt.doctor.versions import Version
 
@@ -21,11 +22,12 @@ def find_blocker(machine: Machine) -> Finding | None:
     if needing and not machine.cards and (gpus or not is_container):
         return _no_nvidia_gpu(machine, needing)
     if is_container and not has_driver:
-        return _container_no_gpu(needing) if needing else None
+        return _container_no_gpu(machine, needing) if needing else None
     if machine.cards and not machine.driver.version:
         return _driver_not_loaded(machine)
     module, libraries = Version(machine.driver.kernel_module), machine.driver_version
-    if module and libraries and (*module, 0, 0)[:3] != (*libraries, 0, 0)[:3]:
+    # A Jetson's module of that name drives only its screen.
+    if module and libraries and not machine.is_jetson and (*module, 0, 0)[:3] != (*libraries, 0, 0)[:3]:
         return _library_mismatch(machine)
     return None
 
@@ -43,7 +45,9 @@ def _no_nvidia_gpu(machine: Machine, needing: list[Framework]) -> Finding:
     else:
         fix += ["Otherwise use the CPU: TensorFlow and JAX do so by themselves, and NumPy stands in for CuPy."]
     message = f"CUDA runs only on NVIDIA cards, and {found}. Built for CUDA: {listed(needing)}."
-    return Finding("no-nvidia-gpu", "error", message, steps(*fix), tuple(framework.kind for framework in needing))
+    kinds = tuple(framework.kind for framework in needing)
+    is_wanted = not machine.os.container or sign_of_wanted_gpu(machine, needing)
+    return Finding("no-nvidia-gpu", "error" if is_wanted else "warning", message, steps(*fix), kinds)
 
 
 def _how_to_look_for_a_card(machine: Machine) -> str:
@@ -52,15 +56,28 @@ def _how_to_look_for_a_card(machine: Machine) -> str:
     return "look for it with `lspci -d 10de:`. On a cluster or in the cloud, ask for a machine with a GPU."
 
 
-def _container_no_gpu(needing: list[Framework]) -> Finding:
+def _container_no_gpu(machine: Machine, needing: list[Framework]) -> Finding:
     message = f"This container was started without a GPU, so {listed(needing)} can reach no NVIDIA driver."
-    fix = steps(
+    kinds = tuple(framework.kind for framework in needing)
+    with_gpu = _start_with_gpu(machine)
+    if sign := sign_of_wanted_gpu(machine, needing):
+        fix = steps(with_gpu, "If you mean to use only the CPU, nothing needs to change.")
+        return Finding("container-no-gpu", "error", f"{message} {sign}", fix, kinds)
+    fix = "If you mean to use only the CPU, nothing needs to change."
+    if (torch := machine.framework("torch")) and torch.uses_cuda:
+        fix = steps(f"{fix} torch's CPU build is much smaller:", install_torch(machine, torch.version.release, "cpu"))
+    message += " Everything runs on the CPU, and nothing suggests that a GPU was wanted."
+    return Finding("container-no-gpu", "warning", message, steps(fix, f"If you do want a GPU: {with_gpu}"), kinds)
+
+
+def _start_with_gpu(machine: Machine) -> str:
+    if machine.is_jetson:
+        return jetpack.start_container()
+    return steps(
         "Install the NVIDIA Container Toolkit on the host, and start the container again with the GPUs:",
         commands("docker run --gpus all -e NVIDIA_DRIVER_CAPABILITIES=compute,utility IMAGE"),
         "Podman takes `--device nvidia.com/gpu=all`, Apptainer `--nv`, and Kubernetes a limit on nvidia.com/gpu.",
-        "If you mean to use only the CPU, nothing needs to change.",
     )
-    return Finding("container-no-gpu", "error", message, fix, tuple(framework.kind for framework in needing))
 
 
 def _driver_not_loaded(machine: Machine) -> Finding:
@@ -70,6 +87,8 @@ def _driver_not_loaded(machine: Machine) -> Finding:
     if machine.driver.linux_libraries_in_wsl:
         message += " A Linux driver inside WSL hides the one that Windows supplies."
         fix = [remedies.remove_linux_driver(machine)]
+    elif machine.is_jetson:
+        fix[:0] = [jetpack.start_container()] * machine.os.container
     elif machine.os.container:
         fix[:0] = ["If nvidia-smi works on the host, start the container anew with `--gpus all`. If it does not:"]
     elif not machine.has_windows_driver and not machine.is_mac:
@@ -123,6 +142,9 @@ def driver_too_old(machine: Machine) -> Iterator[Finding]:
     stopped = [found for found in machine.cuda_frameworks if not (found.ran_on_gpu or machine.driver_runs(found.cuda))]
     if not stopped:
         return
+    if machine.is_jetson:
+        yield _jetpack_too_old(machine, stopped)
+        return
     message = f"The NVIDIA driver is {machine.driver.version}, which is too old." + "".join(
         f" {found} is built for CUDA {found.cuda}, which needs {machine.driver_floor(found.cuda)} or newer."
         for found in stopped
@@ -147,6 +169,15 @@ def driver_too_old(machine: Machine) -> Iterator[Finding]:
     elif alternative:
         fix = steps(alternative, f"Or keep that build, and update the driver. {fix}")
     yield Finding("driver-too-old", "error", message, fix, kinds)
+
+
+def _jetpack_too_old(machine: Machine, stopped: list[Framework]) -> Finding:
+    message = f"The driver of {jetpack.title(machine)} is for CUDA {machine.driver_cuda()}." + "".join(
+        f" {found} is built for CUDA {found.cuda}, which is too new for it." for found in stopped
+    )
+    kinds = tuple(framework.kind for framework in stopped)
+    fix = steps(*(remedies.install_for_jetson(machine, kind) for kind in dict.fromkeys(kinds)))
+    return Finding("driver-too-old", "error", message, fix, kinds)
 
 
 def devices_hidden(machine: Machine) -> Iterator[Finding]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from fulltilt.doctor import remedies
+from fulltilt.doctor import jetpack, remedies
 from fulltilt.doctor.finding import Finding, commands, listed, steps
 from fulltilt.doctor.frameworks import Framework
 from fulltilt.doctor.machine import Machine
@@ -141,7 +141,7 @@ def _runtime_missing(machine: Machine, framework: Framework) -> Finding:
     fix = remedies.install_toolkit(machine, cuda)
     if framework.kind == "tensorflow":
         fix = remedies.install_cuda_extra(machine, framework) or fix
-    elif framework.version.major >= 14:
+    elif framework.version.major >= 14 and not machine.is_jetson:
         fix = steps("Let pip install them:", commands(machine.shell.pip("install", f"{framework.name}[ctk]")))
     versions = [Version(toolkit.version) for toolkit in machine.snapshot.toolkits]
     at_hand = max((v.major for v in versions if v >= _FIRST_CUPY_FOR_A_FAMILY and machine.driver_runs(v)), default=0)
@@ -164,6 +164,8 @@ def _not_on_path(machine: Machine, framework: Framework, what: str, folder: str)
 
 
 def _install_cudnn(machine: Machine, tensorflow: Framework) -> str:
+    if machine.is_jetson:
+        return jetpack.install_libraries(machine)
     toolkits, shell = _suitable_toolkits(machine, tensorflow), machine.shell
     wheel, needed = f"nvidia-cudnn-cu{tensorflow.cuda.major}", tensorflow.cudnn.release
     if wheel in machine.packages and needed:

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 
-from fulltilt.doctor import remedies
+from fulltilt.doctor import jetpack, remedies
 from fulltilt.doctor.finding import Finding, commands, listed, steps
 from fulltilt.doctor.frameworks import Framework, is_past_windows_support
 from fulltilt.doctor.machine import Machine, name_of
 from fulltilt.doctor.tables import TABLES, Range
 from fulltilt.doctor.versions import Version
 
+NO_CARD_CODES = "container-no-gpu", "no-nvidia-gpu"  # also as warnings, they say all that there is to say
 _NOTHING = "Nothing to fix."
 
 
 def unknown_versions(machine: Machine) -> Iterator[Finding]:
     unknown = [str(framework) for framework in machine.frameworks if _is_unknown(machine, framework)]
-    if machine.driver.version and not machine.driver_version:
+    if machine.driver.version and not machine.driver_version and not machine.is_jetson:
         unknown.append(f"driver {machine.driver.version}")
     newest = max(map(Version, TABLES.release_drivers))
     for toolkit in machine.snapshot.toolkits:
@@ -70,11 +71,13 @@ def tensorflow_without_cuda(machine: Machine) -> Iterator[Finding]:
         "If that is not intended, this lists what the GPU build needs:",
         commands(f"fulltilt doctor --for tensorflow=={found.version.release}"),
     )
+    if machine.is_jetson:
+        fix = jetpack.install_build(machine, "tensorflow")
     yield Finding("tensorflow-cpu-build", "info", f"{found} is built for the CPU alone, so it ignores the card.", fix)
 
 
 def verdict(machine: Machine, findings: list[Finding]) -> Iterator[Finding]:
-    if any(finding.severity == "error" for finding in findings):
+    if any(finding.severity == "error" or finding.code in NO_CARD_CODES for finding in findings):
         return
     gpus = listed(map(name_of, machine.snapshot.gpus))
     ready = [
@@ -88,7 +91,8 @@ def verdict(machine: Machine, findings: list[Finding]) -> Iterator[Finding]:
         yield Finding("no-gpu", "info", f"No GPU {where}, so everything runs on the CPU.", fix)
     elif machine.cards and not machine.driver.version:
         message = f"This container has no driver for the {gpus}, so everything runs on the CPU."
-        yield Finding("no-gpu", "info", message, "Start the container with `--gpus all`.")
+        fix = jetpack.start_container() if machine.is_jetson else "Start the container with `--gpus all`."
+        yield Finding("no-gpu", "info", message, fix)
     elif not machine.frameworks:
         message = f"None of torch, TensorFlow, JAX and CuPy is installed in this Python to use the {gpus}."
         fix = remedies.install_cuda_torch(machine) if machine.card_works else "Install one, or try another --python."

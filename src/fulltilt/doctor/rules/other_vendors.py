@@ -43,6 +43,9 @@ def opencl_no_platform(machine: Machine) -> Iterator[Finding]:
 def _install_opencl(machine: Machine) -> str:
     if machine.os.system != "Linux":
         return "Install the newest graphics driver from the card's maker, which includes OpenCL."
+    if machine.is_jetson:
+        lead = "JetPack has no OpenCL driver for the GPU. Install one that runs on the CPU:"
+        return steps(lead, commands("sudo apt install pocl-opencl-icd"))
     if machine.cards and not machine.os.wsl:
         return steps(
             "NVIDIA's driver includes one. Register it:",

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from fulltilt.doctor import jetpack
 from fulltilt.doctor.finding import Finding, commands, listed, steps
 from fulltilt.doctor.frameworks import Framework, is_past_windows_support
 from fulltilt.doctor.machine import Machine
@@ -68,10 +69,10 @@ def torchvision_mismatch(machine: Machine) -> Iterator[Finding]:
         return
     if cause := _other_release(torch, vision.version) or _other_build(torch, vision.version):
         message = f"torchvision {vision.version} does not belong to {torch}: {cause}."
-        fix = install_torch(machine, torch.version.release, _variant_of(torch))
-        yield Finding(
-            "torchvision-mismatch", "error", message, steps("Install the two together:", fix), ("torchvision",)
-        )
+        fix = steps("Install the two together:", install_torch(machine, torch.version.release, _variant_of(torch)))
+        if machine.is_jetson:
+            fix = jetpack.install_build(machine, "torchvision")
+        yield Finding("torchvision-mismatch", "error", message, fix, ("torchvision",))
 
 
 def _other_release(torch: Framework, vision: str) -> str:

@@ -3,8 +3,11 @@
 import re
 from collections.abc import Iterator
 
+from fulltilt.doctor import remedies
 from fulltilt.doctor.finding import Finding, commands, listed, quoted_error, steps
 from fulltilt.doctor.machine import Machine
+from fulltilt.doctor.rules.fabric import got_error_802
+from fulltilt.doctor.rules.jetson import was_denied_the_gpu
 from fulltilt.doctor.snapshot import Trial
 from fulltilt.doctor.tables import TABLES
 
@@ -64,6 +67,8 @@ def _judge(machine: Machine, name: str, trial: Trial, known: set[str]) -> Iterat
         code, message, is_explained = "trial-failed", f"{title} could not list its devices.", bool(known)
     else:
         return
+    is_explained |= "fabric-not-ready" in known and got_error_802(trial)
+    is_explained |= "jetson-no-permission" in known and was_denied_the_gpu(trial)
     if is_explained:
         return
     fix = _fix(machine, name, code, said or "")
@@ -90,7 +95,7 @@ def _fix(machine: Machine, name: str, code: str, said: str) -> str:
         return "The GPU is full or taken. Find the program that holds it (nvidia-smi lists them), and try again."
     if code == "trial-timed-out":
         return "Try again, since a first import from a slow disk can take minutes. If nvidia-smi hangs too, reboot."
-    if code == "gpu-not-seen" and machine.os.system == "Linux" and not machine.os.wsl:
+    if code == "gpu-not-seen" and machine.os.system == "Linux" and not machine.os.wsl and not machine.is_jetson:
         files = "/dev/nvidia*" if machine.cards else "/dev/kfd and /dev/dri (the groups render and video)"
         lead = f"Check that you may read and write {files}, and reboot: a suspend can leave the driver stuck."
         return steps(lead, _reinstall(machine, name))
@@ -98,6 +103,8 @@ def _fix(machine: Machine, name: str, code: str, said: str) -> str:
 
 
 def _reinstall(machine: Machine, name: str, lead: str = "If that does not help") -> str:
+    if machine.is_jetson and (kind := _kind_of(name)) not in ("cupy", "pyopencl"):
+        return steps(f"{lead}, it may be the wrong build for this board.", remedies.install_for_jetson(machine, kind))
     version = machine.packages[name].version or ""
     exact = re.fullmatch(r"[0-9.]+(?:\+(cpu|xpu|cu[0-9]+|rocm[0-9.]+))?", version)
     index = f"--index-url {TABLES.links.torch_wheels}/{exact[1]}" if exact and exact[1] and "torch" in name else ""

@@ -1,9 +1,12 @@
 """Asks NVIDIA's driver, which can hang when it is broken."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
 import pynvml
+
+FABRIC_STATES = {1: "not started", 2: "in progress", 3: "completed"}
 
 
 def ask(tell: Callable[..., None]) -> None:
@@ -21,12 +24,23 @@ def ask(tell: Callable[..., None]) -> None:
                         "name": optional(pynvml.nvmlDeviceGetName, card),
                         "uuid": optional(pynvml.nvmlDeviceGetUUID, card),
                         "capability": "{}.{}".format(*capability) if capability else None,
+                        "fabric": optional(fabric_state, card),
                     }
                 )
         tell(cards=cards)
     except pynvml.NVMLError as error:
         if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
             tell(error=f"Failed to initialize NVML: {error}")
+
+
+def fabric_state(card: object) -> str | None:
+    """Cards tell it from Hopper on, and only where there is an NVSwitch."""
+    if not hasattr(pynvml, "nvmlDeviceGetGpuFabricInfo"):
+        return None
+    fabric = pynvml.c_nvmlGpuFabricInfo_t()
+    pynvml.nvmlDeviceGetGpuFabricInfo(card, ctypes.byref(fabric))
+    state = FABRIC_STATES.get(fabric.state & 0xFF)  # one byte in the driver, and wider in some releases of pynvml
+    return "failed" if state == "completed" and fabric.status else state
 
 
 def optional(question: Callable[..., Any], *arguments: object) -> Any:
