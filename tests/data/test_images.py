@@ -12,7 +12,7 @@ from PIL import Image
 from fulltilt.data.media.images import ImageEncoding
 from fulltilt.data.media.pictures import BACKGROUND, read_header
 from fulltilt.data.media.splits import read_media
-from fulltilt.data.samples import Hints, Samples
+from fulltilt.data.samples import Hints, Samples, Squares
 from fulltilt.errors import InputError
 
 FLAG = np.kron(np.array([[0, 255, 255], [0, 0, 255]], np.uint8), np.ones((16, 16), np.uint8))
@@ -105,7 +105,7 @@ def test_the_stored_size_follows_the_training_images(tmp_path, sizes, mode, side
     for label, size in enumerate(sizes):
         write_picture(tmp_path / f"train/{label}/1.png", 51, size, mode)
         write_picture(tmp_path / f"test/{label}/1.png", 51, (5, 70), "RGB")
-    splits = read_media(tmp_path, Hints(size=side, square="stretch"))
+    splits = read_media(tmp_path, Hints(squares=side and Squares(side, side)))
     assert splits.train.inputs.shape == splits.test.inputs.shape == (3, *shape)
     assert (splits.test.inputs == 51).all()
     assert ImageEncoding.from_json(splits.encoding.to_json()) == splits.encoding
@@ -123,7 +123,7 @@ def test_a_run_trained_on_idx_reads_pictures_on_the_same_scale(tmp_path, write_i
 
 
 def test_idx_images_are_resized_only_if_the_training_images_were(stripes, tmp_path):
-    splits = read_media(stripes, Hints(size=16, square="crop"))
+    splits = read_media(stripes, Hints(squares=Squares(16, 16)))
     Image.fromarray(read_media(stripes, Hints()).test.inputs[0, 0]).save(tmp_path / "first.png")
     assert splits.train.inputs.shape == (200, 3, 16, 16)
     for path in (stripes, stripes / "t10k-images-idx3-ubyte.gz", tmp_path / "first.png"):
@@ -142,7 +142,7 @@ def test_arrays_are_read_for_a_run_trained_on_pictures(tmp_path):
 @pytest.mark.parametrize("pixels", [np.uint8(51), np.float32(51), np.float32(0.2)])
 def test_a_run_that_resized_its_arrays_can_predict_them(tmp_path, pixels):
     np.savez(tmp_path / "a.npz", x=(images := np.full((2, 1, 8, 8), pixels)), y=[0, 1])
-    splits = ImageEncoding.splits_of(Samples(images, np.arange(2), "a.npz"), None, None, Hints(size=16, square="crop"))
+    splits = ImageEncoding.splits_of(Samples(images, np.arange(2), "a.npz"), None, None, Hints(squares=Squares(16, 16)))
     predicted = ImageEncoding.from_json(splits.encoding.to_json()).read_inputs(tmp_path / "a.npz")
     for samples in (splits.train, predicted):
         np.testing.assert_array_equal(samples.inputs, np.full((2, 3, 16, 16), 51))
@@ -224,3 +224,14 @@ def decode_by_specification(content):
         return np.frombuffer(chunks[b"PLTE"], np.uint8).reshape(-1, 3)[values[..., 0]].transpose(2, 0, 1)
     values = values.transpose(2, 0, 1) / (2**bits - 1)
     return 255 * values if kind < 4 else 255 * values[:-1] * values[-1] + BACKGROUND * (1 - values[-1])
+
+
+def test_squares_are_cut_from_the_centre_and_tiny_pictures_are_enlarged_less(tmp_path):
+    pixels = np.zeros((20, 60), np.uint8)
+    pixels[:, 15:45] = 200
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        Image.fromarray(pixels).save(tmp_path / name / "1.png")
+    inputs = read_media(tmp_path, Hints(squares=Squares(64, 224))).train.inputs
+    assert (inputs.shape, inputs.min()) == ((2, 3, 96, 96), 200)
+    assert [Squares(128, 224).shape_for((side, 900))[1] for side in (8, 32, 40, 500)] == [128, 128, 160, 224]

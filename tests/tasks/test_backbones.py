@@ -242,13 +242,9 @@ def test_a_classifier_is_less_sure_but_no_less_right_where_the_body_will_train()
     assert softened.std() < finished.std() / 2
 
 
-def test_tiny_pictures_are_enlarged_only_part_of_the_way():
-    assert [backbone_named("resnet18").size_for(side) for side in (8, 32, 40, 64, 3000)] == [128, 128, 160, 224, 224]
-
-
 def test_a_model_of_a_fixed_size_keeps_it_for_tiny_pictures(timm):
-    assert backbone_named("timm:swin_tiny_patch4_window7_224").size_for(32) == 224
-    assert backbone_named("timm:resnet50").size_for(32) == 128
+    assert backbone_named("timm:swin_tiny_patch4_window7_224").smallest_size == 224
+    assert backbone_named("timm:resnet50").smallest_size == 128
 
 
 @pytest.mark.parametrize(("samples", "trains_body"), [(20, False), (300, True), (50_000, True)])

@@ -1,5 +1,6 @@
 """What every reader returns."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -25,7 +26,7 @@ Kind = Literal["image", "audio", "signal", "table"]
 MAX_CLASSES = 10_000
 BY_FOLDER = "folder"  # what --label takes to say that the folders are the classes
 
-_MOST_JOINED = 256
+_MOST_JOINED, _MOST_ENLARGEMENT = 256, 4
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,20 @@ class Splits:
 
 
 @dataclass(frozen=True)
+class Squares:
+    """The colour squares that a pretrained backbone takes."""
+
+    smallest: int
+    largest: int
+    crop: bool = True
+
+    def shape_for(self, sides: tuple[int, ...]) -> tuple[int, ...]:
+        """Tiny pictures score worse when they are enlarged all the way. Most networks shrink one 32 times."""
+        side = min(self.largest, max(self.smallest, 32 * math.ceil(_MOST_ENLARGEMENT * min(sides) / 32)))
+        return 3, side, side
+
+
+@dataclass(frozen=True)
 class Hints:
     """What the user said about the training data, each with a flag of the same name. None: work it out."""
 
@@ -135,7 +150,7 @@ class Hints:
     window: int | None = None  # in rows of a recording
     task: TaskName | None = None
     # No flags:
-    square: Literal["crop", "stretch"] | None = None  # how pictures become the colour squares that a backbone takes
+    squares: Squares | None = None
     like: Encoding | None = None  # of a model that is to be trained further
 
 

@@ -14,7 +14,7 @@ from fulltilt.data.cells import listed
 from fulltilt.data.holdout import hold_out
 from fulltilt.data.samples import Samples, Splits
 from fulltilt.errors import FulltiltError, InputError, describe
-from fulltilt.tasks.architecture import build_model, store_architecture
+from fulltilt.tasks.architecture import Architecture, build_model, store_architecture
 from fulltilt.tasks.augmentation import choose_augmentation
 from fulltilt.tasks.batches import SampleSource
 from fulltilt.tasks.objectives.base import Scores
@@ -60,7 +60,7 @@ def train_model(splits: Splits, start: Start, placement: Placement) -> Outcome |
     options, architecture = start.options, start.architecture(splits.encoding, splits.train.source)
     if options.out and not options.resume and not placement.from_torchrun:
         require_unused(options.out)  # before a head is fitted
-    train, val = _train_and_val(splits, options)
+    train, val = _train_and_val(splits, architecture, options)
     held_out = {split: samples for split, samples in [("val", val), ("test", splits.test)] if samples}
     task = start.task(splits.encoding, train)
     for samples in held_out.values():
@@ -105,7 +105,7 @@ def train_model(splits: Splits, start: Start, placement: Placement) -> Outcome |
     return Outcome(run.path, result.history, result.stopwatch, scores, result.samples_before, result.workers)
 
 
-def _train_and_val(splits: Splits, options: Options) -> tuple[Samples, Samples | None]:
+def _train_and_val(splits: Splits, architecture: Architecture, options: Options) -> tuple[Samples, Samples | None]:
     if splits.val is not None:
         return splits.train, splits.val
     if options.batch_size is not None and options.batch_size >= len(splits.train):
@@ -113,7 +113,7 @@ def _train_and_val(splits: Splits, options: Options) -> tuple[Samples, Samples |
         return splits.train, None
     is_grouped = splits.train.groups is not None
     # The data's own test split may share groups with the training split.
-    count = validation_size(len(splits.train), has_test=splits.test is not None and not is_grouped)
+    count = validation_size(len(splits.train), architecture, has_test=splits.test is not None and not is_grouped)
     train, val = hold_out(splits.train, count or (len(splits.train) // 5 if is_grouped else 0), options.seed)
     if is_grouped and not len(val):
         logger.warning("No group can be held out, since some class would then have no training samples.")
@@ -154,6 +154,8 @@ def _make_job(
     if not precision and placement.device.type == "cpu":
         precision = "fast"
         logger.info("Precision: fast, the default on a CPU. For exact float32 products, give --precision float32.")
+    if recipe.label_smoothing and not plain:
+        loss = partial(loss, label_smoothing=recipe.label_smoothing)  # type: ignore[call-arg]
     if _has_members(model):
         loss = partial(_mean_over_members, function_of(loss), **getattr(loss, "keywords", {}))
     return Job(

@@ -9,6 +9,7 @@ from torch.optim import AdamW, Optimizer
 
 from fulltilt.data.samples import Kind
 from fulltilt.tasks.pretrained.fine_tuning import FineTuning
+from fulltilt.tasks.table_ensemble import EMBEDDED_SIZE, TableEnsemble
 from fulltilt.tasks.task import Task
 
 RECIPE_VERSION = 2  # raise it with any change that a stopped run must not see, and keep the earlier recipe for those
@@ -22,7 +23,7 @@ DEFAULT_NETWORKS: dict[Kind, str] = {
 
 _WARM_UP_SHARE = 0.1
 _MAX_VALIDATION_SAMPLES = 2000  # these measure an accuracy of 98% to within 0.3 points
-_STEPS_FOR_A_NEW_HEAD = 60
+_STEPS_FOR_A_NEW_HEAD, _STEPS_WITH_BALANCE = 60, 90
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,8 @@ class Recipe:
     most_epochs: int  # given the time for them
     batch_size: int
     weight_decay: float = 0.05
+    betas: tuple[float, float] = (0.9, 0.999)
+    label_smoothing: float = 0
     last_layer_speedup: float = 1  # a new layer on trained ones has further to go
     augments: bool = True
     note: str = ""
@@ -62,7 +65,7 @@ class Recipe:
         groups: list[dict[str, Any]] = [{"params": parameters}]
         if self.last_layer_speedup != 1:
             groups = [{"params": parameters[:-2]}, {"params": parameters[-2:], "lr": rate * self.last_layer_speedup}]
-        return AdamW(groups, rate, weight_decay=self.weight_decay)
+        return AdamW(groups, rate, self.betas, weight_decay=self.weight_decay)
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,30 @@ FIRST_FINE_TUNING = FixedWork(1e-3, 1.2e8, 2, 12, last_layer_speedup=30)
 
 
 def recipe_for(model: nn.Module, task: Task, samples: int, *, balance: bool) -> Recipe:
+    if isinstance(model, TableEnsemble):
+        return _for_the_ensemble(task, samples, balance=balance)
     return _BY_KIND[task.kind].for_data(task, samples)
+
+
+def _for_the_ensemble(task: Task, rows: int, *, balance: bool) -> Recipe:
+    """Few rows or many columns need a brake, while other tables are fitted closely, as trees fit them."""
+    (features,) = task.input_shape
+    is_small, is_wide = rows < 800, features > EMBEDDED_SIZE
+    batch_size = 32 if is_small and is_wide else 128 if rows < 8000 else 256
+    most_epochs = 80 if not is_small else 30 if is_wide else 40
+    epochs = min(most_epochs, max(1, round(min(4e5, 2e9 / features) / rows)))
+    if balance:  # given longer, it learns the rare rows by heart, and their weights stop mattering
+        most_epochs = epochs = min(epochs, max(round(epochs / 20), math.ceil(_STEPS_WITH_BALANCE * batch_size / rows)))
+    return Recipe(
+        peak_rate=1e-3 if is_wide else 1e-2,
+        epochs=epochs,
+        most_epochs=most_epochs,
+        batch_size=batch_size,
+        weight_decay=0.05 if is_wide or rows >= 8000 else 1.0 if is_small else 0.1,
+        betas=(0.9, 0.95),
+        label_smoothing=0.1 * (task.objective.name == "classification" and not balance),
+        augments=is_small and not balance,
+    )
 
 
 def _batch_size_for(samples: int) -> int:
@@ -104,9 +130,11 @@ def _batch_size_for(samples: int) -> int:
     return 16 if samples < 500 else 32 if samples < 4000 else 64 if samples < 100_000 else 256
 
 
-def validation_size(samples: int, *, has_test: bool) -> int:
+def validation_size(samples: int, network: object, *, has_test: bool) -> int:
     """How many training samples to hold out. Without a test split they give the only honest score, so take more."""
     fewest, share = (500, 10) if has_test else (50, 5)
+    if has_test and network == "table-ensemble":  # its accuracy falls with every row that a smaller table loses
+        fewest = 10_000
     return min(samples // share, _MAX_VALIDATION_SAMPLES) if samples >= fewest else 0
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fulltilt.data.cells import listed
-from fulltilt.data.samples import Encoding, Hints, Samples, format_shape
+from fulltilt.data.samples import Encoding, Hints, Samples, Squares, format_shape
 from fulltilt.data.signals.recordings import RecordingEncoding
 from fulltilt.errors import InputError
 from fulltilt.tasks.architecture import Architecture, build_model, parse_architecture, stored_architecture, trusted
@@ -27,8 +27,8 @@ from fulltilt.training.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-_VALUES_TO_CALIBRATE = 4_000_000
-_FIRST_FINE_TUNING_SIZE = 160
+_VALUES_TO_CALIBRATE = 1_000_000
+_FIRST_FINE_TUNING_SQUARES = Squares(160, 160, crop=False)
 
 
 class Start:
@@ -85,7 +85,8 @@ class Pretrained(Start):
             )
 
     def hints(self, given: Hints) -> Hints:
-        return replace(super().hints(given), size=given.size or self._backbone.size, square="crop")
+        squares = Squares(given.size or self._backbone.smallest_size, given.size or self._backbone.size)
+        return replace(super().hints(given), squares=squares)
 
     def architecture(self, encoding: Encoding, source: str) -> Architecture:
         if encoding.kind != "image":
@@ -112,7 +113,7 @@ class FirstFineTuning(Pretrained):
     """As --pretrained was in the first version of the recipes, for the stopped runs that began with it."""
 
     def hints(self, given: Hints) -> Hints:
-        return replace(super().hints(given), size=_FIRST_FINE_TUNING_SIZE, square="stretch")
+        return replace(super().hints(given), squares=_FIRST_FINE_TUNING_SQUARES)
 
     def task(self, encoding: Encoding, train: Samples) -> Task:
         return Task.learn(encoding, train)

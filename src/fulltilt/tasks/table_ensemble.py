@@ -11,7 +11,7 @@ from torch import Tensor, nn
 _MEMBERS = 16
 _WIDTH = 96
 _BINS = 32
-_EMBEDDED_SIZE = 256  # about how many values a row becomes, which bounds the members' cost
+EMBEDDED_SIZE = 256  # about how many values a row becomes, which bounds the members' cost
 _NARROWEST_BIN = 1e-5  # in deviations; a narrower one lies between equal values
 
 
@@ -21,7 +21,7 @@ class TableEnsemble(nn.Module):
     def __init__(self, input_shape: tuple[int, ...], outputs: int) -> None:
         super().__init__()
         features = math.prod(input_shape)
-        self.embedding = _Curves(features) if features <= _EMBEDDED_SIZE else _Projection(features)
+        self.embedding = _Curves(features) if features <= EMBEDDED_SIZE else _Projection(features)
         self.first = nn.Linear(self.embedding.size, _MEMBERS * _WIDTH)  # all members' in one product
         self.rest = nn.Sequential()
         for size in (_WIDTH, _WIDTH, outputs):
@@ -46,7 +46,7 @@ class _Curves(nn.Module):
 
     def __init__(self, features: int) -> None:
         super().__init__()
-        curves = max(2, min(4, _EMBEDDED_SIZE // features))
+        curves = max(2, min(4, EMBEDDED_SIZE // features))
         self.size = features * curves
         self.slopes = nn.Parameter(torch.randn(features, 1, curves) / math.sqrt(curves))
         self.rises = nn.Parameter(torch.zeros(features, _BINS, curves))  # straight until the data asks for a bend
@@ -70,8 +70,8 @@ class _Projection(nn.Linear):
     """For a table too wide to give each feature its own curves."""
 
     def __init__(self, features: int) -> None:
-        super().__init__(features, _EMBEDDED_SIZE)
-        self.size = _EMBEDDED_SIZE
+        super().__init__(features, EMBEDDED_SIZE)
+        self.size = EMBEDDED_SIZE
 
     def forward(self, rows: Tensor) -> Tensor:
         # Adam moves every weight about as far, so a step's effect would otherwise grow with the number of features.

@@ -71,7 +71,7 @@ class FileEncoding(Encoding):
         def choose() -> FileEncoding:
             return like or cls.choose([path / name for name in _spread(classes)], hints)
 
-        identity = like._identity() if like else f"{cls.kind} {hints.size} {hints.square}"
+        identity = like._identity() if like else f"{cls.kind} {hints.size} {hints.squares}"
         train, settings = _labelled(path, "train", classes, labelled.label_format, identity, choose)
         encoding = replace(cls.from_json(settings), label_column=labelled.label_column, labels_as=labelled.label_format)
         others = {split: encoding._read_classes(path, split, classes) for split, classes in splits.items()}

@@ -88,10 +88,9 @@ class ImageEncoding(FileEncoding):
         sides = median_low(header.height for header in headers), median_low(header.width for header in headers)
         scale = hints.size / max(sides) if hints.size else min(1, MAX_SIDE / max(sides))
         height, width = (max(round(side * scale), min(side, _LEAST_SHRUNK_SIDE, hints.size or side)) for side in sides)
-        shape = (3 if any(header.colour for header in headers) else 1, height, width)
-        if hints.square and hints.size:
-            shape = (3, hints.size, hints.size)
-        return cls(shape, deep=any(header.deep for header in headers), resize_arrays=True, crop=hints.square == "crop")
+        own_shape = (3 if any(header.colour for header in headers) else 1, height, width)
+        shape, crop = (hints.squares.shape_for(sides), hints.squares.crop) if hints.squares else (own_shape, False)
+        return cls(shape, deep=any(header.deep for header in headers), resize_arrays=True, crop=crop)
 
     @classmethod
     def splits_of(
@@ -108,10 +107,11 @@ class ImageEncoding(FileEncoding):
         found = train.inputs.shape[1:]
         if isinstance(hints.like, cls):
             encoding = replace(hints.like, array_shape=found, pixel_table=None, label_column=None)
+        elif squares := hints.squares:
+            encoding = cls(squares.shape_for(found[1:]), resize_arrays=True, array_shape=found, crop=squares.crop)
         elif hints.size:
             sides = (max(1, round(side * hints.size / max(found[1:]))) for side in found[1:])
-            shape = (3, hints.size, hints.size) if hints.square else (found[0], *sides)
-            encoding = cls(shape, resize_arrays=True, array_shape=found, crop=hints.square == "crop")
+            encoding = cls((found[0], *sides), resize_arrays=True, array_shape=found)
         else:
             encoding = cls(found, white=1 if _within_one(train.inputs) else 255)
         labels_as = label_format or LabelFormat(hints.task or "classification")

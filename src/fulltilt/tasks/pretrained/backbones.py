@@ -2,7 +2,6 @@
 
 import difflib
 import logging
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,9 +19,7 @@ TIMM_PREFIX = "timm:"
 
 _AUXILIARY = "aux_"  # starts the name of a head that only adds to the main one, as VOLO's does
 
-_MOST_ENLARGEMENT = 4
 _SMALLEST_SIZE = 128
-_STRIDE = 32  # most networks shrink a picture this many times
 
 OutputLayer = nn.Linear | nn.Conv2d
 
@@ -36,10 +33,6 @@ class Backbone:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     smallest_size: int = _SMALLEST_SIZE
-
-    def size_for(self, side: int) -> int:
-        """For pictures with this shorter side. Tiny ones score worse when they are enlarged all the way."""
-        return min(self.size, max(self.smallest_size, _STRIDE * math.ceil(_MOST_ENLARGEMENT * side / _STRIDE)))
 
 
 RESNET18 = Backbone("resnet18", 224, (123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
