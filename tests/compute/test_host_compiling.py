@@ -111,6 +111,7 @@ def test_errors_show_the_users_own_lines_and_nothing_of_ours(tmp_path):
         ("using namespace nvcuda;", "wmma::fragment<wmma::accumulator, 16, 16, 16, float> c;", "wmma"),
         ("", "half h = *out;", "#include <cuda_fp16.h>"),
         ("#include <cuda_fp8.h>", "__nv_fp8_e4m3 small(*out);", "8 bits"),
+        ('#include "cuda_utils.h"', "*out = LIMIT;", "unknown: cuda_utils.h."),
         ("#include <complex>", "std::complex<float> z;", "standard library"),
         ("#include <absent/maths.hpp>", "*out = absent::gamma(1);", "absent/maths.hpp"),
         ("#include <cub/cub.cuh>", "typedef cub::BlockReduce<float, 32> Reduce;", "CUB"),
@@ -142,13 +143,16 @@ def test_a_refused_prototype_names_the_cause_behind_it(before, name, words):
 
 def test_a_misspelling_is_blamed_on_neither_host_code_nor_a_header_that_exists(tmp_path):
     (tmp_path / "own.cuh").touch()
-    (file := tmp_path / "k.cu").write_text(f"#include <stdio.h>\n#include <own.cuh>\n{FILL.replace('= n', '= m')}")
+    (file := tmp_path / "k.cu").write_text(
+        f"#include <cuda_runtime.h>\n#include <own.cuh>\n{FILL.replace('= n', '= m')}"
+    )
     assert refusal(file).endswith("out[threadIdx.x] = m; }")
 
 
 def test_mistakes_that_the_compiler_would_blame_on_our_code_are_named():
     assert "<source>:1: this `{` is never closed" in refusal("__global__ void k(int* x) {\n if (x) { *x = 1;\n}")
     assert "must return void" in refusal("__global__ int k() { return 1; }")
+    assert "clusters" in refusal("__global__ void __cluster_dims__(2, 1, 1) k() {}")
 
 
 def test_a_missing_header_or_definition_is_named():

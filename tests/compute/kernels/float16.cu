@@ -21,7 +21,17 @@ typedef nv_bfloat16 other;
 __constant__ real weights[2];
 
 // Files define such functions for the GPUs that lack them.
+#ifndef __CUDACC_RTC__
 __device__ real htanh_approx(real) { return 7; }
+#endif
+
+struct Rows {
+  double* next;
+  int n;
+  __device__ void put(double value) { *next = value, next += n; }
+  template <class... T>
+  __device__ void operator()(T... values) { (put(values), ...); }
+};
 
 enum Question { kWiden, kNarrow, kArithmetic, kMaths, kComparisons, kPairs, kTogether, kArguments };
 
@@ -29,7 +39,7 @@ __global__ void ask(const real* x, const double* wide, const long long* whole, d
                     pair two, Question question, int n) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i >= n) return;
-  auto add = [&, row = 0](auto... values) mutable { ((out[row++ * n + i] = values), ...); };
+  Rows add{out + i, n};
   if (question == kNarrow) {
     const float single = wide[i];
     add(NAMED(__float2, )(single), NAMED(__float2, _rz)(single), NAMED(__float2, _rd)(single),

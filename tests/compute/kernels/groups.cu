@@ -17,8 +17,8 @@ struct Wide {
   int value;
 };
 
-// Its name is one of the library's too.
-__device__ int reduce(thread_group group, volatile int* room, int value) {
+template <class Group>
+__device__ int sum_in_first(const Group& group, volatile int* room, int value) {
   const int rank = group.thread_rank();
   for (int step = group.size() / 2; step > 0; step /= 2) {
     room[rank] = value;
@@ -29,11 +29,14 @@ __device__ int reduce(thread_group group, volatile int* room, int value) {
   return rank == 0 ? value : 0;
 }
 
+// Its name is one of the library's too.
+__device__ int reduce(thread_group group, int* room, int value) { return sum_in_first(group, room, value); }
+
 template <class Group>
 __device__ void ask_any(const Group& group, int value, Rows& rows) {
   rows.add(group.thread_rank());
   rows.add(group.size());
-  rows.add(group.shfl(Wide{{}, value}, group.size() - 1).value);
+  rows.add(group.shfl(value, group.size() - 1));
   rows.add(group.any(value > 90));
   rows.add(group.all(value > -90));
   rows.add(cg::reduce(group, value, plus<int>()));
@@ -50,23 +53,25 @@ __device__ void ask_any(const Group& group, int value, Rows& rows) {
 template <class Group>
 __device__ void ask_lanes(const Group& group, int value, Rows& rows) {
   ask_any(group, value, rows);
-  rows.add(group.shfl_up(value, 3));
+  rows.add(group.shfl_up(Wide{{}, value}, 3).value);
   rows.add(group.shfl_down(value, 2));
   rows.add(group.ballot(value > 0));
   rows.add(group.match_any(value & 3));
   int is_same;
-  rows.add(group.match_all(value > 95, is_same) & -is_same);
+  const unsigned ranks = group.match_all(int(value > 95), is_same);
+  rows.add(is_same ? ranks : 0);
 }
 
 template <unsigned Size>
 __device__ void ask_tile(thread_block_tile<Size> tile, int value, int* room, Rows& rows) {
   rows.add(tile.meta_group_rank());
   rows.add(tile.meta_group_size());
-  rows.add(reduce(tile, room - tile.thread_rank(), value));
   if constexpr (Size <= 32) {
+    rows.add(reduce(tile, room - tile.thread_rank(), value));
     rows.add(tile.shfl_xor(value, 5));
     ask_lanes(tile, value, rows);
   } else {
+    rows.add(sum_in_first(tile, room - tile.thread_rank(), value));
     ask_any(tile, value, rows);
   }
 }

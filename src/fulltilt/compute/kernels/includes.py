@@ -14,6 +14,12 @@ _OF_THE_SYSTEM = re.compile(
     r"|(std\w+|math|float|limits|string|time|assert|unistd|mma|mex|matrix|tmwtypes|gpu/mxGPUArray)\.h"
     r"|(thrust|cub|sys|opencv2)/.*|\w+"
 )
+# Of those, these names are as likely to be the user's own, as cuda_utils.h is.
+_MAY_BE_OWN = re.compile(
+    r"(?!cuda(/|\.h|_(runtime|device_runtime|profiler|gl_|pipeline|fp\d|bf16))"
+    r"|device_(launch_parameters|(atomic_)?functions)\.h|vector_(types|functions)\.h|math_(constants|functions)\.h)"
+    r"(cuda|device_|vector_|math_|matrix).*"
+)
 
 
 def system_headers(source: Source, prototype: Prototype) -> set[str]:
@@ -28,7 +34,8 @@ def about_missing_headers(source: Source, headers: Mapping[str, str]) -> str:
         name: None
         for includer, text in [(None, source.text), *headers.items()]
         for _, name in INCLUDE.findall(text)
-        if not _OF_THE_SYSTEM.fullmatch(name) and not own_header(name, includer, source, headers)
+        if (_MAY_BE_OWN.fullmatch(name) or not _OF_THE_SYSTEM.fullmatch(name))
+        and not own_header(name, includer, source, headers)
     }
     if not missing:
         return ""

@@ -17,6 +17,7 @@ from fulltilt.compute.kernels.source import name_in_messages
 from fulltilt.errors import InputError, describe
 
 _MISREAD = "fulltilt misread the prototype"
+_UNDECLARED = re.compile(r"undefined|must be a .*namespace name|is not a template|has no member")
 # The size of a value or, negated, of what a pointer points to. It comes before the user's macros, such as N.
 _SIZES = """
 namespace fulltilt_sizes {
@@ -123,6 +124,6 @@ def _refusal(source: Source, log: str, headers: dict[str, str]) -> InputError:
             "Write their types without macros that depend on the device."
         )
     message = f"{source.name} does not compile:\n{(own_part if 'error' in own_part else log).strip()}"
-    if "undefined" in log and (empty := [name for name, text in headers.items() if not text.strip()]):
+    if _UNDECLARED.search(log) and (empty := [name for name, text in headers.items() if not text.strip()]):
         message += f"\nThese headers are for the host or are not installed, and were left out: {', '.join(empty)}."
     return InputError(message)

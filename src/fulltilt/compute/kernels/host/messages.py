@@ -49,7 +49,8 @@ class Listing:
             details = [f"{undefined[1] or undefined[2]} is declared but not defined. Include its definition."]
         if unknown := set().union(*(undeclared_names(complaint) for *_, complaint in own)):
             details += self._why_unknown(unknown, tokens, whole)
-        return "\n".join([f"{self._kernel} does not compile for the CPU.", *(details or [printed.strip()[-2000:]])])
+        lines = [f"{self._kernel} does not compile for the CPU.", *(details or [printed.strip()[-2000:]])]
+        return "\n".join(lines) + about_missing_headers(self._source, self._headers)
 
     def _why_unknown(self, unknown: set[str], tokens: Sequence[Token], whole: Sequence[Token]) -> Iterator[str]:
         kept, words = set(tokens), {token.text for token in tokens}
@@ -66,8 +67,6 @@ class Listing:
         if "std" in unknown:
             usable = ", ".join(f"<{name}>" for name in sorted({*STANDARD, "cmath", "type_traits", "utility"}))
             yield f"Of the C++ standard library, a kernel on the CPU can include and use only {usable}."
-        if unknown - for_the_host and (missing := about_missing_headers(self._source, self._headers)):
-            yield missing.strip()
 
     def _errors(self, printed: str) -> list[tuple[str, int, str]]:
         """An error in a template or macro of ours is put at the user's line that led to it."""

@@ -6,10 +6,11 @@ from collections.abc import Sequence, Set
 from fulltilt.compute.kernels.host.libraries import GROUPS
 from fulltilt.compute.kernels.tokens import Token
 
-# These mean something to a C++ compiler too, so they are refused before it sees them.
+# A C++ compiler would take these for something else, so they are refused before it sees them.
 _MISLEADING = {
     "inline PTX": r"asm|__asm|__asm__",
     "dynamic parallelism": r"<<<",
+    "clusters of blocks": r"__cluster_dims__",
 }
 _MISLEADING_CALLS = {
     "allocation in a kernel": r"malloc|calloc|free|alloca",
@@ -18,7 +19,7 @@ _MISLEADING_CALLS = {
 # These are unknown to it, so they explain its errors. A variable may still be called `texture`.
 _UNKNOWN = {
     "textures and surfaces": r"texture|surface|cuda(Texture|Surface)Object_t|(tex|surf)([123]D|Cubemap)\w*",
-    "clusters of blocks": r"this_cluster|cluster_group|__cluster_dims__",
+    "clusters of blocks": r"this_cluster|cluster_group",
     "groups that span several GPUs": r"this_multi_grid|multi_grid_group",
     "split barriers (use `sync`)": r"barrier_(arrive|wait)|arrival_token",
     "collectives that update an atomic": r"reduce_(update|store)_async|(in|ex)clusive_scan_update",

@@ -35,6 +35,20 @@ struct ONE {
   explicit ONE(T other) : ONE(float(other)) {}
 
   constexpr operator FULLTILT_RAW() const { return {__x}; }
+
+  // A volatile one can only be read and written as its raw type.
+  operator FULLTILT_RAW() const volatile { return {__x}; }
+
+  template <class T, std::enable_if_t<std::is_same_v<T, FULLTILT_RAW>, int> = 0>
+  void operator=(T raw) volatile {
+    __x = raw.x;
+  }
+
+  template <class T, std::enable_if_t<std::is_same_v<T, FULLTILT_RAW>, int> = 0>
+  ONE& operator=(T raw) {
+    return *this = ONE(raw);
+  }
+
   operator float() const { return FORMAT::widen(__x); }
 
   template <class T, std::enable_if_t<std::is_integral_v<T>, int> = 0>

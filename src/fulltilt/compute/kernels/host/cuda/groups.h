@@ -34,6 +34,7 @@ static T value_of_lane(unsigned mask, T value, unsigned source, const char* file
 // In a tile of several warps, each warp may give one value. Every thread gets what `read` makes of them.
 template <class T, class Read>
 static auto across_warps(unsigned size, bool gives, T value, Read read, const char* file, int line) {
+  static_assert(sizeof(T) <= 8, "as on a GPU, a tile of more than 32 threads exchanges values of at most 8 bytes");
   alignas(T) FULLTILT_PER_CORE char room[kMostThreads / kWarpSize * sizeof(T)];
   T* const values = reinterpret_cast<T*>(room);
   if (gives) values[rank_in_block() / kWarpSize] = value;
