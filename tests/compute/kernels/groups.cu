@@ -98,7 +98,10 @@ __global__ void ask(const int* in, int* out, Question question) {
       break;
     case kTilesOf8: ask_tile<8>(eight, value, room, rows); break;
     case kTilesOf32: ask_tile<32>(warp, value, room, rows); break;
-    case kTilesOf64: ask_tile<64>(tiled_partition<64>(block), value, room, rows); break;
+    case kTilesOf64:
+      for (int delay = 0; delay < 3 * warp.meta_group_rank(); ++delay) warp.sync();  // or the warps keep step anyway
+      ask_tile<64>(tiled_partition<64>(block), value, room, rows);
+      break;
     case kDynamicTiles: {
       const thread_group four = tiled_partition(tiled_partition(block, 16), 4);
       rows.add(four.thread_rank()), rows.add(four.size()), rows.add(reduce(four, room - four.thread_rank(), value));
