@@ -110,7 +110,7 @@ def _for_the_ensemble(task: Task, rows: int, *, balance: bool) -> Recipe:
     is_small, is_wide = rows < 800, features > EMBEDDED_SIZE
     batch_size = 32 if is_small and is_wide else 128 if rows < 8000 else 256
     most_epochs = 80 if not is_small else 30 if is_wide else 40
-    epochs = min(most_epochs, max(1, round(min(4e5, 2e9 / features) / rows)))
+    epochs = min(most_epochs, max(1, round(min(6.5e5, 2e9 / features) / rows)))
     if balance:  # given longer, it learns the rare rows by heart, and their weights stop mattering
         most_epochs = epochs = min(epochs, max(round(epochs / 20), math.ceil(_STEPS_WITH_BALANCE * batch_size / rows)))
     return Recipe(

@@ -1,15 +1,18 @@
 """The built-in network for tables: a few small networks side by side, on one learned embedding of the features.
 
 The embedding is the piecewise linear one of Gorishniy et al. (2022), and the members train together as in their TabM.
+Half of them learn slowly. Those stay smooth where labels are noisy, while the others fit single rows as trees can.
 """
 
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 _MEMBERS = 16
 _WIDTH = 96
+_SLOW_PACE = 0.04
 _BINS = 32
 EMBEDDED_SIZE = 256  # about how many values a row becomes, which bounds the members' cost
 _NARROWEST_BIN = 1e-5  # in deviations; a narrower one lies between equal values
@@ -22,7 +25,7 @@ class TableEnsemble(nn.Module):
         super().__init__()
         features = math.prod(input_shape)
         self.embedding = _Curves(features) if features <= EMBEDDED_SIZE else _Projection(features)
-        self.first = nn.Linear(self.embedding.size, _MEMBERS * _WIDTH)  # all members' in one product
+        self.first = _LinearPerMember(self.embedding.size, _WIDTH)
         self.rest = nn.Sequential()
         for size in (_WIDTH, _WIDTH, outputs):
             self.rest.extend([nn.ReLU(), _LinearPerMember(_WIDTH, size)])
@@ -33,8 +36,7 @@ class TableEnsemble(nn.Module):
             self.embedding.place_bins(inputs.flatten(1))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        hidden = self.first(self.embedding(inputs.flatten(1)))
-        scores: Tensor = self.rest(hidden.unflatten(1, (_MEMBERS, _WIDTH)).transpose(0, 1))
+        scores: Tensor = self.rest(self.first(self.embedding(inputs.flatten(1))))
         return scores.permute(1, 2, 0) if self.training else scores.mean(0)
 
 
@@ -79,12 +81,19 @@ class _Projection(nn.Linear):
 
 
 class _LinearPerMember(nn.Module):
-    """From (members, batch, inputs) to (members, batch, outputs)."""
+    """From (members, batch, inputs), or the same (batch, inputs) for all, to (members, batch, outputs)."""
+
+    paces: Tensor
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter((2 * torch.rand(_MEMBERS, inputs, outputs) - 1) / math.sqrt(inputs))
+        # Adam moves every stored number about as far, so a weight that is stored enlarged moves less.
+        self.register_buffer("paces", torch.tensor([_SLOW_PACE, 1.0]).repeat_interleave(_MEMBERS // 2)[:, None, None])
+        self.weight = nn.Parameter((2 * torch.rand(_MEMBERS, outputs, inputs) - 1) / math.sqrt(inputs) / self.paces)
         self.bias = nn.Parameter(torch.zeros(_MEMBERS, 1, outputs))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, hidden, self.weight)
+        weight, bias = self.weight * self.paces, self.bias * self.paces
+        if hidden.dim() == 3:
+            return torch.baddbmm(bias, hidden, weight.mT)
+        return F.linear(hidden, weight.flatten(0, 1), bias.flatten()).unflatten(1, (_MEMBERS, -1)).transpose(0, 1)
