@@ -21,7 +21,15 @@ IDX_TYPE_CODES = {"u1": 0x08, "i1": 0x09, "i2": 0x0B, "i4": 0x0C, "f4": 0x0D, "f
 
 # These compile, or start many processes. `scripts/test --quick` leaves them out.
 SLOW = (
-    *("native/", "compute/", "doctor/test_probe", "doctor/test_command", "cli/test_hosts", "cli/test_kinds"),
+    *(
+        "systems/",
+        "native/",
+        "compute/",
+        "doctor/test_probe",
+        "doctor/test_command",
+        "cli/test_hosts",
+        "cli/test_kinds",
+    ),
     *("training/test_workers", "training/test_resume", "training/test_strategies", "training/test_sync"),
     *("training/test_loader_processes", "engine/test_internals", "engine/test_extension"),
 )

@@ -28,6 +28,10 @@ class Region {
     const auto gap = std::ranges::find_if(gaps_, [&](const auto& gap) { return gap.second >= bytes; });
     if (gap == gaps_.end()) return nullptr;
     const auto [offset, size] = *gap;
+    if (const Index end = round_up(offset + bytes, kHugePage); end > committed_) {
+      if (!commit_pages(start_ + committed_, end - committed_)) throw std::bad_alloc();
+      committed_ = end;
+    }
     taken_.emplace(offset, bytes);
     if (size > bytes) gaps_.emplace(offset + bytes, size - bytes);
     gaps_.erase(gap);
@@ -64,7 +68,7 @@ class Region {
   }
 
   std::byte* start_;
-  Index size_, touched_ = 0, needed_ = 0;
+  Index size_, committed_ = 0, touched_ = 0, needed_ = 0;
   Blocks gaps_, taken_;
 };
 

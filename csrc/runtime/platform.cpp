@@ -1,6 +1,11 @@
 #include "runtime/platform.h"
 
+#if defined(_WIN32)
+#define NOMINMAX
+#include <windows.h>
+#else
 #include <sys/mman.h>
+#endif
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -34,21 +39,47 @@ FlushDenormals::FlushDenormals() : saved_(float_mode()) { set_float_mode(saved_ 
 FlushDenormals::~FlushDenormals() { set_float_mode(saved_); }
 
 #if defined(__x86_64__)
-bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
-bool has_avx512() {
-  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
+namespace {
+
+// Asked directly, since __builtin_cpu_supports says no to everything when zig links the program.
+struct Leaf {
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  explicit Leaf(unsigned leaf, unsigned part = 0) { __get_cpuid_count(leaf, part, &a, &b, &c, &d); }
+};
+
+bool has_all(unsigned found, unsigned wanted) { return (found & wanted) == wanted; }
+
+// Whether the operating system keeps these registers when it switches threads.
+bool system_saves(unsigned registers) {
+  if (!has_all(Leaf(1).c, bit_OSXSAVE)) return false;
+  unsigned low, high;
+  asm("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return has_all(low, registers);
 }
-bool has_avx_vnni() {
-  unsigned features, unused[3];
-  return has_avx2() && __get_cpuid_count(7, 1, &features, &unused[0], &unused[1], &unused[2]) && (features >> 4 & 1);
+
+// Read once, since a virtual machine takes microseconds to answer.
+struct Processor {
+  const Leaf vendor{0}, basic{1}, extended{7}, further{7, 1};
+  const bool avx2 = system_saves(0x6) && has_all(basic.c, bit_AVX | bit_FMA) && has_all(extended.b, bit_AVX2);
+  const bool avx512 =
+      avx2 && system_saves(0xe6) && has_all(extended.b, bit_AVX512F | bit_AVX512DQ | bit_AVX512VL | bit_AVX512BW);
+};
+
+const Processor& processor() {
+  static const Processor instance;
+  return instance;
 }
-bool has_avx512_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
-bool is_amd() { return __builtin_cpu_is("amd"); }
+
+}  // namespace
+
+bool has_avx2() { return processor().avx2; }
+bool has_avx512() { return processor().avx512; }
+bool has_avx_vnni() { return has_avx2() && has_all(processor().further.a, 1 << 4); }
+bool has_avx512_vnni() { return has_avx512() && has_all(processor().extended.c, bit_AVX512VNNI); }
+bool is_amd() { return processor().vendor.b == signature_AMD_ebx; }
 bool is_zen3_or_later() {
-  unsigned version, unused[3];
-  if (!is_amd() || !__get_cpuid(1, &version, &unused[0], &unused[1], &unused[2])) return false;
-  return (version >> 8 & 0xf) + (version >> 20 & 0xff) >= 0x19;  // the family
+  const unsigned version = processor().basic.a;
+  return is_amd() && (version >> 8 & 0xf) + (version >> 20 & 0xff) >= 0x19;  // the family
 }
 #else
 bool has_avx_vnni() { return false; }
@@ -59,6 +90,22 @@ bool has_avx2() { return false; }
 bool has_avx512() { return false; }
 #endif
 
+#if defined(_WIN32)
+std::byte* reserve_pages(std::size_t bytes) {
+  return static_cast<std::byte*>(VirtualAlloc(nullptr, bytes, MEM_RESERVE, PAGE_READWRITE));
+}
+
+bool commit_pages(std::byte* start, std::size_t bytes) {
+  return VirtualAlloc(start, bytes, MEM_COMMIT, PAGE_READWRITE) != nullptr;
+}
+
+void unreserve_pages(std::byte* start, std::size_t) { VirtualFree(start, 0, MEM_RELEASE); }
+
+void discard_pages(std::byte* start, std::size_t bytes) {
+  VirtualAlloc(start, bytes, MEM_RESET, PAGE_READWRITE);
+  VirtualUnlock(start, bytes);  // on pages that are not locked, this takes them out of the working set
+}
+#else
 std::byte* reserve_pages(std::size_t bytes) {
   void* mapped =
       mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, /*fd=*/-1, /*offset=*/0);
@@ -73,7 +120,9 @@ std::byte* reserve_pages(std::size_t bytes) {
   return start;
 }
 
+bool commit_pages(std::byte*, std::size_t) { return true; }
 void unreserve_pages(std::byte* start, std::size_t bytes) { munmap(start, bytes); }
 void discard_pages(std::byte* start, std::size_t bytes) { madvise(start, bytes, MADV_DONTNEED); }
+#endif
 
 }  // namespace fulltilt

@@ -27,8 +27,10 @@ bool is_zen3_or_later();  // earlier ones have one 16-bit multiplier beside two 
 constexpr std::size_t kHugePage = 2 << 20;
 
 // Address space that takes memory only once touched, in huge pages where possible. Null if there is none left.
-// `bytes` is a multiple of kHugePage, as is the address.
+// `bytes` is a multiple of kHugePage.
 std::byte* reserve_pages(std::size_t bytes);
+// Comes before their first use, since Windows promises no memory that it does not have. False if it has none.
+bool commit_pages(std::byte* start, std::size_t bytes);
 void unreserve_pages(std::byte* start, std::size_t bytes);
 // Gives the memory back to the system but keeps the addresses usable.
 void discard_pages(std::byte* start, std::size_t bytes);

@@ -41,7 +41,7 @@ void carve_scratch(std::span<const Index> sizes, std::span<float*> buffers) {
     pages.release();
     total = round_up(total, kHugePage);
     pages.start = reserve_pages(total);
-    if (!pages.start) throw std::bad_alloc();
+    if (!pages.start || !commit_pages(pages.start, total)) throw std::bad_alloc();
     pages.bytes = total;
   }
   ASAN_POISON_MEMORY_REGION(pages.start, pages.bytes);

@@ -36,7 +36,10 @@ _held: dict[str, BaseFileLock] = {}  # a lock is released when it is dropped
 
 def cache_folder() -> Path:
     with suppress(OSError, RuntimeError):
-        root = platformdirs.user_cache_path("fulltilt", appauthor=False)
+        chosen = Path(os.environ.get("XDG_CACHE_HOME", ""))  # which platformdirs ignores on Windows
+        root = (
+            chosen / "fulltilt" if chosen.is_absolute() else platformdirs.user_cache_path("fulltilt", appauthor=False)
+        )
         root.mkdir(mode=0o700, parents=True, exist_ok=True)  # ensure_exists refuses a folder under another user's
         if os.access(root, os.W_OK):
             return root
@@ -99,7 +102,8 @@ def file_state(path: str | Path) -> str:
         status = os.stat(path)  # noqa: PTH116 (making a Path costs more than the call)
     except OSError:
         return "missing"
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    changed = status.st_ino if os.name == "nt" else status.st_ctime_ns  # on Windows that is the time of creation
+    return f"{status.st_size} {status.st_mtime_ns} {changed}"
 
 
 def _digest(parts: Iterable[str], salt: str = "") -> str:

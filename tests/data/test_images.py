@@ -234,4 +234,5 @@ def test_squares_are_cut_from_the_centre_and_tiny_pictures_are_enlarged_less(tmp
         Image.fromarray(pixels).save(tmp_path / name / "1.png")
     inputs = read_media(tmp_path, Hints(squares=Squares(64, 224))).train.inputs
     assert (inputs.shape, inputs.min()) == ((2, 3, 96, 96), 200)
-    assert [Squares(128, 224).shape_for((side, 900))[1] for side in (8, 32, 40, 500)] == [128, 128, 160, 224]
+    assert [Squares(128, 224).shape_for((side, 900), 9)[1] for side in (8, 32, 40, 500)] == [128, 128, 160, 224]
+    assert [Squares(128, 224, for_few=(9, 288)).shape_for((500, 500), count)[1] for count in (8, 9)] == [288, 224]

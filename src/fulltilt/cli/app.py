@@ -48,8 +48,7 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")  # a file name need not fit the terminal's encoding
+    _make_stdout_take_any_name()
     logger, notices = logging.getLogger("fulltilt"), logging.StreamHandler()
     is_echo = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK") != "0"
     logger.setLevel(logging.ERROR if is_echo else logging.INFO)  # of torchrun's workers, one speaks for each host
@@ -64,6 +63,16 @@ def main(arguments: list[str] | None = None) -> None:
         _fail("Memory ran out. Use a part of the data, or a machine with more memory.", 1)
     finally:
         logger.removeHandler(notices)
+
+
+def _make_stdout_take_any_name() -> None:
+    """A label or a file's name need not fit the terminal's encoding. On Windows, a pipe's would lose whole scripts."""
+    if not isinstance(sys.stdout, io.TextIOWrapper):
+        return
+    if sys.platform == "win32" and not sys.stdout.isatty() and "PYTHONIOENCODING" not in os.environ:
+        sys.stdout.reconfigure(encoding="utf-8")
+    if sys.stdout.errors == "strict" or sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -125,10 +125,12 @@ class Squares:
     smallest: int
     largest: int
     crop: bool = True
+    for_few: tuple[int, int] = (0, 0)  # with fewer pictures than the first, the second is the largest side
 
-    def shape_for(self, sides: tuple[int, ...]) -> tuple[int, ...]:
+    def shape_for(self, sides: tuple[int, ...], pictures: int) -> tuple[int, ...]:
         """Tiny pictures score worse when they are enlarged all the way. Most networks shrink one 32 times."""
-        side = min(self.largest, max(self.smallest, 32 * math.ceil(_MOST_ENLARGEMENT * min(sides) / 32)))
+        largest = self.for_few[1] if pictures < self.for_few[0] else self.largest
+        side = min(largest, max(self.smallest, 32 * math.ceil(_MOST_ENLARGEMENT * min(sides) / 32)))
         return 3, side, side
 
 

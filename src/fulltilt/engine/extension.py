@@ -36,7 +36,7 @@ def load() -> str | None:
         _native.use_thread_pool(_thread_pool_functions())
     except (ImportError, OSError, AttributeError) as error:
         reason = f"the compiled kernels cannot be loaded ({error})"
-        notice("extension", f"{reason}, so PyTorch runs the model. Reinstall fulltilt to rebuild them.")
+        notice("extension", f"{reason}, so PyTorch runs the model. `fulltilt doctor` says how to get them.")
         return reason
     usable = {candidate.name: candidate for candidate in _native.usable_kernels()}
     if wanted and wanted not in usable:
@@ -47,8 +47,8 @@ def load() -> str | None:
 
 
 def _thread_pool_functions() -> list[int]:
-    suffix = "dylib" if sys.platform == "darwin" else "so"
-    bundled = Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{suffix}"
+    name = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}.get(sys.platform, "libtorch_cpu.so")
+    bundled = Path(torch.__file__).parent / "lib" / name
     # Conda and Linux distributions keep the library elsewhere. It is loaded already, so its name is enough.
     library = ctypes.CDLL(str(bundled) if bundled.exists() else bundled.name)
     functions = (library.torch_parallel_for, library.torch_get_num_threads)

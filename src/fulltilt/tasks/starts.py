@@ -16,7 +16,7 @@ from fulltilt.tasks.augmentation import can_mirror
 from fulltilt.tasks.loading import load_trained
 from fulltilt.tasks.options import Options
 from fulltilt.tasks.pretrained.backbones import RESNET18, TIMM_PREFIX, backbone_named, load_backbone
-from fulltilt.tasks.pretrained.fine_tuning import plan_fine_tuning
+from fulltilt.tasks.pretrained.fine_tuning import FEWEST_SAMPLES_FOR_THE_BODY, plan_fine_tuning
 from fulltilt.tasks.pretrained.head import fit_head
 from fulltilt.tasks.recipe import DEFAULT_NETWORKS, FIRST_FINE_TUNING, Recipe, recipe_for
 from fulltilt.tasks.resnet import load_pretrained
@@ -85,7 +85,10 @@ class Pretrained(Start):
             )
 
     def hints(self, given: Hints) -> Hints:
-        squares = Squares(given.size or self._backbone.smallest_size, given.size or self._backbone.size)
+        backbone = self._backbone
+        frozen = FEWEST_SAMPLES_FOR_THE_BODY, backbone.test_size or backbone.size
+        usual = Squares(backbone.smallest_size, backbone.size, for_few=frozen)
+        squares = Squares(given.size, given.size) if given.size else usual
         return replace(super().hints(given), squares=squares)
 
     def architecture(self, encoding: Encoding, source: str) -> Architecture:

@@ -89,7 +89,9 @@ class ImageEncoding(FileEncoding):
         scale = hints.size / max(sides) if hints.size else min(1, MAX_SIDE / max(sides))
         height, width = (max(round(side * scale), min(side, _LEAST_SHRUNK_SIDE, hints.size or side)) for side in sides)
         own_shape = (3 if any(header.colour for header in headers) else 1, height, width)
-        shape, crop = (hints.squares.shape_for(sides), hints.squares.crop) if hints.squares else (own_shape, False)
+        shape, crop = (
+            (hints.squares.shape_for(sides, len(files)), hints.squares.crop) if hints.squares else (own_shape, False)
+        )
         return cls(shape, deep=any(header.deep for header in headers), resize_arrays=True, crop=crop)
 
     @classmethod
@@ -108,7 +110,9 @@ class ImageEncoding(FileEncoding):
         if isinstance(hints.like, cls):
             encoding = replace(hints.like, array_shape=found, pixel_table=None, label_column=None)
         elif squares := hints.squares:
-            encoding = cls(squares.shape_for(found[1:]), resize_arrays=True, array_shape=found, crop=squares.crop)
+            encoding = cls(
+                squares.shape_for(found[1:], len(train)), resize_arrays=True, array_shape=found, crop=squares.crop
+            )
         elif hints.size:
             sides = (max(1, round(side * hints.size / max(found[1:]))) for side in found[1:])
             encoding = cls((found[0], *sides), resize_arrays=True, array_shape=found)

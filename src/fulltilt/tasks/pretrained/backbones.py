@@ -33,9 +33,10 @@ class Backbone:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     smallest_size: int = _SMALLEST_SIZE
+    test_size: int | None = None  # at which the unchanged weights score best, if their authors name one
 
 
-RESNET18 = Backbone("resnet18", 224, (123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
+RESNET18 = Backbone("resnet18", 224, (123.675, 116.28, 103.53), (58.395, 57.12, 57.375), test_size=288)
 
 
 def backbone_named(name: str) -> Backbone:
@@ -46,7 +47,14 @@ def backbone_named(name: str) -> Backbone:
     mean, std = (tuple(255.0 * value for value in values) for values in (config.mean, config.std))
     size = int(config.input_size[-1])
     is_flexible = not (config.fixed_input_size or config.min_input_size)
-    return Backbone(name, size, mean, std, _SMALLEST_SIZE if is_flexible else size)
+    return Backbone(
+        name,
+        size,
+        mean,
+        std,
+        _SMALLEST_SIZE if is_flexible else size,
+        config.test_input_size and int(config.test_input_size[-1]),
+    )
 
 
 def build_timm(name: str, input_shape: tuple[int, ...], outputs: int) -> nn.Module:

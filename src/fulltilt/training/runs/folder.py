@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from contextlib import suppress
 from glob import escape
 from itertools import count
@@ -22,6 +23,7 @@ FORMAT_VERSION = 2
 _SETTINGS = "run.json"
 _WEIGHTS = "weights.safetensors"
 _LOCK = ".lock"
+_TRIES_ON_WINDOWS = 20
 _REMEDY = "Copy the run again, or train it again."
 
 
@@ -123,12 +125,22 @@ def write_whole(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace(partial, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _replace(new: Path, old: Path) -> None:
+    """Windows refuses while the file is open elsewhere, as it is for a moment in a virus scanner or an indexer."""
+    for _ in range(_TRIES_ON_WINDOWS if os.name == "nt" else 0):
+        with suppress(PermissionError):
+            new.replace(old)
+            return
+        time.sleep(0.1)
+    new.replace(old)
 
 
 def _partial_of(path: Path) -> Path:

@@ -1,8 +1,11 @@
 """The workers take whole batches, and update one set of weights in shared memory without locking it."""
 
 import math
+import mmap
 import shutil
+import sys
 import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -80,6 +83,10 @@ class Hogwild(LooseStrategy):
 
     def _shared_like(self, tensors: list[Tensor]) -> Tensor:
         size = sum(tensor.nbytes for tensor in tensors)
+        if sys.platform == "win32":  # a mapped file could not be deleted, but memory can have a name
+            shared = mmap.mmap(-1, size, tagname=self.group.all_gather(f"fulltilt-{uuid.uuid4().hex}")[0])
+            self.group.barrier()
+            return torch.frombuffer(shared, dtype=tensors[0].dtype)
         name = ""
         if self.group.rank == 0:
             # Containers often have only 64 MB there, and a write past that kills the process.

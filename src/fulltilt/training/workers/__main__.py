@@ -9,16 +9,19 @@ import signal
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
+
+import psutil
 
 from fulltilt.errors import DivergedError, describe
 
 
-def main(folder: Path, rank: int) -> None:
+def main(folder: Path, rank: int, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which asks all to stop
     logging.getLogger("fulltilt").setLevel(logging.ERROR)  # the parent gives the same notices
-    threading.Thread(target=_end_with_parent, args=[folder], daemon=True).start()
+    threading.Thread(target=_end_with_parent, args=[folder, parent], daemon=True).start()
     try:
         _work(folder, rank)
     except BaseException as error:
@@ -72,11 +75,15 @@ def _report(folder: Path, rank: int, error: BaseException) -> NoReturn:
         os._exit(1)
 
 
-def _end_with_parent(folder: Path) -> None:
-    os.read(sys.stdin.fileno(), 1)  # the parent never writes, so this returns when it is gone
+def _end_with_parent(folder: Path, parent: int) -> None:
+    if sys.platform == "win32":  # a thread that waits on stdin keeps other threads from loading libraries there
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(parent).wait()
+    else:
+        os.read(sys.stdin.fileno(), 1)  # the parent never writes, so this returns when it is gone
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

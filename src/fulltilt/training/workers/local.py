@@ -38,7 +38,7 @@ class UnshippableError(InputError):
 @contextmanager
 def packed(job: object) -> Iterator[Path]:
     """A private folder with the job as it is now."""
-    with tempfile.TemporaryDirectory(prefix="fulltilt-") as name:
+    with tempfile.TemporaryDirectory(prefix="fulltilt-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         try:
             shipping.pack(job, folder)
@@ -96,7 +96,15 @@ class _Subprocesses:
         for rank in range(1, placement.ranks.size):
             own = replace(placement, ranks=replace(placement.ranks, rank=rank, local_rank=rank))
             (self._folder / f"settings-{rank}").write_bytes(pickle.dumps((own, NumericSettings.current())))
-            command = [sys.executable, "-P", "-m", "fulltilt.training.workers", str(self._folder), str(rank)]
+            command = [
+                sys.executable,
+                "-P",
+                "-m",
+                "fulltilt.training.workers",
+                str(self._folder),
+                str(rank),
+                str(os.getpid()),
+            ]
             self._workers[rank] = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
         self._watcher.start()
 
@@ -162,7 +170,7 @@ class _Subprocesses:
             return error
         if status >= 0:
             return WorkerError(f"Worker {rank} exited with status {status}.")
-        hint = " The system does that when memory runs out." if -status == signal.SIGKILL else ""
+        hint = " The system does that when memory runs out." if -status == getattr(signal, "SIGKILL", None) else ""
         return WorkerError(f"Worker {rank} was ended by signal {-status} ({signal.strsignal(-status)}).{hint}")
 
 

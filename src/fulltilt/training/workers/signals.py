@@ -1,6 +1,7 @@
 """Holds Ctrl-C and SIGTERM back until training has reached a point where it can be saved."""
 
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,13 @@ def _take_effect(number: int) -> NoReturn:
     if callable(handler := signal.getsignal(number)):
         handler(number, None)
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def _interrupt_main_thread() -> None:
+    if sys.platform == "win32":  # it cannot break into a system call there, so it waits for that to return
+        signal.raise_signal(signal.SIGTERM)
+    else:
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 class Signals:
@@ -54,11 +62,8 @@ class Signals:
 
     def interrupt_unless_called_off(self, failure: BaseException, seconds: float) -> None:
         """From another thread: raise `failure` in the main one, should that be stuck and not notice by itself."""
-        if self._is_listening and hasattr(signal, "pthread_kill"):
-            self._failure = failure
-            self._interruption = threading.Timer(
-                seconds, signal.pthread_kill, [threading.main_thread().ident, signal.SIGTERM]
-            )
+        if self._is_listening:
+            self._failure, self._interruption = failure, threading.Timer(seconds, _interrupt_main_thread)
             self._interruption.start()
 
     def call_off_interruption(self) -> None:
