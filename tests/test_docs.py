@@ -43,3 +43,13 @@ def test_links_lead_to_pages_and_headings_that_exist():
 def anchors_of(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.slow
+def test_the_walk_through_works_as_written(cli):
+    exec(examples_in("docs/walk-through.md"), {})
+    page = (ROOT / "docs/walk-through.md").read_text(encoding="utf-8")
+    results = [cli(*line.split()) for line in re.findall(r"^fulltilt (.*)", page, re.MULTILINE)]
+    assert [result.status for result in results] == [0, 0, 0, 0], results
+    assert results[2].out.splitlines()[1].split(",")[1] == "7"
+    assert all(Path(name).stat().st_size for name in ("runs/digits/curves.png", "wrong.png", "digits.onnx"))

@@ -90,10 +90,17 @@ def test_a_column_of_tags(read, write):
 
 
 @pytest.mark.parametrize(
-    "names", [["walk", "walk up", "walk down", "run"], ["Lee, Ann", "Lee, Bo", "Wu, Ann", "Wu, Bo"]]
+    "names",
+    [["walk", "walk up", "walk down", "run"], ["Lee, Ann", "Lee, Bo", "Wu, Ann", "Wu, Bo"], ["-1,5", "-1", "1,5", "1"]],
 )
 def test_class_names_of_several_words_are_no_tags(read, names):
     assert read(table(f'"{name}"' for name in names * 10)).labels.tolist() == names * 10
+
+
+def test_classes_that_are_made_of_two_parts_are_no_tags():
+    assert not tags.look_like_tags(
+        "stage", ["none", *(f"{stage}, {side}" for stage in "ABC" for side in ("left", "right"))]
+    )
 
 
 @pytest.mark.parametrize("hints", [{"label": "big,red, round"}, {"task": "multi-label"}])

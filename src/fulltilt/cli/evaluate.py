@@ -45,11 +45,6 @@ def evaluate(
     with thread_count(), redirect_stdout(sys.stderr):  # a model file may print
         trained = load_trained(run, trust_code=trust_code)
         scores = trained.score(samples := trained.task.encoding.read_labelled(data))
-    if as_json:
-        print(json.dumps(scores.figures() | scores.details()))
-    else:
-        title = scores.title[0].upper() + scores.title[1:]
-        print("\n\n".join([aligned({title: scores.summary()}), *map(table, scores.tables())]))
     if plot := scores.plot():
         try:
             write_whole(run / plot[0], plot[1])
@@ -58,6 +53,12 @@ def evaluate(
             logger.warning("%s cannot be written: %s.", error.filename, error.strerror)
     if mistakes is not None:
         _write_mistakes(mistakes, scores, samples, has_pictures=trained.task.kind == "image")
+    # Last, since a pipe that is closed early ends the command.
+    if as_json:
+        print(json.dumps(scores.figures() | scores.details()))
+    else:
+        title = scores.title[0].upper() + scores.title[1:]
+        print("\n\n".join([aligned({title: scores.summary()}), *map(table, scores.tables())]))
 
 
 def _check_list(file: Path) -> None:

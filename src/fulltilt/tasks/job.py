@@ -170,6 +170,7 @@ def _make_job(
         strategy=options.strategy,
         precision=precision or "float32",
         checkpoint_every=options.checkpoint_every,
+        names_frozen_layers=not start.is_pretrained,
     )
 
 

@@ -96,4 +96,5 @@ class _LinearPerMember(nn.Module):
         weight, bias = self.weight * self.paces, self.bias * self.paces
         if hidden.dim() == 3:
             return torch.baddbmm(bias, hidden, weight.mT)
-        return F.linear(hidden, weight.flatten(0, 1), bias.flatten()).unflatten(1, (_MEMBERS, -1)).transpose(0, 1)
+        side_by_side = F.linear(hidden, weight.flatten(0, 1), bias.flatten())  # one large product is quicker
+        return torch.unflatten(side_by_side, 1, (_MEMBERS, -1)).transpose(0, 1)

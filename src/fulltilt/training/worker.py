@@ -93,7 +93,7 @@ class Worker:
         lines, schedule = [self.placement.describe()], self.replica.schedule
         if schedule.is_users_own:
             lines.append(f"Schedule: {schedule.name}, stepped after each {schedule.interval}")
-        if kept := [name for name in layers_kept_in_eval(self._job.model) if name]:
+        if kept := [name for name in layers_kept_in_eval(self._job.model) if name and self._job.names_frozen_layers]:
             more = f" and {len(kept) - 1} more" if len(kept) > 1 else ""
             lines.append(f"Staying in eval(): {kept[0]}{more}. To train all layers alike, call model.train() first.")
         return lines

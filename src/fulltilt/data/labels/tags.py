@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fulltilt.data.cells import is_gap, words_of
+from fulltilt.data.cells import is_gap, is_number, words_of
 from fulltilt.data.samples import Array
 
 END = "\n"
@@ -54,8 +54,10 @@ def look_like_tags(name: str, cells: Sequence[str]) -> bool:
     separator = separator_in(cells := [cell for cell in cells if not is_gap(cell)])
     if any(cell.endswith(END) for cell in cells):
         return True
-    if separator == " " and not is_named_as_tags(name):
+    if (separator == " " and not is_named_as_tags(name)) or (separator == "," and all(map(is_number, cells))):
         return False
     sets = [split_tags(cell, separator) for cell in cells]
     tags = {tag for each in sets for tag in each}
-    return len(set(map(len, sets))) > 1 and len(tags) < len(sets) and not (separator == "," and "".join(tags).isdigit())
+    alone = {each[0] for each in sets if len(each) == 1}
+    is_combined = is_named_as_tags(name) or any(alone.intersection(each) for each in sets if len(each) > 1)
+    return is_combined and len(set(map(len, sets))) > 1 and len(tags) < len(sets)
