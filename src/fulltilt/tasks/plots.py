@@ -52,7 +52,7 @@ def draw_sheet(pictures: Array, captions: Sequence[Sequence[str]]) -> bytes:
     """`pictures` are (count, channels, height, width), on any one scale. Each caption has a few lines."""
     columns = min(_SHEET_COLUMNS, len(pictures))
     rows = math.ceil(len(pictures) / columns)
-    grid = (figure := _figure(2 * columns, 2.4 * rows)).subplots(rows, columns, squeeze=False)
+    grid = (figure := _figure(2 * columns, 2.6 * rows)).subplots(rows, columns, squeeze=False)
     shown = pictures[:, :3] if pictures.shape[1] >= 3 else pictures[:, :1].repeat(3, 1)
     shown = (shown.astype(np.float32) - shown.min()) / (float(shown.max()) - float(shown.min()) or 1)
     for axes, picture, caption in zip(grid.flat, shown, captions, strict=False):
