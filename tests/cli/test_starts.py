@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.torch
+import torch
 from example_data import write_pictures, write_table
 from media import write_picture
 
@@ -47,6 +48,21 @@ def test_from_reads_pictures_as_the_earlier_run_did_and_refuses_another_kind(cli
     cli("train", "birds.csv", "--from", "old").assert_refused("--from old", "birds.csv", "same kind")
     cli("train", "more", "--from", "pets").assert_refused("pets is not a run")
     cli("train", "more", "--from", "old", "--model", "mlp").assert_refused("--from", "--model")
+
+
+@pytest.mark.parametrize(("outputs", "status"), [("num_classes", 0), ("2", 2)])
+def test_from_finds_the_head_of_a_model_of_ones_own(cli, outputs, status):
+    write_pictures()
+    layers = f"nn.Flatten(), nn.LazyLinear(4), nn.LazyLinear({outputs})"
+    Path("net.py").write_text(f"from torch import nn\nbuild = lambda num_classes: nn.Sequential({layers})")
+    assert cli("train", "pets", "--model", "net.py:build", "--steps", 2, "--out", "old").status == 0
+    Path("pets/=dog").rename("pets/dog")
+    result = cli("train", "pets", "--from", "old", "--steps", 1, "--lr", 1e-12, "--out", "new")
+    assert result.status == status, result.err
+    if status:
+        result.assert_refused("num_classes")
+    else:
+        torch.testing.assert_close(ft.load("new").model[2].weight[0], ft.load("old").model[2].weight[1])
 
 
 @pytest.fixture

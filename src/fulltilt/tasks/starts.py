@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fulltilt.data.cells import listed
 from fulltilt.data.samples import Encoding, Hints, Samples, Squares, format_shape
@@ -24,6 +24,7 @@ from fulltilt.tasks.stopped_run import StoppedRun
 from fulltilt.tasks.table_ensemble import TableEnsemble
 from fulltilt.tasks.task import Task, spread_sample
 from fulltilt.training.runs.folder import RunFolder
+from fulltilt.training.step.trial import trial_output
 
 logger = logging.getLogger(__name__)
 
@@ -158,7 +159,10 @@ class EarlierRun(Start):
         earlier = self._earlier.task.objective
         is_alike = earlier.name == task.objective.name
         places = [place if is_alike else None for place in earlier.places_of(task.labels)]
-        self._take_weights(model, task, places)
+        if places == list(range(len(earlier.labels))):
+            model.load_state_dict(self._earlier.model.state_dict())
+        else:
+            self._take_weights(model, task, places, task.prepare(train.take(slice(2))))
         kept = [label for label, place in zip(task.labels, places, strict=True) if place is not None]
         head = f"its head is kept for {listed(kept)}" if kept else "none of its head is kept"
         new = listed(label for label in task.labels if label not in kept)
@@ -170,20 +174,28 @@ class EarlierRun(Start):
             return _fine_tuning(model, task, train).with_a_new_head(len(train))
         return recipe_for(model, task, len(train), balance=self.options.balance).gentler()
 
-    def _take_weights(self, model: nn.Module, task: Task, places: list[int | None]) -> None:
+    def _take_weights(self, model: nn.Module, task: Task, places: list[int | None], example: Tensor) -> None:
         """The head is whatever grows with the number of outputs, in any network."""
         assert self._architecture is not None
-        larger = build_model(self._architecture, task, len(places) + 1).state_dict()
+        larger = build_model(self._architecture, task, len(places) + 1)
+        trial_output(larger, example.to(next(larger.parameters())))  # which gives lazy layers their sizes
         state, earlier = model.state_dict(), self._earlier.model.state_dict()
-        for name, own in state.items():
-            axes = [axis for axis, size in enumerate(getattr(own, "shape", ())) if size != larger[name].shape[axis]]
-            if not axes:
-                state[name] = earlier[name]
-            elif len(axes) == 1 and own.shape[axes[0]] == len(places):
-                for place, earlier_place in enumerate(places):
-                    if earlier_place is not None:
-                        own.select(axes[0], place).copy_(earlier[name].select(axes[0], earlier_place))
-        model.load_state_dict(state)
+        head = {
+            name: [axis for axis, size in enumerate(grown.shape) if size != state[name].shape[axis]]
+            for name, grown in larger.state_dict().items()
+            if isinstance(grown, Tensor) and grown.shape != state[name].shape
+        }
+        has_rows = all(len(axes) == 1 and state[name].shape[axes[0]] == len(places) for name, axes in head.items())
+        if not (head and has_rows):
+            raise InputError(
+                f"The model of {self._run} has no layer with a row for each of num_classes, so its head cannot be kept "
+                "for other labels. Give data with the same labels, or drop --from."
+            )
+        for name, (axis,) in head.items():
+            for place, earlier_place in enumerate(places):
+                if earlier_place is not None:
+                    state[name].select(axis, place).copy_(earlier[name].select(axis, earlier_place))
+        model.load_state_dict(earlier | {name: state[name] for name in head})
 
 
 def _fine_tuning(model: nn.Module, task: Task, train: Samples) -> Recipe:
