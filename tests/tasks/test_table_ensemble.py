@@ -43,7 +43,7 @@ def test_bins_let_it_learn_thresholds_in_a_skewed_feature():
     inputs, targets = (10 * levels).exp()[:, None], (4 * levels).floor() % 2
     inputs = (inputs - inputs.mean()) / inputs.std()
     with_bins, without = (
-        F.mse_loss(trained(inputs, targets, 40, calibrate=calibrate)(inputs)[:, 0], targets)
+        F.mse_loss(trained(inputs, targets, 80, calibrate=calibrate)(inputs)[:, 0], targets)
         for calibrate in (True, False)
     )
     assert with_bins < 0.05 < without

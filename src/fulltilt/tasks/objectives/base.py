@@ -115,7 +115,7 @@ class Objective(ABC):
         loose = {_loosely(label): place for label, place in exact.items()}
         return [exact.get(str(label), loose.get(_loosely(str(label)))) for label in labels]
 
-    def _with_counts(self, counts: Array) -> str:
+    def labels_with_counts(self, counts: Array) -> str:
         each = (f"{label} ({count:,})" for label, count in zip(self.labels, counts.tolist(), strict=True))
         return listed(each, _MOST_LABELS_SHOWN)
 

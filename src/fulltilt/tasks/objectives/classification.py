@@ -43,7 +43,7 @@ class Classification(Objective):
         return f"{len(self.labels)} classes"
 
     def describe_labels(self, train: Samples) -> str:
-        return f"Classes: {self._with_counts(self._counts(train))}"
+        return f"Classes: {self.labels_with_counts(self._counts(train))}"
 
     def targets_of(self, samples: Samples) -> Array:
         classes = self._classes_of(samples)

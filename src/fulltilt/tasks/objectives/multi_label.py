@@ -40,7 +40,7 @@ class MultiLabel(Objective):
         return f"{len(self.labels)} tags"
 
     def describe_labels(self, train: Samples) -> str:
-        return f"Tags:   {self._with_counts(self._truths(train)[0].sum(0))}"
+        return f"Tags:   {self.labels_with_counts(self._truths(train)[0].sum(0))}"
 
     def targets_of(self, samples: Samples) -> Array:
         return self._truths(samples)[0].astype(np.float32)
