@@ -30,7 +30,8 @@ def prepare(extra: str) -> None:
     if extra == "dev":  # without the kernels, the tests would fail with no word of why
         os.environ.setdefault("FULLTILT_KERNELS", "required")
     # Most of torch's modules are never imported, so compiling them all would only delay the start.
-    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", "--disable-pip-version-check"]
+    lazily = [] if os.environ.get("PYTHONDONTWRITEBYTECODE") else ["--no-compile"]
+    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *lazily]
     _require([*pip, *packages], "fulltilt cannot be installed. The lines above say why.")
     stamp.write_text(f"{wanted} {extra}")
 
