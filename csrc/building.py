@@ -88,7 +88,8 @@ def compile_kernels(compiler: list[str], target: Target, folder: Path) -> list[P
     """The objects that do not depend on Python, in the order in which to link them."""
     sets = _INSTRUCTION_SETS.get(target.processor, ["portable"])
     flags = _FLAGS["kernels"].split()
-    flags += [] if "clang" in _run([*compiler, "--version"]) else _FLAGS["kernels_with_gcc"].split()
+    is_clang = "ziglang" in compiler or "clang" in _run([*compiler, "--version"])
+    flags += [] if is_clang else _FLAGS["kernels_with_gcc"].split()
     jobs = {
         folder / f"{source.stem}.o": [source, *(f"-DFULLTILT_HAS_{name}" for name in sets)]
         for source in sorted(SOURCE.glob("runtime/*.cpp"))
