@@ -2,8 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
+
+import numpy as np
+
+from fulltilt.data.samples import Array
 
 _GAPS = {"?", "na", "n/a", "n.a", "nan", "-nan", "null", "<na>", "\\n", "#n/a"}
 _GAPS |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
@@ -103,3 +107,9 @@ def listed(items: Iterable[object], most: int = 12) -> str:
     """The first few items, for a message."""
     texts = [str(item) for item in items]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+
+
+def distinct_cells(cells: Sequence[str]) -> tuple[list[str], Array]:
+    """Each text once, in the order in which they first occur, and each cell's place among them."""
+    place_of = {cell: place for place, cell in enumerate(dict.fromkeys(cells))}
+    return list(place_of), np.fromiter(map(place_of.get, cells), int, len(cells))

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fulltilt.data.cells import listed, parse_number, split_unit, tidy, value_key
+from fulltilt.data.cells import distinct_cells, listed, parse_number, split_unit, tidy, value_key
 from fulltilt.data.samples import MAX_CLASSES, Array
 from fulltilt.errors import InputError
 
@@ -26,8 +26,7 @@ def spell_labels(texts: Sequence[str], source: str, known: Sequence[str] = (), c
     With `codes`, the texts are distinct, and each sample's code is the place of its own among them.
     """
     if codes is None:
-        place_of = {text: place for place, text in enumerate(dict.fromkeys(texts))}
-        texts, codes = list(place_of), np.fromiter(map(place_of.get, texts), int, len(texts))
+        texts, codes = distinct_cells(texts)
     counts = dict(zip(texts, np.bincount(codes, minlength=len(texts)).tolist(), strict=True))
     shown = {text: _shown(text) for text in counts}
     letters = {text for text in (*shown.values(), *known) if len(text) == 1}

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from fulltilt.data.archives import shown
-from fulltilt.data.cells import is_gap, listed, name_key, value_key
+from fulltilt.data.cells import distinct_cells, is_gap, listed, name_key, value_key
 from fulltilt.data.labels.classes import spell_labels
 from fulltilt.data.samples import Array, Hints
 from fulltilt.data.tabular.arff import read_arff
@@ -36,8 +36,7 @@ class Column:
 
     @classmethod
     def of(cls, name: str, cells: Sequence[str]) -> Self:
-        place_of = {cell: place for place, cell in enumerate(dict.fromkeys(cells))}
-        return cls(name, list(place_of), np.fromiter(map(place_of.get, cells), int, len(cells)))
+        return cls(name, *distinct_cells(cells))
 
     @cached_property
     def counts(self) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -103,8 +103,8 @@ class ClassScores(Scores):
             "accuracy": accuracy,
             "samples": samples,
             "interval": wilson_interval(accuracy, samples),
-            "baseline": float(self._sizes_and_recalls()[0].max() / samples),
-            "balanced_accuracy": float(self._sizes_and_recalls()[1].mean()),
+            "baseline": float(self._sizes_and_recalls[0].max() / samples),
+            "balanced_accuracy": float(self._sizes_and_recalls[1].mean()),
         }
 
     def details(self) -> dict[str, Any]:
@@ -112,7 +112,7 @@ class ClassScores(Scores):
         return {"classes": list(map(asdict, self.by_class())), "confusion": None if counts is None else counts.tolist()}
 
     def summary(self) -> list[str]:
-        found, sizes = self.figures(), self._sizes_and_recalls()[0]
+        found, sizes = self.figures(), self._sizes_and_recalls[0]
         verdict = ", so this is no better" * (found["accuracy"] <= found["baseline"] < 1)
         lines = [
             f"{found['accuracy']:.2%} of {found['samples']:,} samples",
@@ -158,6 +158,7 @@ class ClassScores(Scores):
             for row in wrong[np.argsort(-self.probabilities[wrong], kind="stable")].tolist()
         ]
 
+    @cached_property
     def _sizes_and_recalls(self) -> tuple[Array, Array]:
         """Of the classes that these samples have."""
         _, classes, sizes = np.unique(self.true_labels, return_inverse=True, return_counts=True)
@@ -165,7 +166,7 @@ class ClassScores(Scores):
 
     def _balanced_interval(self) -> Interval:
         """Each class's own interval adds to it as a variance would (Zou and Donner, 2008)."""
-        sizes, recalls = self._sizes_and_recalls()
+        sizes, recalls = self._sizes_and_recalls
         margins = np.array(list(map(wilson_interval, recalls, sizes))) - recalls[:, np.newaxis]
         below, above = np.linalg.norm(margins, axis=0) / len(sizes)
         return recalls.mean() - below, recalls.mean() + above
