@@ -86,38 +86,78 @@ struct EpilogueGradients {
   float* bias;  // without a norm, that of a bias which was added just before
 };
 
-// Those up to `sum` touch an operand. Each instruction's result is the register that has its own number.
+// Those up to `sum` touch an operand. Registers hold floats, in which a truth value is 0 or 1.
 enum class Opcode {
   load,
-  load_mask,  // of bytes, as 0 or 1
-  dropout,    // 0 with probability `first`, else the factor that makes up for it. Its operand is a seed.
-  store,      // a
-  sum,        // a, over the dimensions where the operand's stride is 0, into `size` dense floats
-  constant,   // first
-  affine,     // a * first + second
+  load_mask,      // of bytes
+  load_integer,   // of 64 bits
+  dropout,        // 0 with probability `first`, else the factor that makes up for it. Its operand holds a 64-bit seed.
+  store,          // a
+  store_mask,     // a != 0
+  store_integer,  // a, which is whole
+  sum,            // a, over the dimensions where the operand's stride is 0, into dense floats
+  constant,       // first
+  affine,         // a * first + second
   add,
   subtract,
   multiply,
   divide,
+  power,
+  maximum,  // NaN if either is
+  minimum,
+  equal,
+  less,
+  less_equal,
+  absolute,
+  floor,
   square_root,
+  exp,
+  expm1,
+  log,
+  log1p,
+  sin,
+  cos,
+  erf,
   select,    // a ? b : c
   activate,  // a
   slope,     // the activation's derivative at a, times b
 };
 
+// `a`, `b` and `c` are the numbers of earlier instructions, or -1.
 struct Instruction {
   Opcode opcode;
-  int a = 0, b = 0, c = 0, operand = 0;
+  int a = -1, b = -1, c = -1, operand = 0;
   double first = 0, second = 0;
   ActivationKind kind = ActivationKind::clamp;
-  Index size = 0;
 };
 
-// A program that is run for each index of `shape`, which has two dimensions or more. Operand k is then at
-// offsets[k] + index . strides[k]. For dropout, that is the place in the whole batch which fixes the mask.
-struct Pointwise {
-  std::vector<Instruction> program;
-  std::vector<Index> shape, strides, offsets;
+struct Pointwise;  // in runtime/pointwise.h
+
+// Element (i, j) of each matrix in a batch that has two dimensions. A stride of 0 repeats.
+struct Matrices {
+  const float* data;
+  Index outer_stride, inner_stride, row_stride, column_stride;
+};
+
+// out = left * right + bias, where `out` is dense and `bias` is a row or null. All sizes are positive.
+struct MatrixProducts {
+  Index outer, inner, rows, columns, depth;
+  Matrices left, right;
+  const float* bias;
+};
+
+// The middle dimension of a dense array.
+struct Along {
+  Index outer, length, inner;
+};
+
+// Places along the middle dimension of an array, `picks` of them for each of its other places. A negative one counts
+// from the end. One that is `ignored` or out of range gathers a zero, and scatters nothing.
+struct Indexing {
+  Along along;
+  Index picks, ignored;
+  const Index* indices;
+  Index outer_stride, pick_stride, inner_stride;  // of `indices`
 };
 
 // Layer norm, or RMS norm if it does not centre, of an input to which a branch may first be added.
@@ -225,7 +265,7 @@ struct Sgd {
 struct Parameter {
   Index size;
   float* values;
-  const float* gradient;
+  float* gradient;
   float *momentum, *variance, *largest_variance, *steps;
 };
 
@@ -254,6 +294,13 @@ struct Kernels {
   void (*epilogue_backward)(const Epilogue&, const EpilogueTensors&, const EpilogueGradients&);
   void (*transpose)(Index batch, Index rows, Index columns, const float* source, float* target);
   void (*pointwise)(const Pointwise&, std::span<const std::uintptr_t> operands);
+  void (*multiply_matrices)(const MatrixProducts&, float* out);
+  // The first largest value or the first smallest, where NaN beats any number. `places` may be null.
+  void (*extreme)(const Along&, bool largest, const float* source, float* values, Index* places);
+  void (*softmax)(Index rows, Index columns, bool takes_log, const float* source, float* result);
+  // `picked` is dense, with the shape (outer, picks, inner). The sum starts from `base`, or from zeros if that is null.
+  void (*gather)(const Indexing&, const float* source, float* picked);
+  void (*scatter_add)(const Indexing&, const float* base, const float* picked, float* sum);
   void (*row_norm_forward)(const RowNorm&, const RowDropout&, const RowNormTensors&);
   void (*row_norm_backward)(const RowNorm&, const RowDropout&, const RowNormTensors&, const RowNormGradients&);
   void (*cross_entropy_forward)(const CrossEntropy&, const float* scores, const Index* targets, float* losses,
@@ -262,6 +309,8 @@ struct Kernels {
                                  const float* statistics, const float* upstream, float* of_scores);
   void (*adam)(const Adam&, std::span<const Parameter>);
   void (*sgd)(const Sgd&, std::span<const Parameter>);
+  // Scales the gradients as `clip_grad_norm_` does.
+  void (*clip)(double largest_norm, std::span<const Parameter>);
 };
 
 }  // namespace fulltilt
