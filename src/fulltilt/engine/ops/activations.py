@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fulltilt import _native
 from fulltilt._native import ActivationKind
 
 
@@ -37,8 +36,9 @@ class Activation:
         """As the kernels take them."""
         return math.nan if self.first is None else self.first, math.nan if self.second is None else self.second
 
-    def native(self) -> _native.Activation:
-        return _native.Activation(self.kind, *self.bounds)
+    def fields(self) -> tuple[ActivationKind, float, float]:
+        """Those of the kernels' `Activation`."""
+        return self.kind, *self.bounds
 
     def reference(self, x: Tensor) -> Tensor:
         match self.kind:
@@ -60,20 +60,6 @@ class Activation:
                 return F.gelu(x, approximate="tanh")
             case ActivationKind.hardswish:
                 return F.hardswish(x)
-
-    def reference_backward(self, output: Tensor, upstream: Tensor) -> Tensor:
-        """The gradient, for an activation that keeps its output."""
-        match self.kind:
-            case ActivationKind.clamp:
-                return torch.where(output <= 0, 0, upstream)
-            case ActivationKind.leaky_relu:
-                return torch.where(output > 0, upstream, self._parameter * upstream)
-            case ActivationKind.elu:
-                return torch.where(output > 0, upstream, (output + self._parameter) * upstream)
-            case ActivationKind.tanh:
-                return (1 - output * output) * upstream
-            case _:
-                return output * (1 - output) * upstream
 
 
 IDENTITY = Activation(ActivationKind.clamp)

@@ -1,148 +1,109 @@
 """What all ops share."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property
-from typing import Any, TypeVar, cast
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.autograd.function import FunctionMeta
 
-from fulltilt.engine import internals
-from fulltilt.engine.fallback import FallbackError
+from fulltilt.engine.graph.shapes import Shape
+from fulltilt.engine.graph.values import Node, Value, current_graph
+from fulltilt.engine.plans.arrays import Array
 
-Gradients = tuple[Tensor | None, ...]
-Plan = TypeVar("Plan")
 
-MOST_PLANS = 1024  # for one op, each for another shape
+class Context:
+    """One use of an op in a plan. Its forward pass leaves here whatever its backward pass will want."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved: Any = None
 
 
 class Op(ABC):
-    """Something that the kernels do. Its methods all take the same tensors, or placeholders for them."""
+    """Its methods all take the same inputs, any of which may be None: as values, as arrays or as real tensors."""
 
-    @cached_property
-    def plans(self) -> dict[Hashable, Any]:
-        return {}
+    changes: tuple[int, ...] = ()  # the inputs that it writes to. They must be real tensors.
 
-    def planned(self, make: Callable[..., Plan], *key: Hashable) -> Plan:
-        """`make(self, *key)`, worked out once. So is the FallbackError that it may raise."""
-        plans = self.plans
-        if (plan := plans.get(key)) is None:
-            if len(plans) >= MOST_PLANS:
-                plans.clear()
-            try:
-                plan = plans[key] = make(self, *key)
-            except FallbackError as fallback:
-                plan = plans[key] = str(fallback)
-        if type(plan) is str:
-            raise FallbackError(plan)
-        return cast(Plan, plan)
+    def __call__(self, *inputs: Any) -> Any:
+        """Adds a node to the current graph, and returns its output, or a tuple of several."""
+        node = current_graph().add(self, inputs, self.outputs(*inputs), self.passes_gradients(*inputs))
+        return node.outputs if len(node.outputs) > 1 else node.output
 
-    @abstractmethod
-    def __call__(self, x: Tensor, /, *others: Any) -> Tensor:
-        """The result, in any memory order. The tensors are ones that `output_shape` has accepted."""
+    def outputs(self, *inputs: Any) -> list[tuple[Shape, torch.dtype]]:
+        return [(self.output_shape(*inputs), torch.float32)]
+
+    def output_shape(self, *inputs: Any) -> Shape:
+        """Of the first output. Raises FallbackError unless the kernels can take these inputs."""
+        shape: Shape = inputs[0].shape
+        return shape
+
+    def passes_gradients(self, *inputs: Any) -> bool:
+        return any(each is not None and each.requires_grad for each in inputs)
 
     @abstractmethod
-    def reference(self, x: Tensor, /, *others: Any) -> Tensor:
+    def forward(self, ctx: Context, *inputs: Any) -> Any:
+        """Adds its steps to the plan. Returns an array for each output, in any memory order."""
+
+    @abstractmethod
+    def gradients(self, node: Node, needed: Sequence[bool], *upstream: Any) -> Sequence[Any]:
+        """Adds the nodes of its backward pass to the graph. Returns each input's gradient, where that is `needed`."""
+
+    @abstractmethod
+    def reference(self, *inputs: Any) -> Any:
         """The same in plain PyTorch."""
 
-    @abstractmethod
-    def output_shape(self, x: Tensor, /, *others: Any) -> tuple[int, ...]:
-        """Raises FallbackError unless the kernels can take these tensors."""
-
-    @abstractmethod
-    def describe(self, x: Tensor, /, *others: Any) -> str:
+    def describe(self, *inputs: Any) -> str:
         """The kernel that runs, for `explain`."""
+        return "one fused pass"
 
-    def pays(self, x: Tensor, /, *others: Any, beside_kernels: bool) -> bool:
-        """Whether the tensors are large enough to gain."""
-        return True
+    def cost(self, node: Node) -> int:
+        """Roughly, in the multiplications that a matrix product would do in that time."""
+        return 16 * max(value.numel() for value in (*node.reads(), *node.outputs))
 
-    def fallback_reason(self, x: Tensor, /, *others: Any) -> str | None:
-        """Why calling it only runs PyTorch, if that is so."""
+    def without_changes(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The inputs for running it once more."""
+        return tuple(None if place in self.changes else each for place, each in enumerate(inputs))
+
+
+class Layer(Op):
+    """An op whose backward pass is kernels of its own. Those cannot be differentiated again."""
+
+    @abstractmethod
+    def backward(self, ctx: Context, *upstream: Any) -> Sequence[Array | None]:
+        """Adds the steps for each input's gradient, as far as `ctx` needs them. An unused output's upstream is None."""
+
+    def in_primitives(self, *inputs: Any) -> Any:
+        """The same from ops that have derivatives of any order, or None. Then PyTorch runs a double backward."""
         return None
 
-
-class _KernelFunctionClass(FunctionMeta):
-    __getattribute__ = type.__getattribute__  # a session watches the look-ups on all other autograd functions
-
-
-class KernelFunction(torch.autograd.Function, metaclass=_KernelFunctionClass):
-    """An autograd function of our own, which is never given a placeholder."""
+    def gradients(self, node: Node, needed: Sequence[bool], *upstream: Any) -> Sequence[Any]:
+        kinds = [(each.shape, torch.float32) for each, need in zip(node.inputs, needed, strict=True) if need]
+        found = iter(current_graph().add(Backward(node, tuple(needed)), upstream, kinds, False).outputs)
+        return [next(found) if need else None for need in needed]
 
 
-def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its checks for function transforms, under which no op of ours runs.
+@dataclass(frozen=True, eq=False)
+class Backward:
+    """Stands in a graph for the backward pass of a layer's node."""
 
-    Python runs with cold caches between two kernels, so each call that it is spared counts.
-    """
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-    return apply
-
-
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    node: Node
+    needed: tuple[bool, ...]
+    changes = ()
 
 
-def is_float_array(value: Any) -> bool:
-    """Whether the kernels can read this value's memory. A sparse, nested, batched or negated tensor has other keys."""
-    if type(value) is nn.Parameter:  # the quicker test, since most operands are weights
-        return is_float_storage(value)
-    plain = type(value) is Tensor and value.dtype is torch.float32
-    return plain and internals.dispatch_keys(value).raw_repr() in _plain_keys()
+def kept_by_pytorch(*arrays: Array | None) -> None:
+    """Notes that PyTorch saves these very tensors. Any other input that a backward pass reads is copied for it."""
+    for array in arrays:
+        if array is not None:
+            array.buffer.is_kept = True
 
 
-def is_mask(value: Any) -> bool:
-    plain = type(value) is Tensor and value.dtype is torch.bool
-    return plain and internals.dispatch_keys(value).raw_repr() in _plain_keys()
+def is_channel_vector(value: Value | None, channels: int) -> bool:
+    return value is None or (value.shape == (channels,) and value.is_contiguous())
 
 
-def is_float_storage(value: Any) -> bool:
-    """`is_float_array` for a weight, its gradient or its optimizer's state, which no transform can have wrapped."""
-    plain = type(value) is Tensor or type(value) is nn.Parameter
-    return plain and value.dtype is torch.float32 and value.is_cpu and value.layout is torch.strided
-
-
-@cache
-def _plain_keys() -> set[int]:
-    def keys(inference: bool) -> int:
-        with torch.inference_mode(inference):
-            return int(internals.dispatch_keys(torch.empty(0, device="cpu")).raw_repr())
-
-    with ThreadPoolExecutor(1) as thread:  # outside whatever modes the caller is in
-        return set(thread.map(keys, (False, True)))
-
-
-def why_unreadable(value: Any) -> str:
-    if isinstance(value, Tensor) and not value.is_cpu:
-        return f"on {value.device.type}"
-    if isinstance(value, Tensor) and value.dtype is not torch.float32:
-        return f"{str(value.dtype).removeprefix('torch.')}, not float32"
-    return "not an ordinary tensor"
-
-
-def is_channel_vector(tensor: Tensor | None, channels: int) -> bool:
-    return tensor is None or (tensor.shape == (channels,) and tensor.is_contiguous())
-
-
-def needs_reference(upstream: Tensor) -> bool:
-    """Whether this backward pass is itself differentiated, or its gradient is more than floats in memory."""
-    return torch.is_grad_enabled() or not is_float_array(upstream)
-
-
-def reference_gradients(
-    reference: Callable[..., Tensor], inputs: Sequence[Tensor | None], needed: Sequence[bool], upstream: Tensor
-) -> Gradients:
-    """Differentiate an op's PyTorch definition."""
-    if not any(needed):
-        return (None,) * len(needed)
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        # Through aliases, so that an input computed from another one gets only its own share.
-        # Not view_as: it changes the stride of a batch of one, and PyTorch's batch norm then misreads the layout.
-        aliases = [None if tensor is None else torch.ops.aten.alias(tensor) for tensor in inputs]
-        output = reference(*aliases)
-    wanted = [alias for alias, need in zip(aliases, needed, strict=True) if need and alias is not None]
-    found = iter(torch.autograd.grad(output, wanted, upstream, create_graph=torch.is_grad_enabled()))
-    return tuple(next(found) if need else None for need in needed)
+def along(shape: Shape, dim: int) -> tuple[int, int, int]:
+    """The `Along` of csrc/api.h."""
+    return math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])

@@ -1,0 +1,1 @@
+"""A step as a graph of ops on values, whose sizes and numbers may be symbols."""
