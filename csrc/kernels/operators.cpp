@@ -22,12 +22,18 @@ extern constexpr Kernels kernels{
     epilogue_backward,
     transpose_batch,
     pointwise,
+    multiply_matrices,
+    extreme,
+    softmax,
+    gather,
+    scatter_add,
     row_norm_forward,
     row_norm_backward,
     cross_entropy_forward,
     cross_entropy_backward,
     adam,
     sgd,
+    clip,
 };
 
 }  // namespace fulltilt::FULLTILT_ISA

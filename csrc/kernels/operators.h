@@ -22,6 +22,11 @@ void epilogue_forward(const Epilogue&, const EpilogueTensors&);
 void epilogue_backward(const Epilogue&, const EpilogueTensors&, const EpilogueGradients&);
 void transpose_batch(Index batch, Index rows, Index columns, const float* source, float* target);
 void pointwise(const Pointwise&, std::span<const std::uintptr_t> operands);
+void multiply_matrices(const MatrixProducts&, float* out);
+void extreme(const Along&, bool largest, const float* source, float* values, Index* places);
+void softmax(Index rows, Index columns, bool takes_log, const float* source, float* result);
+void gather(const Indexing&, const float* source, float* picked);
+void scatter_add(const Indexing&, const float* base, const float* picked, float* sum);
 void row_norm_forward(const RowNorm&, const RowDropout&, const RowNormTensors&);
 void row_norm_backward(const RowNorm&, const RowDropout&, const RowNormTensors&, const RowNormGradients&);
 void cross_entropy_forward(const CrossEntropy&, const float* scores, const Index* targets, float* losses,
@@ -30,5 +35,6 @@ void cross_entropy_backward(const CrossEntropy&, const float* scores, const Inde
                             const float* upstream, float* of_scores);
 void adam(const Adam&, std::span<const Parameter>);
 void sgd(const Sgd&, std::span<const Parameter>);
+void clip(double largest_norm, std::span<const Parameter>);
 
 }  // namespace fulltilt::FULLTILT_ISA

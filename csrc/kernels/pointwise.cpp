@@ -1,283 +1,323 @@
 // Runs a short program over blocks of values that stay in the first-level cache, so that a whole chain of pointwise
 // calls costs one pass through memory. Each instruction is a loop over the block, which pays for interpreting it.
-#include <vector>
+#include "runtime/pointwise.h"
 
-#include "kernels/activation.h"
+#include <bit>
+
+#include "kernels/arithmetic.h"
+#include "kernels/copying.h"
 #include "kernels/operators.h"
 #include "kernels/random.h"
+#include "kernels/reducing.h"
+#include "runtime/arena.h"
 #include "runtime/scratch.h"
 #include "runtime/threads.h"
 
 namespace fulltilt::FULLTILT_ISA {
 namespace {
 
-constexpr Index kBlock = 512, kRoom = kBlock + 16;
+using Extent = Pointwise::Extent;
+using Operands = std::span<const std::uintptr_t>;
 
-// A piece of the two innermost dimensions. In a register, its rows are `pitch` apart.
-struct Block {
-  Index rows, columns, pitch;
+FULLTILT_INLINE Box dense_strides(Box size) { return {size.rows * size.columns, size.columns, 1}; }
 
-  Index floats() const { return rows * pitch; }
-};
-
-// An operand's part of a block.
-struct Place {
-  Index offset, row_stride, stride;
-};
-
-// Whether the block lies in memory just as in a register.
-bool is_dense(Place at, Block b) {
-  return at.stride == 1 && b.columns == b.pitch && (b.rows == 1 || at.row_stride == b.pitch);
+FULLTILT_INLINE Box register_strides(Extent extent, Box block) {
+  return extent == Extent::block ? dense_strides(block) : Box{0, 0, extent == Extent::row};
 }
 
-const float* load_block(const float* data, Place at, Block b, float* room) {
-  data += at.offset;
-  if (is_dense(at, b)) return data;
-  for (float *to = room, *end = room + b.floats(); to < end; to += b.pitch, data += at.row_stride) {
-    if (at.stride == 1) {
-      copy_padded(data, to, b.columns);
-    } else if (at.stride == 0) {
-      const Vec value = splat(*data);
-      for (Index c = 0; c < b.pitch; c += kLanes) store(to + c, value);
-    } else {
-      store(to + b.pitch - kLanes, Vec{});
-      for (Index c = 0; c < b.columns; ++c) to[c] = data[c * at.stride];
+// Walks through the blocks in memory order.
+class Cursor {
+ public:
+  FULLTILT_INLINE Cursor(const Pointwise& p, Index first) : p_(p), rank_(p.shape.size()), block_(p.block) {
+    at_origin_ = first == 0;
+    if (p.blocks == 1) return;
+    for (Index dim = rank_; dim-- > 0;) {
+      start_[dim] = 0;
+      if (first == 0) continue;
+      const Index count = ceil_div(p.shape[dim], step(dim));
+      start_[dim] = first % count * step(dim), first /= count;
+    }
+    cut_at_edges();
+  }
+
+  FULLTILT_INLINE void advance() {
+    for (Index dim = rank_; dim-- > 0 && (start_[dim] += step(dim)) >= p_.shape[dim];) start_[dim] = 0;
+    at_origin_ = false;
+    cut_at_edges();
+  }
+
+  const Box& block() const { return block_; }
+
+  // Of the block's first element.
+  FULLTILT_INLINE Index offset(int operand) const {
+    Index offset = p_.offsets[operand];
+    if (at_origin_) return offset;
+    const Index* strides = &p_.strides[operand * rank_];
+    for (Index dim = 0; dim < rank_ - 3; ++dim) offset += start_[dim] * strides[dim];
+    FULLTILT_UNROLL
+    for (Index back = 3; back > 0; --back) offset += start_[rank_ - back] * strides[rank_ - back];
+    return offset;
+  }
+
+ private:
+  Index step(Index dim) const {
+    return dim == rank_ - 1   ? p_.block.columns
+           : dim == rank_ - 2 ? p_.block.rows
+           : dim == rank_ - 3 ? p_.block.planes
+                              : 1;
+  }
+
+  FULLTILT_INLINE void cut_at_edges() {
+    const auto left = [&](Index back) { return p_.shape[rank_ - back] - start_[rank_ - back]; };
+    block_ = {std::min(p_.block.planes, left(3)), std::min(p_.block.rows, left(2)),
+              std::min(p_.block.columns, left(1))};
+  }
+
+  const Pointwise& p_;
+  const Index rank_;
+  Box block_;
+  bool at_origin_;
+  Index start_[64];
+};
+
+// Copies between floats and another type.
+template <class From, class To, class Convert>
+void convert_box(Box size, const From* from, Box in, To* to, Box out, Convert convert) {
+  join_rows(size, in, out);
+  for (Index plane = 0; plane < size.planes; ++plane) {
+    for (Index row = 0; row < size.rows; ++row) {
+      const From* __restrict source = from + plane * in.planes + row * in.rows;
+      To* __restrict target = to + plane * out.planes + row * out.rows;
+      if constexpr (std::is_same_v<To, float>) {
+        if (in.columns == 0 && out.columns == 1) {
+          fill_row(splat(convert(*source)), target, size.columns);
+          continue;
+        }
+      }
+      Index c = 0;
+      for (; in.columns == 1 && out.columns == 1 && c + 16 <= size.columns; c += 16) {
+        To run[16];  // of a fixed length, which the compiler makes vectors of
+        _Pragma("GCC unroll 1") for (int i = 0; i < 16; ++i) run[i] = convert(source[c + i]);
+        std::memcpy(target + c, run, sizeof run);
+      }
+      for (; c < size.columns; ++c) target[c * out.columns] = convert(source[c * in.columns]);
     }
   }
-  return room;
 }
 
-void load_mask(const std::uint8_t* data, Place at, Block b, float* to) {
-  data += at.offset;
-  for (Index row = 0; row < b.rows; ++row, to += b.pitch, data += at.row_stride) {
-    for_each_vector(b.columns, [&](Index c, int lanes) {
-      Ints flags{};
-      if (at.stride == 1) flags = load_bytes(data + c, lanes);
-      for (int lane = 0; lane < lanes && at.stride != 1; ++lane) flags[lane] = data[(c + lane) * at.stride];
-      store(to + c, __builtin_convertvector(flags, Vec));
-    });
-  }
-}
-
-void draw_dropout(std::uint64_t seed, double probability, Place at, Block b, float* to) {
+void draw_dropout(std::uint64_t seed, double probability, Box size, Index first, Box strides, float* to) {
+  const Index floats = size.count();
+  Box out = dense_strides(size);
+  join_rows(size, strides, out);
   const DropoutFactor factor(probability);
-  const auto stride = static_cast<std::uint32_t>(at.stride);
-  for (Index row = 0; row < b.rows; ++row, to += b.pitch) {
-    Bits places = lane_places() * stride + static_cast<std::uint32_t>(at.offset + row * at.row_stride);
-    for (Index c = 0; c < b.pitch; c += kLanes, places += kLanes * stride)
-      store(to + c, factor(random_bits(seed, places)));
-  }
-}
-
-void store_block(const float* from, Block b, float* data, Place at) {
-  data += at.offset;
-  for (Index row = 0; row < b.rows; ++row, from += b.pitch, data += at.row_stride) {
-    if (at.stride == 1 && b.columns >= kLanes) {  // the last vector overlaps, since a masked store is slow
-      for (Index c = 0; c < b.columns - kLanes; c += kLanes) store(data + c, load(from + c));
-      store(data + b.columns - kLanes, load(from + b.columns - kLanes));
-    } else {
-      for (Index c = 0; c < b.columns; ++c) data[c * at.stride] = from[c];
+  const auto stride = static_cast<std::uint32_t>(strides.columns);
+  const bool is_one_row = size.columns == floats;
+  for (Index plane = 0; plane < size.planes; ++plane) {
+    for (Index row = 0; row < size.rows; ++row) {
+      const Index start = first + plane * strides.planes + row * strides.rows;
+      float* const target = to + plane * out.planes + row * out.rows;
+      Bits places = lane_places() * stride + static_cast<std::uint32_t>(start);
+      for_each_vector(size.columns, [&](Index c, int lanes) FULLTILT_INLINE_LAMBDA {
+        store(target + c, is_one_row ? factor(random_bits(seed, places)) : reinterpret_cast<Vec>(places), lanes);
+        places += kLanes * stride;
+      });
     }
   }
+  if (is_one_row) return;
+  // Short rows would waste lanes, so they only wrote their places.
+  for_each_vector(floats, [=](Index at, int lanes) FULLTILT_INLINE_LAMBDA {
+    store(to + at, factor(random_bits(seed, reinterpret_cast<Bits>(load(to + at, lanes)))), lanes);
+  });
 }
 
-void add_block(const float* from, Block b, double* sums, Place at, float* room) {
-  if (at.row_stride == 0 && b.rows > 1) {
-    for (Index c = 0; c < b.pitch; c += kLanes) {
-      Vec sum{};
-      for (Index row = 0; row < b.rows; ++row) sum += load(from + row * b.pitch + c);
-      store(room + c, sum);
-    }
-    from = room, b.rows = 1;
+// Sums a register over the dimensions where `strides` is 0, which shrinks `size`. Returns where the sums are.
+FULLTILT_INLINE const float* reduce_block(const float* from, Box& size, Box strides, float* room) {
+  const bool joins_rows = strides.rows == 0 || size.rows == 1;
+  Index planes = size.planes, rows = size.rows, columns = size.columns;
+  if (strides.planes == 0 && joins_rows) rows *= planes, planes = size.planes = 1;
+  if (strides.columns == 0) {
+    if (joins_rows) columns *= rows, rows = 1;
+    sum_across(from, planes * rows, columns, room);
+    from = room, columns = size.columns = 1;
+  } else if (joins_rows && rows > 1) {
+    for (Index i = 0; i < planes; ++i) sum_down(from + i * rows * columns, rows, columns, room + i * columns);
+    from = room;
   }
-  sums += at.offset;
-  for (Index row = 0; row < b.rows; ++row, from += b.pitch, sums += at.row_stride) {
-    if (at.stride == 0) {
-      Vec sum{};
-      for_each_vector(b.columns, [&](Index c, int lanes) { sum += load(from + c, lanes); });
-      *sums += sum_lanes(sum);
-    } else if (at.stride == 1) {
-      for (Index c = 0; c < b.columns; ++c) sums[c] += from[c];
-    } else {
-      for (Index c = 0; c < b.columns; ++c) sums[c * at.stride] += from[c];
-    }
+  if (joins_rows) size.rows = 1;
+  if (strides.planes == 0 && planes > 1) {
+    sum_down(from, planes, rows * columns, room);
+    from = room, size.planes = 1;
   }
+  return from;
 }
 
-void compute(const Instruction& i, const float* a, const float* b, const float* c, Index floats, float* to) {
-  const auto each = [=](auto value) FULLTILT_INLINE_LAMBDA {
-    _Pragma("GCC unroll 4") for (Index at = 0; at < floats; at += kLanes) store(to + at, value(at));
-  };
-  const float factor = static_cast<float>(i.first), addend = static_cast<float>(i.second);
-  switch (i.opcode) {
-    case Opcode::constant:
-      return each([=](Index) { return splat(factor); });
-    case Opcode::affine:
-      return each([=](Index at) { return fma(load(a + at), splat(factor), splat(addend)); });
-    case Opcode::add:
-      return each([=](Index at) { return load(a + at) + load(b + at); });
-    case Opcode::subtract:
-      return each([=](Index at) { return load(a + at) - load(b + at); });
-    case Opcode::multiply:
-      return each([=](Index at) { return load(a + at) * load(b + at); });
-    case Opcode::divide:
-      return each([=](Index at) { return load(a + at) / load(b + at); });
-    case Opcode::square_root:
-      return each([=](Index at) { return sqrt(load(a + at)); });
-    case Opcode::select:
-      return each([=](Index at) { return load(a + at) != 0 ? load(b + at) : load(c + at); });
-    case Opcode::activate:
-      return activate({i.kind, factor, addend}, a, to, floats);
-    default:
-      return activate_backward({i.kind, factor, addend}, a, b, to, floats);
-  }
-}
-
-void copy_rows(const float* __restrict from, Place in, float* __restrict to, Place out, Index rows, Index columns) {
-  // Two rows that take turns on one side, as the halves of a channel shuffle do. The compiler vectorises these.
-  if (rows == 2 && in.stride == 1 && out.stride == 2 && out.row_stride == 1) {
-    for (Index c = 0; c < columns; ++c) to[2 * c] = from[c], to[2 * c + 1] = from[in.row_stride + c];
-  } else if (rows == 2 && in.stride == 2 && in.row_stride == 1 && out.stride == 1) {
-    float* __restrict second = to + out.row_stride;
-    for (Index c = 0; c < columns; ++c) to[c] = from[2 * c], second[c] = from[2 * c + 1];
-  } else {
-    for (; rows > 0; --rows, from += in.row_stride, to += out.row_stride) {
-      if (in.stride == 1) {
-        store_block(from, {1, columns, 0}, to, out);
+void add_to_totals(Box size, const float* from, double* totals, Box out) {
+  Box in = dense_strides(size);
+  join_rows(size, in, out);
+  for (Index plane = 0; plane < size.planes; ++plane) {
+    for (Index row = 0; row < size.rows; ++row, from += size.columns) {
+      double* const to = totals + plane * out.planes + row * out.rows;
+      if (out.columns == 1) {
+        for (Index c = 0; c < size.columns; ++c) to[c] += from[c];
       } else {
-        for (Index c = 0; c < columns; ++c) to[c * out.stride] = from[c * in.stride];
+        for (Index c = 0; c < size.columns; ++c) to[c * out.columns] += from[c];
       }
     }
   }
 }
 
-// A program that only copies needs no registers. The threads share its outermost dimension.
-void copy(const Pointwise& p, const float* source, float* target) {
-  const std::size_t rank = p.shape.size();
-  const Index *in = p.strides.data(), *out = in + rank, planes = rank == 3 ? p.shape[0] : 1;
-  const Index rows = p.shape[rank - 2], columns = p.shape[rank - 1];
-  const Place from{0, in[rank - 2], in[rank - 1]}, to{0, out[rank - 2], out[rank - 1]};
-  parallel_rows(p.shape[0], planes * rows * columns / p.shape[0], [=](Range share) {
-    for (Index i = share.begin; i < share.end; ++i) {
-      copy_rows(source + i * in[0], from, target + i * out[0], to, rank == 3 ? rows : 1, columns);
+// One task's registers, and its own totals for the sums that span blocks.
+struct Machine {
+  const Pointwise& p;
+  Operands operands;
+  float* rooms;
+  Register* registers;
+  double* totals;
+
+  template <class Value>
+  FULLTILT_INLINE Value* address(const Cursor& at, int operand) const {
+    return reinterpret_cast<Value*>(operands[operand]) + at.offset(operand);
+  }
+
+  void load_operand(const Cursor& at, const Instruction& i, Extent extent, float* to) const {
+    Box size = at.block();
+    const Box strides = p.inner_strides(i.operand);
+    if (extent != Extent::block) {
+      const Index floats = std::min(size.count(), Pointwise::kStrip);
+      size = extent == Extent::value ? Box{1, 1, floats}
+                                     : Box{1, floats >> std::countr_zero<std::size_t>(size.columns), size.columns};
     }
-  });
+    const Box in = extent == Extent::block ? strides : Box{0, 0, strides.columns}, out = dense_strides(size);
+    const auto to_float = [](auto value) { return static_cast<float>(value); };
+    if (i.opcode == Opcode::load) {
+      copy_box(size, address<float>(at, i.operand), in, to, out);
+    } else if (i.opcode == Opcode::load_mask) {
+      convert_box(size, address<std::uint8_t>(at, i.operand), in, to, out, to_float);
+    } else {
+      convert_box(size, address<Index>(at, i.operand), in, to, out, to_float);
+    }
+  }
+
+  void store_operand(const Cursor& at, const Instruction& i) const {
+    const Box &size = at.block(), in = register_strides(p.steps[i.a].extent, size), out = p.inner_strides(i.operand);
+    const float* from = registers[i.a].values;
+    if (i.opcode == Opcode::store) {
+      copy_box(size, from, in, address<float>(at, i.operand), out);
+    } else if (i.opcode == Opcode::store_mask) {
+      convert_box(size, from, in, address<std::uint8_t>(at, i.operand), out, [](float value) { return value != 0; });
+    } else {
+      convert_box(size, from, in, address<Index>(at, i.operand), out, [](float x) { return static_cast<Index>(x); });
+    }
+  }
+
+  void sum(const Cursor& at, const Instruction& i, const Pointwise::Step& step) const {
+    Box size = at.block();
+    const Box strides = p.inner_strides(i.operand);
+    const float* from = registers[i.a].values;
+    float* const room = rooms + step.room;
+    if (const Extent extent = p.steps[i.a].extent; extent != Extent::block) {
+      copy_box(size, from, register_strides(extent, size), room, dense_strides(size));
+      from = room;
+    }
+    from = reduce_block(from, size, strides, room);
+    if (step.first_total >= 0) {
+      add_to_totals(size, from, totals + step.first_total + at.offset(i.operand) - p.offsets[i.operand], strides);
+    } else if (step.size == 1) {
+      *address<float>(at, i.operand) = *from;
+    } else {
+      copy_box(size, from, dense_strides(size), address<float>(at, i.operand), strides);
+    }
+  }
+
+  FULLTILT_INLINE void run(const Cursor& at) const {
+    const Index floats = at.block().count(), strip = std::min(floats, Pointwise::kStrip);
+    const Pointwise::Step* step = p.steps.data();
+    Register* result = registers;
+    for (const Instruction& i : p.program) {
+      const bool is_whole = step->extent == Extent::block;
+      float* to = step->home < 0 ? rooms + step->room : address<float>(at, step->home);
+      if (i.opcode > Opcode::sum) {
+        compute(i, registers, is_whole ? floats : strip, to);
+      } else if (i.opcode == Opcode::load && step->is_dense) {
+        to = address<float>(at, i.operand);
+      } else if (i.opcode == Opcode::load && step->extent == Extent::value) {
+        fill_row(splat(*address<float>(at, i.operand)), to, round_up(strip, kLanes));
+      } else if (i.opcode < Opcode::dropout) {
+        load_operand(at, i, step->extent, to);
+      } else if (i.opcode == Opcode::dropout) {
+        const std::uint64_t seed = *reinterpret_cast<const std::uint64_t*>(operands[i.operand]);
+        draw_dropout(seed, i.first, at.block(), at.offset(i.operand), p.inner_strides(i.operand), to);
+      } else if (i.opcode == Opcode::sum) {
+        sum(at, i, *step);
+      } else if (!step->is_done) {
+        store_operand(at, i);
+      }
+      *result++ = {to, is_whole ? Pointwise::kStrip : 0};
+      ++step;
+    }
+  }
+
+  FULLTILT_INLINE void copy(const Cursor& at) const {
+    const Instruction &source = p.program[0], &target = p.program[1];
+    const bool fills = source.opcode == Opcode::constant;
+    const auto value = static_cast<float>(source.first);
+    copy_box(at.block(), fills ? &value : address<float>(at, source.operand),
+             fills ? Box{} : p.inner_strides(source.operand), address<float>(at, target.operand),
+             p.inner_strides(target.operand));
+  }
+};
+
+// Adds up the tasks' totals in a fixed order.
+void write_sums(const Pointwise& p, Operands operands, double* totals, Index parts) {
+  for (std::size_t n = 0; n < p.program.size(); ++n) {
+    const Pointwise::Step& step = p.steps[n];
+    if (step.first_total < 0) continue;
+    float* const sums = reinterpret_cast<float*>(operands[p.program[n].operand]) + p.offsets[p.program[n].operand];
+    double* const total = totals + step.first_total;
+    const auto write = [&](Range run) {
+      for (Index part = 1; part < parts; ++part) {
+        for (Index i = run.begin; i < run.end; ++i) total[i] += total[part * p.totals + i];
+      }
+      for (Index i = run.begin; i < run.end; ++i) sums[i] = static_cast<float>(total[i]);
+    };
+    parts == 1 ? write({0, step.size}) : parallel_rows(step.size, parts, write);
+  }
 }
 
-// Gives each instruction room for its result. Room is used again after its last reader, so that a long program still
-// fits the first-level cache.
-std::vector<Index> assign_rooms(std::span<const Instruction> program) {
-  std::vector<std::size_t> last_reader(program.size()), busy_until;
-  for (std::size_t n = 0; n < program.size(); ++n) {
-    for (const int argument : {program[n].a, program[n].b, program[n].c}) last_reader[argument] = n;
+// A task that is alone is given no totals, and finishes the sums itself.
+void run_blocks(const Pointwise& p, Operands operands, Range blocks, double* totals) {
+  Machine machine{p, operands, nullptr, nullptr, totals};
+  if (!p.only_copies) {
+    const auto [rooms, registers, own_totals] = scratch(
+        p.room_floats, std::ssize(p.program) * Index{sizeof(Register) / sizeof(float)}, totals ? 0 : 2 * p.totals);
+    machine.rooms = rooms, machine.registers = reinterpret_cast<Register*>(registers);
+    if (!totals) machine.totals = reinterpret_cast<double*>(own_totals);
+    zero_padded(reinterpret_cast<float*>(machine.totals), 2 * p.totals);
   }
-  std::vector<Index> rooms;
-  for (std::size_t n = 0; n < program.size(); ++n) {
-    auto room = std::ranges::find_if(busy_until, [=](std::size_t reader) { return reader < n; });
-    if (room == busy_until.end()) room = busy_until.emplace(room);
-    *room = last_reader[n];
-    rooms.push_back((room - busy_until.begin()) * kRoom);
+  for (Cursor at(p, blocks.begin);; at.advance()) {
+    p.only_copies ? machine.copy(at) : machine.run(at);
+    if (++blocks.begin == blocks.end) break;
   }
-  return rooms;
+  if (p.totals > 0 && !totals) write_sums(p, operands, machine.totals, 1);
 }
 
 }  // namespace
 
-void pointwise(const Pointwise& p, std::span<const std::uintptr_t> operands) {
-  const bool only_copies =
-      p.program.size() == 2 && p.program[0].opcode == Opcode::load && p.program[1].opcode == Opcode::store;
-  if (only_copies && operands.size() == 2 && p.shape.size() <= 3 && p.shape[0] >= thread_count()) {
-    return copy(p, reinterpret_cast<const float*>(operands[0]), reinterpret_cast<float*>(operands[1]));
-  }
-  const std::size_t rank = p.shape.size(), count = p.program.size();
-  const Index columns = p.shape[rank - 1], rows = p.shape[rank - 2];
-  const Index width = std::min(columns, even_block(columns, kBlock, kLanes)), pitch = round_up(width, kLanes);
-  const Index height = even_block(rows, kBlock / pitch), across = ceil_div(columns, width),
-              down = ceil_div(rows, height);
-  Index planes = 1;
-  for (std::size_t dim = 0; dim + 2 < rank; ++dim) planes *= p.shape[dim];
-  const Index blocks = planes * down * across, parts = std::min(blocks, tasks_for_pass(planes * rows * columns));
-
-  // Each task sums into doubles of its own.
-  std::vector<Index> sum_starts(count + 1);
-  for (std::size_t i = 0; i < count; ++i) {
-    sum_starts[i + 1] = sum_starts[i] + (p.program[i].opcode == Opcode::sum ? round_up(p.program[i].size, 8) : 0);
-  }
-  std::vector<double> sums(parts * sum_starts[count]);
-
-  const std::vector<Index> rooms = assign_rooms(p.program);
-
-  run_tasks(parts, [&](Index part) {
-    float* const room = scratch(std::ssize(p.program) * kRoom)[0];
-    std::vector<const float*> registers(count);
-    std::vector<Index> plane_offsets(operands.size());
-    const Range share = Range{0, blocks}.part(part, parts);
-    Position at(share.begin, down, across);
-    Index planes_in_line = 0;  // those that are left along the third dimension from the end, and need no division
-    for (Index index = share.begin; index < share.end; ++index, at.advance()) {
-      const bool starts_plane = at.y == 0 && at.x == 0;
-      if (index > share.begin && starts_plane && --planes_in_line > 0) {
-        for (std::size_t k = 0; k < operands.size(); ++k) plane_offsets[k] += p.strides[k * rank + rank - 3];
-      } else if (index == share.begin || starts_plane) {
-        planes_in_line = rank > 2 ? p.shape[rank - 3] - at.sample % p.shape[rank - 3] : 0;
-        std::ranges::copy(p.offsets, plane_offsets.begin());
-        Index plane = at.sample;
-        for (std::size_t dim = rank - 2; dim-- > 0; plane /= p.shape[dim]) {
-          for (std::size_t k = 0; k < operands.size(); ++k)
-            plane_offsets[k] += plane % p.shape[dim] * p.strides[k * rank + dim];
-        }
-      }
-      const Index used = std::min(width, columns - at.x * width);
-      const Block block{std::min(height, rows - at.y * height), used, round_up(used, kLanes)};
-      const auto place_of = [&](int operand) -> Place {
-        const Index row_stride = p.strides[operand * rank + rank - 2], stride = p.strides[operand * rank + rank - 1];
-        return {plane_offsets[operand] + at.y * height * row_stride + at.x * width * stride, row_stride, stride};
-      };
-      for (std::size_t n = 0; n < count; ++n) {
-        const Instruction& i = p.program[n];
-        float* own = room + rooms[n];
-        registers[n] = own;
-        if (i.opcode > Opcode::sum) {
-          // A result that is stored next is computed in its place.
-          const Instruction& next = p.program[n + 1];
-          const bool is_stored =
-              next.opcode == Opcode::store && next.a == static_cast<int>(n) && is_dense(place_of(next.operand), block);
-          if (is_stored)
-            registers[n] = own = reinterpret_cast<float*>(operands[next.operand]) + place_of(next.operand).offset;
-          compute(i, registers[i.a], registers[i.b], registers[i.c], block.floats(), own);
-          n += is_stored;
-          continue;
-        }
-        const Place place = place_of(i.operand);
-        const std::uintptr_t operand = operands[i.operand];
-        switch (i.opcode) {
-          case Opcode::load:
-            registers[n] = load_block(reinterpret_cast<const float*>(operand), place, block, own);
-            break;
-          case Opcode::load_mask:
-            load_mask(reinterpret_cast<const std::uint8_t*>(operand), place, block, own);
-            break;
-          case Opcode::dropout:
-            draw_dropout(operand, i.first, place, block, own);
-            break;
-          case Opcode::store:
-            store_block(registers[i.a], block, reinterpret_cast<float*>(operand), place);
-            break;
-          default:
-            add_block(registers[i.a], block, &sums[part * sum_starts[count] + sum_starts[n]], place, own);
-        }
-      }
+void pointwise(const Pointwise& p, Operands operands) {
+  if (p.size == 0) {
+    for (std::size_t n = 0; n < p.program.size(); ++n) {
+      const int k = p.program[n].operand;
+      if (p.steps[n].size > 0) std::fill_n(reinterpret_cast<float*>(operands[k]) + p.offsets[k], p.steps[n].size, 0.f);
     }
-  });
-
-  for (std::size_t n = 0; n < count; ++n) {
-    if (p.program[n].opcode != Opcode::sum) continue;
-    double* total = &sums[sum_starts[n]];
-    for (Index part = 1; part < parts; ++part) {
-      for (Index i = 0; i < p.program[n].size; ++i) total[i] += total[part * sum_starts[count] + i];
-    }
-    std::copy_n(total, p.program[n].size, reinterpret_cast<float*>(operands[p.program[n].operand]));
+    return;
   }
+  const Index parts = std::min(p.blocks, tasks_for_pass(p.size));
+  if (parts == 1) return run_tasks(1, [&](Index) { run_blocks(p, operands, {0, p.blocks}, nullptr); });
+  const Buffer buffer = p.totals > 0 ? allocate_floats(2 * parts * p.totals) : nullptr;
+  double* const totals = reinterpret_cast<double*>(buffer.get());
+  run_tasks(parts,
+            [&](Index part) { run_blocks(p, operands, share_of(p.blocks, part, parts), totals + part * p.totals); });
+  write_sums(p, operands, totals, parts);
 }
 
 }  // namespace fulltilt::FULLTILT_ISA

@@ -35,8 +35,13 @@ void set_float_mode(std::uint64_t) {}
 
 }  // namespace
 
-FlushDenormals::FlushDenormals() : saved_(float_mode()) { set_float_mode(saved_ | kFlushBits); }
-FlushDenormals::~FlushDenormals() { set_float_mode(saved_); }
+// Writing the mode is slow and reading it is not, so a nested one writes nothing.
+FlushDenormals::FlushDenormals() : saved_(float_mode()) {
+  if (~saved_ & kFlushBits) set_float_mode(saved_ | kFlushBits);
+}
+FlushDenormals::~FlushDenormals() {
+  if (~saved_ & kFlushBits) set_float_mode(saved_);
+}
 
 #if defined(__x86_64__)
 namespace {

@@ -36,16 +36,15 @@ Index thread_count() {
 }
 
 void run_tasks(Index count, void (*run)(Index, const void*), const void* context) {
-  const Index threads = std::min(count, thread_count());
+  const Index threads = count <= 1 ? count : std::min(count, thread_count());
+  if (threads <= 1) {
+    const FlushDenormals flush;
+    for (Index task = 0; task < count; ++task) run(task, context);
+    return;
+  }
   Job job{count, run, context, threads};
-  if (threads <= 1) return work(0, threads, &job);
   // The pool turns an exception into a status, and running out of memory is the only one a task raises.
   if (pool.parallel_for(0, threads, 1, work, &job) != 0) throw std::bad_alloc();
-}
-
-Index tasks_for_pass(Index floats) {
-  constexpr Index kSmallestShare = 8192;  // below this, waking a thread costs more than it saves
-  return std::clamp<Index>(floats / kSmallestShare, 1, thread_count());
 }
 
 }  // namespace fulltilt

@@ -25,13 +25,21 @@ void run_tasks(Index count, const Task& task) {
 }
 
 // How many tasks are worth starting for one pass over this many floats.
-Index tasks_for_pass(Index floats);
+inline Index tasks_for_pass(Index floats) {
+  constexpr Index kSmallestShare = 8192;  // below this, waking a thread costs more than it saves
+  return floats < 2 * kSmallestShare ? 1 : std::min(floats / kSmallestShare, thread_count());
+}
+
+// One task's part of `count` things. A task that is alone does not wait for a division.
+inline Range share_of(Index count, Index part, Index parts) {
+  return parts == 1 ? Range{0, count} : Range{0, count}.part(part, parts);
+}
 
 // One pass over `rows` rows of `row_floats` each: calls visit(Range of rows) in parallel.
 template <class Visit>
 void parallel_rows(Index rows, Index row_floats, const Visit& visit) {
   const Index parts = std::min(rows, tasks_for_pass(rows * row_floats));
-  run_tasks(parts, [&](Index part) { visit(Range{0, rows}.part(part, parts)); });
+  run_tasks(parts, [&](Index part) { visit(share_of(rows, part, parts)); });
 }
 
 }  // namespace fulltilt

@@ -23,7 +23,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 set(FULLTILT_INSTRUCTION_SETS portable ${best} CACHE STRING "The builds of the kernels, plainest first")
 
-add_executable(kernel_tests main.cpp convolutions.cpp epilogues.cpp elementwise.cpp sequences.cpp ${runtime})
+add_executable(kernel_tests main.cpp convolutions.cpp epilogues.cpp elementwise.cpp pointwise.cpp primitives.cpp
+               sequences.cpp ${runtime})
 target_link_libraries(kernel_tests PRIVATE Threads::Threads)
 foreach(isa ${FULLTILT_INSTRUCTION_SETS})
   string(JSON own GET ${flags} instruction_sets ${isa})

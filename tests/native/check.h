@@ -69,6 +69,9 @@ void test_large_convolutions(const Kernels&);
 void test_work_fills_many_cores(const Kernels&);
 void test_epilogue(const Kernels&);
 void test_elementwise(const Kernels&);
+void test_pointwise(const Kernels&);
+void test_long_sums(const Kernels&);
+void test_primitives(const Kernels&);
 void test_sequences(const Kernels&);
 
 }  // namespace fulltilt

@@ -1,6 +1,7 @@
 #include <algorithm>
+#include <deque>
 
-#include "check.h"
+#include "guarded.h"
 
 namespace fulltilt {
 namespace {
@@ -21,47 +22,9 @@ void test_transpose_and_sum(const Kernels& kernels) {
   require_close(found, sums, "sum of rows");
 }
 
-// output = dropout(mask ? x * scale : 0), with a scale for each column and a mask for each row. It also sums x's
-// columns.
-void test_pointwise(const Kernels& kernels) {
-  const Index rows = between(1, 60), columns = one_of({1, 13, 64, 700});
-  const Floats x = random_floats(rows * columns), scale = random_floats(columns);
-  std::vector<std::uint8_t> mask(rows);
-  for (auto& flag : mask) flag = between(0, 3) > 0;
-  Floats output = unwritten(x.size()), factors = output, sums = unwritten(columns);
-  using enum Opcode;
-  const Pointwise p{{{load},
-                     {.opcode = load, .operand = 1},
-                     {.opcode = load_mask, .operand = 2},
-                     {.opcode = dropout, .operand = 3, .first = 0.25},
-                     {constant},
-                     {multiply, 0, 1},
-                     {select, 2, 5, 4},
-                     {multiply, 6, 3},
-                     {.opcode = store, .a = 7, .operand = 4},
-                     {.opcode = store, .a = 3, .operand = 5},
-                     {.opcode = sum, .operand = 6, .size = columns}},
-                    {rows, columns},
-                    {columns, 1, 0, 1, 1, 0, columns, 1, columns, 1, 1, rows, 0, 1},
-                    std::vector<Index>(7)};
-  const auto at = [](const auto& values) { return reinterpret_cast<std::uintptr_t>(values.data()); };
-  const std::vector<std::uintptr_t> operands{at(x),      at(scale),   at(mask), generator(),
-                                             at(output), at(factors), at(sums)};
-  kernels.pointwise(p, operands);
-  Exact exact(x.size()), exact_sums(columns);
-  for (Index i = 0; i < rows * columns; ++i) {
-    exact[i] = mask[i / columns] * x[i] * scale[i % columns] * factors[i % columns * rows + i / columns];
-    exact_sums[i % columns] += x[i];
-  }
-  require_close(output, exact, "pointwise");
-  require_close(sums, exact_sums, "pointwise sums");
-  const double dropped = std::ranges::count(factors, 0.f), kept = std::ranges::count(factors, 4.f / 3);
-  require(dropped + kept == x.size() && std::abs(dropped - 0.25 * x.size()) < 3 * std::sqrt(x.size()), "dropout");
-}
-
 void test_optimizers(const Kernels& kernels) {
   const Index size = between(1, 20'000);
-  const Floats gradient = random_floats(size);
+  Floats gradient = random_floats(size);
   Floats values = random_floats(size), momentum = random_floats(size), variance(size, 0.5f), largest(size, 0.6f);
   float steps = 1;
   const Parameter parameter{size,           values.data(), gradient.data(), momentum.data(), variance.data(),
@@ -78,12 +41,45 @@ void test_optimizers(const Kernels& kernels) {
   require_close(values, exact, "SGD");
 }
 
+// Clips their gradients, and takes a step of Adam for which they have different counts.
+void test_several_parameters(const Kernels& kernels) {
+  std::deque<Guarded<float>> tensors;
+  const auto tensor = [&](const Floats& values) { return tensors.emplace_back(values).data(); };
+  const auto copy = [](const float* values, Index size) { return Floats(values, values + size); };
+  std::vector<Parameter> parameters;
+  std::vector<Floats> gradients;
+  double squares = 0;
+  for (Index left = between(1, 8); left > 0; --left) {
+    const Index size = one_of({0, 1, 10, 64, between(1, 20'000)});
+    for (const double value : gradients.emplace_back(random_floats(size))) squares += value * value;
+    parameters.push_back({size, tensor(Floats(size)), tensor(gradients.back()), tensor(Floats(size)),
+                          tensor(Floats(size)), nullptr, tensor(Floats(1, one_of({0, 0, 5})))});
+  }
+  const double largest = one_of({1, 1000}), factor = std::min(1., largest / (std::sqrt(squares) + 1e-6));
+  kernels.clip(largest, parameters);
+  kernels.adam({0.1, 0.8, 0.9, 1e-3, 0, false, false}, parameters);
+  for (std::size_t n = 0; n < parameters.size(); ++n) {
+    const Parameter& p = parameters[n];
+    Exact clipped, stepped;
+    for (const float value : gradients[n]) {
+      const double g = clipped.emplace_back(factor * value);
+      stepped.push_back(-0.1 * 0.2 * g / (1 - std::pow(0.8, *p.steps)) /
+                        (std::sqrt(0.1 * g * g / (1 - std::pow(0.9, *p.steps))) + 1e-3));
+    }
+    require_close(copy(p.gradient, p.size), clipped, "clipping");
+    require_close(copy(p.values, p.size), stepped, "Adam");
+  }
+  parameters.push_back({.size = 1, .gradient = tensor({NAN})});
+  kernels.clip(largest, parameters);
+  for (const Parameter& p : parameters) require(p.size == 0 || std::isnan(p.gradient[p.size - 1]), "clipping NaN");
+}
+
 }  // namespace
 
 void test_elementwise(const Kernels& kernels) {
   test_transpose_and_sum(kernels);
-  test_pointwise(kernels);
   test_optimizers(kernels);
+  test_several_parameters(kernels);
 }
 
 }  // namespace fulltilt

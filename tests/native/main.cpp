@@ -40,10 +40,13 @@ int main(int count, char** arguments) {
       test_convolution(*kernels);
       test_epilogue(*kernels);
       test_elementwise(*kernels);
+      test_pointwise(*kernels);
+      test_primitives(*kernels);
       if (round % 4 == 0) test_sequences(*kernels);
     }
     if (count > 2) {
       test_large_convolutions(*kernels);
+      test_long_sums(*kernels);
       test_work_fills_many_cores(*kernels);
     }
     std::printf("%s\n", kernels->name);
