@@ -42,13 +42,20 @@ void unweave(const float* __restrict from, float* __restrict to, Index stride, I
   }
 }
 
+template <int Times>
+void repeat_each(const float* __restrict from, float* __restrict to, Index count) {
+  for (Index i = 0; i < count; ++i) {
+    for (int c = 0; c < Times; ++c) to[i * Times + c] = from[i];
+  }
+}
+
 // Each of the source's dense rows becomes a column. Returns false if single floats would be quicker.
 bool transpose_plane(Index rows, Index columns, const float* from, Index from_stride, float* to, Index to_stride) {
   if (rows == to_stride && rows <= 4 && columns >= kLanes) {
     (rows == 2 ? weave<2> : rows == 3 ? weave<3> : weave<4>)(from, from_stride, to, columns);
   } else if (columns == from_stride && columns <= 4 && rows >= kLanes) {
     (columns == 2 ? unweave<2> : columns == 3 ? unweave<3> : unweave<4>)(from, to, to_stride, rows);
-  } else if (std::min<Index>(rows, kLanes) * std::min<Index>(columns, kLanes) > std::max(4 * kLanes, 12) - 5) {
+  } else if (std::min<Index>(rows, kLanes) * std::min<Index>(columns, kLanes) > 3 * kLanes) {
     for_each_vector(rows, [=](Index row, int lanes) FULLTILT_INLINE_LAMBDA {
       read_columns(from + row * from_stride, from_stride, lanes, columns,
                    [=](Index column, Vec values)
@@ -84,7 +91,11 @@ void copy_box(const Box& given_size, const float* from, const Box& given_in, flo
   Box size = given_size, in = given_in, out = given_out;
   join_rows(size, in, out);
   const bool writes_vectors = out.columns == 1 && (kLanes > 4 || size.columns >= kLanes);  // else a part is a call
-  if (writes_vectors && in.columns == 1) {
+  const bool widens_column = in.rows == 1 && in.columns == 0 && out.rows == size.columns && out.columns == 1;
+  if (widens_column && size.columns >= 2 && size.columns <= 4 && size.rows >= kLanes) {
+    const auto repeat = size.columns == 2 ? repeat_each<2> : size.columns == 3 ? repeat_each<3> : repeat_each<4>;
+    for (Index i = 0; i < size.planes; ++i) repeat(from + i * in.planes, to + i * out.planes, size.rows);
+  } else if (writes_vectors && in.columns == 1) {
     copy_rows(size, from, in, to, out, [](const float* source, float* target, Index columns) FULLTILT_INLINE_LAMBDA {
       copy_row(source, target, columns);
     });

@@ -103,7 +103,8 @@ void search_long_rows(const Along& along, float sign, const float* source, float
 void extreme(const Along& along, bool largest, const float* source, float* values, Index* places) {
   const float sign = largest ? 1 : -1;
   const Index outer = along.outer, length = along.length, inner = along.inner;
-  if (inner == 1 && length > kLanes) return search_long_rows(along, sign, source, values, places);
+  const bool gives_rows_lanes = length <= kLanes || (length <= 6 * kLanes && outer >= kLanes / 2);
+  if (inner == 1 && !gives_rows_lanes) return search_long_rows(along, sign, source, values, places);
   if (inner == 1) {
     return parallel_rows(outer, length, [=](Range rows) {
       for_each_vector(rows.size(), [&](Index offset, int lanes) FULLTILT_INLINE_LAMBDA {

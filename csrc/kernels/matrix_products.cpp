@@ -1,180 +1,228 @@
-// Batches of matrix products with any strides. Lanes run along the result's columns or, if a product is turned into
-// right^T * left^T, along its rows. A rough count of cycles chooses between those, and between two ways to multiply.
+// Batches of matrix products with any strides. A rough count of cycles chooses which dimension a vector's lanes run
+// along.
+#include <bit>
+
 #include "kernels/copying.h"
 #include "kernels/matmul.h"
 #include "kernels/operators.h"
 #include "kernels/packing.h"
-#include "kernels/reducing.h"
+#include "kernels/small_matmul.h"
+#include "kernels/transpose.h"
 #include "runtime/scratch.h"
 #include "runtime/threads.h"
 
 namespace fulltilt::FULLTILT_ISA {
 namespace {
 
-// Blocks of the right side that stay in the second-level cache, and of the rows that pass them.
-constexpr Index kWidest = 256, kDeepest = 256, kTallest = 96;
+// Blocks of the right side that stay in the second-level cache, and of the rows that pass them. Splitting the depth
+// also bounds the rounding error.
+constexpr Index kWidest = 256, kDeepest = 256, kTallest = 96, kDeepestDot = 128 * kLanes;
+constexpr Index kLargestLight = 8192;  // floats of a right side that the first-level cache holds
 
-struct Matrix {
-  const float* data;
-  Index row_stride, column_stride;
+FULLTILT_INLINE SmallProduct part_of(const SmallProduct& p, Range ys, Range xs, Range ks) {
+  return {.rows = ys.size(),
+          .columns = xs.size(),
+          .depth = ks.size(),
+          .left = p.left.from(ys.begin, ks.begin),
+          .right = p.right.from(ks.begin, xs.begin),
+          .bias = p.bias ? p.bias + xs.begin : nullptr,
+          .out = p.out + ys.begin * p.out_stride + xs.begin,
+          .out_stride = p.out_stride};
+}
 
-  Matrix transposed() const { return {data, column_stride, row_stride}; }
-  Matrix from(Index row, Index column) const {
-    return {data + row * row_stride + column * column_stride, row_stride, column_stride};
-  }
-};
+// right^T * left^T
+FULLTILT_INLINE SmallProduct turned(const SmallProduct& p, float* out, Index out_stride) {
+  return {p.columns, p.rows, p.depth, p.right.transposed(), p.left.transposed(), nullptr, out, out_stride};
+}
 
-struct Problem {
-  Index rows, columns, depth;
-  Matrix left, right;
+FULLTILT_INLINE Index vectors_in(Index floats) { return static_cast<std::uint64_t>(floats + kLanes - 1) / kLanes; }
 
-  Problem turned() const { return {columns, rows, depth, right.transposed(), left.transposed()}; }
-  Problem part(Range ys, Range xs) const {
-    return {ys.size(), xs.size(), depth, left.from(ys.begin, 0), right.from(0, xs.begin)};
-  }
-};
+enum class Lanes { along_columns, along_rows, along_depth };
 
 struct Way {
-  bool is_turned;
-  bool by_dots;  // of a row and a column that are both dense, which needs no packing. Otherwise by register tiles.
+  Lanes lanes;
   Index cycles;
 };
 
-FULLTILT_INLINE Way best_way(const Problem& p, bool is_turned) {
-  const Index vectors = ceil_div(p.columns, kLanes), squares = vectors * ceil_div(p.depth, kLanes);
-  const Index packing = p.right.column_stride == 1 ? (p.columns % kLanes ? vectors * p.depth * 2 : 0)
-                        : p.right.row_stride == 1  ? squares * kLanes * 6
-                                                   : p.columns * p.depth * 2;
-  // A tile with few sums waits for each of them.
-  const Index tiles = packing + std::max<Index>(p.rows * vectors, 8) * p.depth / 2 + p.rows * vectors * 2;
-  const Index turning = is_turned && p.rows > 1 ? p.rows * p.columns + 50 : 0;
-  if (p.right.row_stride != 1) return {is_turned, false, tiles + turning};
-  const Index dots =
-      p.rows * (squares * kLanes + vectors * kLanes * 3 + (p.left.column_stride == 1 ? 0 : p.depth + 30));
-  return {is_turned, dots < tiles, std::min(dots, tiles) + turning};
+FULLTILT_INLINE Index cycles_of_tiles(const SmallProduct& p) {
+  const Index vectors = vectors_in(p.columns);
+  const Index packing = p.right.column_stride == 1 ? 0
+                        : p.right.row_stride == 1  ? vectors * vectors_in(p.depth) * kLanes * 8 + 50
+                                                   : p.columns * p.depth * 2 + 50;
+  // A tile with few sums waits for each of them, and a narrow one for its loads.
+  const Index sums = std::max<Index>(p.rows * vectors, 8);
+  return packing + (vectors == 1 ? sums * p.depth * 3 / 4 : sums * p.depth / 2) + sums * 2;
 }
 
-// The dot products of `row` with `count` others, in a lane each.
-FULLTILT_INLINE Vec dot_products(const float* row, const float* others, Index stride, int count, Index depth) {
-  Vec sums[kLanes]{};
-  for_each_vector(depth, [&](Index at, int lanes) FULLTILT_INLINE_LAMBDA {
-    const Vec factor = load(row + at, lanes);
-    const float* other = others + at;
-    FULLTILT_UNROLL
-    for (int i = 0; i < kLanes; ++i) {
-      if (i < count) sums[i] = fma(factor, load(other, lanes), sums[i]), advance(other, stride);
-    }
-  });
-  return sum_each(sums);
+FULLTILT_INLINE Index cycles_of_dots(const SmallProduct& p) {
+  const int width = dot_tile_width(p.rows, p.columns), shift = std::countr_zero<unsigned>(width);
+  const Index tiles = vectors_in(p.rows << shift) * ((p.columns + width - 1) >> shift);
+  const Index packing = (p.left.column_stride == 1 ? 0 : p.rows * p.depth + 80) +
+                        (p.right.row_stride == 1 ? 0 : p.columns * p.depth + 80);
+  return packing + tiles * kLanes * (vectors_in(p.depth) + 5);
 }
 
-void multiply_by_dots(const Problem& p, const float* bias, float* out, Index out_stride, float* room) {
-  constexpr Index kRun = 256 * kLanes;  // longer sums are split, which bounds their rounding error
-  Range{0, p.depth}.for_each_block(kRun, [&](Range ks) FULLTILT_INLINE_LAMBDA {
-    Matrix left = p.left.from(0, ks.begin);
-    const Index depth = ks.size(), stride = p.right.column_stride;
-    for (Index row = 0; row < p.rows; ++row) {
-      const float* factors = left.data + row * left.row_stride;
-      if (left.column_stride != 1) {
-        copy_box({1, 1, depth}, factors, {0, 0, left.column_stride}, room, {0, 0, 1});
-        factors = room;
-      }
-      float* const to = out + row * out_stride;
-      const float* const base = ks.begin > 0 ? to : bias;
-      for_each_vector(p.columns, [&](Index at, int lanes) FULLTILT_INLINE_LAMBDA {
-        const Vec dots = dot_products(factors, p.right.data + at * stride + ks.begin, stride, lanes, depth);
-        store(to + at, base ? dots + load(base + at, lanes) : dots, lanes);
-      });
-    }
-  });
+FULLTILT_INLINE Way best_way(const SmallProduct& p) {
+  Way best{Lanes::along_columns, cycles_of_tiles(p)};
+  const bool fills_lanes = p.columns % kLanes == 0 || p.columns > 2 * kLanes;
+  if (!fills_lanes && p.rows > p.columns) {
+    const Index cycles = cycles_of_tiles(turned(p, nullptr, 0)) + (p.columns > 1 ? p.rows * p.columns + 100 : 50);
+    if (cycles < best.cycles) best = {Lanes::along_rows, cycles};
+  }
+  if (p.columns < kLanes || (p.rows <= 8 && p.right.row_stride == 1)) {
+    const bool has_room = p.left.column_stride == 1 || p.rows <= kLanes;
+    if (const Index cycles = cycles_of_dots(p); has_room && cycles < best.cycles) best = {Lanes::along_depth, cycles};
+  }
+  return best;
 }
 
-// Gives a block of the right side rows that can be read in whole vectors.
-FULLTILT_INLINE Matrix packed(Matrix right, Index rows, Index depth, Index columns, float* room) {
-  const Index stride = padded_stride(columns);
-  if (right.column_stride == 1) {
-    // Rows that are far apart share few of the cache's sets, which matters if they are read often.
-    const bool is_spread = rows > 32 && depth * right.row_stride > 8192 && right.row_stride != stride;
-    if (columns % kLanes == 0 && !is_spread) return right;
-    pack_rows(right.data, right.row_stride, depth, columns, room, stride);
-  } else if (right.row_stride == 1 && depth > 2) {
-    pack_columns(right.data, right.column_stride, columns, depth, room, stride);
+// As pack_columns, for up to half a vector of columns. Once it knows that, the compiler drops half of the shuffles.
+void pack_few_columns(const float* from, Index from_stride, Index rows, Index columns, float* to, Index to_stride) {
+  const auto pack = [=](Index count) FULLTILT_INLINE_LAMBDA {
+    for_each_vector(rows, [=](Index row, int lanes) FULLTILT_INLINE_LAMBDA {
+      read_columns(from + row * from_stride, from_stride, lanes, count,
+                   [=](Index column, Vec values)
+                       FULLTILT_INLINE_LAMBDA { store(to + column * to_stride + row, values); });
+    });
+  };
+  columns == kLanes / 2 ? pack(kLanes / 2) : pack(columns & (kLanes / 2 - 1));
+}
+
+// Copies a block so that its rows are dense.
+FULLTILT_INLINE Matrix packed(Matrix m, Index rows, Index columns, float* room, Index stride) {
+  if (m.column_stride == 1) {
+    pack_rows(m.data, m.row_stride, rows, columns, room, stride);
+  } else if (m.row_stride == 1 && rows > 4 && rows <= kLanes / 2) {
+    pack_few_columns(m.data, m.column_stride, columns, rows, room, stride);
+  } else if (m.row_stride == 1 && rows > 4) {
+    pack_columns(m.data, m.column_stride, columns, rows, room, stride);
   } else {
-    copy_box({1, depth, columns}, right.data, {0, right.row_stride, right.column_stride}, room, {0, stride, 1});
+    copy_box({1, rows, columns}, m.data, {0, m.row_stride, m.column_stride}, room, {0, stride, 1});
   }
   return {room, stride, 1};
 }
 
-void multiply_by_tiles(const Problem& p, const float* bias, float* out, Index out_stride, float* room) {
-  const Index deepest = p.depth <= kDeepest ? kDeepest : even_block(p.depth, kDeepest, kLanes);
-  Range{0, p.columns}.for_each_block(kWidest, [&](Range xs) FULLTILT_INLINE_LAMBDA {
-    Range{0, p.depth}.for_each_block(deepest, [&](Range ks) FULLTILT_INLINE_LAMBDA {
-      const Matrix right = packed(p.right.from(ks.begin, xs.begin), p.rows, ks.size(), xs.size(), room);
-      const Index tallest = p.rows * ks.size() <= 2 * kTallest * kDeepest ? p.rows : kTallest;
+// Working memory for the two sides, and for a result that is computed turned.
+struct Rooms {
+  float *left, *right, *out;
+};
+
+FULLTILT_INLINE Rooms rooms_for(const SmallProduct& p, Lanes lanes) {
+  const auto padded = [](Index floats, Index most) { return vectors_in(std::min(floats, most)) * kLanes + 32; };
+  const Index depth = std::min(p.depth, kDeepest);
+  Index left = depth * padded(kTallest, kTallest), right = depth * padded(p.columns, kWidest), out = 0;
+  if (lanes == Lanes::along_rows) right = depth * padded(p.rows, kWidest), out = p.columns * padded(p.rows, kWidest);
+  if (lanes == Lanes::along_depth) left = right = kLanes * padded(p.depth, kDeepestDot);
+  const auto rooms = scratch(left, right, out);
+  return {rooms[0], rooms[1], rooms[2]};
+}
+
+void along_depth(const SmallProduct& whole, const Rooms& rooms) {
+  Range{0, whole.depth}.for_each_block(kDeepestDot, [&](Range ks) FULLTILT_INLINE_LAMBDA {
+    SmallProduct p = part_of(whole, {0, whole.rows}, {0, whole.columns}, ks);
+    const Index stride = vectors_in(p.depth) * kLanes;
+    if (p.left.column_stride != 1) p.left = packed(p.left, p.rows, p.depth, rooms.left, stride);
+    if (p.right.row_stride != 1)
+      p.right = packed(p.right.transposed(), p.columns, p.depth, rooms.right, stride).transposed();
+    multiply_by_dots(p, ks.begin > 0);
+  });
+}
+
+// Rows that are far apart share few of the cache's sets, which matters if they are read often.
+bool is_spread(Index rows, Index stride, Index columns) {
+  return rows * stride > 8192 && stride != padded_stride(columns);
+}
+
+void along_columns_in_blocks(const SmallProduct& whole, const Rooms& rooms) {
+  const Index deepest = whole.depth <= kDeepest ? kDeepest : even_block(whole.depth, kDeepest, kLanes);
+  Range{0, whole.columns}.for_each_block(kWidest, [&](Range xs) FULLTILT_INLINE_LAMBDA {
+    Range{0, whole.depth}.for_each_block(deepest, [&](Range ks) FULLTILT_INLINE_LAMBDA {
+      const SmallProduct p = part_of(whole, {0, whole.rows}, xs, ks);
+      const bool packs_right = p.right.column_stride != 1 || p.columns % kLanes != 0 ||
+                               (p.rows > 32 && is_spread(p.depth, p.right.row_stride, p.columns));
+      const Matrix right =
+          packs_right ? packed(p.right, p.depth, p.columns, rooms.right, padded_stride(p.columns)) : p.right;
+      const bool packs_left = p.left.row_stride == 1 && p.columns > 64 && p.left.column_stride % 512 == 0;
+      const Index tallest = p.rows * p.depth <= 2 * kTallest * kDeepest && !packs_left ? p.rows : kTallest;
       Range{0, p.rows}.for_each_block(tallest, [&](Range ys) FULLTILT_INLINE_LAMBDA {
+        Matrix left = p.left.from(ys.begin, 0);
+        if (packs_left)
+          left = packed(left.transposed(), p.depth, ys.size(), rooms.left, padded_stride(kTallest)).transposed();
         multiply({.rows = ys.size(),
-                  .columns = xs.size(),
-                  .depth = ks.size(),
-                  .left = p.left.from(ys.begin, ks.begin).data,
-                  .left_row_stride = p.left.row_stride,
-                  .left_depth_stride = p.left.column_stride,
+                  .columns = p.columns,
+                  .depth = p.depth,
+                  .left = left.data,
+                  .left_row_stride = left.row_stride,
+                  .left_depth_stride = left.column_stride,
                   .right = right.data,
                   .right_stride = right.row_stride,
-                  .out = out + ys.begin * out_stride + xs.begin,
-                  .out_stride = out_stride,
+                  .out = p.out + ys.begin * p.out_stride,
+                  .out_stride = p.out_stride,
                   .accumulate = ks.begin > 0,
-                  .bias = bias ? bias + xs.begin : nullptr});
+                  .bias = p.bias});
       });
     });
   });
 }
 
-// What one task needs to multiply parts of up to a given size.
-class Multiplier {
- public:
-  FULLTILT_INLINE Multiplier(const Problem& largest, Way way) : way_(way) {
-    const Index width = std::min(way.is_turned ? largest.rows : largest.columns, kWidest);
-    const Index room = way.by_dots ? std::min<Index>(largest.depth, 256 * kLanes)
-                                   : std::min(largest.depth, kDeepest) * (round_up(width, 16) + 16);
-    const auto buffers = scratch(room, way.is_turned ? largest.columns * round_up(width, 16) : 0);
-    room_ = buffers[0], turned_ = buffers[1];
+// May point `p` to a copy of its right side.
+FULLTILT_INLINE void along_columns(SmallProduct& p, const Rooms& rooms) {
+  const bool is_light = p.depth <= kDeepest && p.columns <= kWidest && p.depth * p.columns <= kLargestLight;
+  if (!is_light) return along_columns_in_blocks(p, rooms);
+  // With four lanes, to load a part of a vector is a call.
+  if (p.right.column_stride != 1 || (kLanes == 4 && p.columns % kLanes != 0)) {
+    p.right = packed(p.right, p.depth, p.columns, rooms.right, vectors_in(p.columns) * kLanes);
   }
+  multiply_lightly(p);
+}
 
-  FULLTILT_INLINE void operator()(const Problem& p, const float* bias, float* out, Index out_stride) const {
-    const auto multiply = way_.by_dots ? multiply_by_dots : multiply_by_tiles;
-    if (!way_.is_turned) return multiply(p, bias, out, out_stride, room_);
-    Range{0, p.rows}.for_each_block(kWidest, [&](Range ys) {
-      const bool is_in_order = out_stride == 1;  // a single column is also a row
-      const Index stride = round_up(ys.size(), 16);
-      float* const turned = is_in_order ? out + ys.begin : turned_;
-      multiply(p.part(ys, {0, p.columns}).turned(), nullptr, turned, stride, room_);
-      for (Index column = 0; bias && column < p.columns; ++column) {
-        float* const row = turned + column * stride;
-        for_each_vector(ys.size(), [row, addend = bias[column]](Index at, int lanes) FULLTILT_INLINE_LAMBDA {
-          store(row + at, load(row + at, lanes) + addend, lanes);
-        });
-      }
-      if (is_in_order) return;
-      copy_box({1, p.columns, ys.size()}, turned, {0, stride, 1}, out + ys.begin * out_stride, {0, 1, out_stride});
-    });
+void along_rows(const SmallProduct& p, const Rooms& rooms) {
+  Range{0, p.rows}.for_each_block(kWidest, [&](Range ys) FULLTILT_INLINE_LAMBDA {
+    const bool is_in_order = p.out_stride == 1;  // a single column is also a row
+    const Index stride = vectors_in(ys.size()) * kLanes;
+    float* const result = is_in_order ? p.out + ys.begin : rooms.out;
+    SmallProduct block = turned(part_of(p, ys, {0, p.columns}, {0, p.depth}), result, stride);
+    along_columns(block, rooms);
+    for (Index column = 0; p.bias && column < p.columns; ++column) {
+      float* const row = result + column * stride;
+      for_each_vector(ys.size(), [row, addend = p.bias[column]](Index at, int lanes) FULLTILT_INLINE_LAMBDA {
+        store(row + at, load(row + at, lanes) + addend, lanes);
+      });
+    }
+    if (is_in_order) return;
+    copy_box({1, p.columns, ys.size()}, result, {0, stride, 1}, p.out + ys.begin * p.out_stride, {0, 1, p.out_stride});
+  });
+}
+
+// Some of the batch, given its first product or a part of that.
+FULLTILT_INLINE void multiply_some(const MatrixProducts& m, Index inner, Range matrices, const SmallProduct& first,
+                                   Index size, Lanes lanes) {
+  const Rooms rooms = rooms_for(first, lanes);
+  Index o = matrices.begin ? matrices.begin / inner : 0, i = matrices.begin - o * inner;
+  SmallProduct p = first;
+  for (Index n = matrices.begin; n < matrices.end; ++n) {
+    p.left.data = first.left.data + o * m.left.outer_stride + i * m.left.inner_stride;
+    p.right = first.right;
+    p.right.data += o * m.right.outer_stride + i * m.right.inner_stride;
+    p.out = first.out + n * size;
+    lanes == Lanes::along_columns ? along_columns(p, rooms)
+    : lanes == Lanes::along_rows  ? along_rows(p, rooms)
+                                  : along_depth(p, rooms);
+    if (++i == inner) i = 0, ++o;
   }
-
- private:
-  Way way_;
-  float *room_, *turned_;
-};
+}
 
 // Matrices that share their right side and follow each other are one taller matrix.
-FULLTILT_INLINE void stack(Index& count, Index left_stride, Index right_stride, Problem& p) {
+FULLTILT_INLINE void stack(Index& count, Index left_stride, Index right_stride, SmallProduct& p) {
   if (count == 1 || right_stride != 0) return;
   if (p.rows == 1) p.left.row_stride = left_stride;
   if (left_stride == p.rows * p.left.row_stride) p.rows *= std::exchange(count, 1);
 }
 
 // Cuts each product into at least `pieces` where it can, as near to squares as possible.
-std::pair<Index, Index> cut(const Problem& p, Way way, Index pieces) {
-  const Index most_down = ceil_div(p.rows, way.is_turned ? kLanes : 4);
-  const Index most_across = way.is_turned ? 1 : ceil_div(p.columns, way.by_dots ? kLanes : 2 * kLanes);
+std::pair<Index, Index> cut(const SmallProduct& p, Lanes lanes, Index pieces) {
+  const Index most_down = ceil_div(p.rows, lanes == Lanes::along_columns ? 4 : kLanes);
+  const Index most_across = lanes == Lanes::along_rows ? 1 : ceil_div(p.columns, 2 * kLanes);
   std::pair<Index, Index> best{1, 1};
   double least = INFINITY;
   for (Index across = 1; across <= std::min(pieces, most_across); ++across) {
@@ -189,11 +237,14 @@ std::pair<Index, Index> cut(const Problem& p, Way way, Index pieces) {
 }  // namespace
 
 void multiply_matrices(const MatrixProducts& m, float* out) {
-  Problem whole{m.rows,
-                m.columns,
-                m.depth,
-                {m.left.data, m.left.row_stride, m.left.column_stride},
-                {m.right.data, m.right.row_stride, m.right.column_stride}};
+  SmallProduct whole{m.rows,
+                     m.columns,
+                     m.depth,
+                     {m.left.data, m.left.row_stride, m.left.column_stride},
+                     {m.right.data, m.right.row_stride, m.right.column_stride},
+                     m.bias,
+                     out,
+                     m.columns};
   Index outer = m.outer, inner = m.inner;
   stack(inner, m.left.inner_stride, m.right.inner_stride, whole);
   if (inner == 1) stack(outer, m.left.outer_stride, m.right.outer_stride, whole);
@@ -202,38 +253,24 @@ void multiply_matrices(const MatrixProducts& m, float* out) {
   if (whole.columns == 1) whole.right.column_stride = 1;
   if (whole.depth == 1) whole.left.column_stride = whole.right.row_stride = 1;
 
-  Way way = best_way(whole, false);
-  if (whole.columns < kLanes && whole.rows > whole.columns) {
-    if (const Way turned = best_way(whole.turned(), true); turned.cycles < way.cycles) way = turned;
-  }
+  const Way way = best_way(whole);
   const Index count = outer * inner, size = whole.rows * whole.columns;
   const Index tasks = tasks_for_pass(count * way.cycles);  // a pass takes about a cycle for each float
-
-  const auto multiply_some = [&](Range matrices, Range ys, Range xs) {
-    const Problem first = whole.part(ys, xs);
-    const Multiplier multiply(first, way);
-    Index o = matrices.begin ? matrices.begin / inner : 0, i = matrices.begin - o * inner;
-    for (Index n = matrices.begin; n < matrices.end; ++n) {
-      Problem p = first;
-      p.left.data += o * m.left.outer_stride + i * m.left.inner_stride;
-      p.right.data += o * m.right.outer_stride + i * m.right.inner_stride;
-      multiply(p, m.bias ? m.bias + xs.begin : nullptr, out + n * size + ys.begin * m.columns + xs.begin, m.columns);
-      if (++i == inner) i = 0, ++o;
-    }
-  };
   if (tasks == 1 || count >= 4 * tasks || count % tasks == 0) {
-    return run_tasks(tasks,
-                     [&](Index task) { multiply_some(share_of(count, task, tasks), {0, whole.rows}, {0, m.columns}); });
+    return run_tasks(
+        tasks, [&](Index task) { multiply_some(m, inner, share_of(count, task, tasks), whole, size, way.lanes); });
   }
-  const auto [down, across] = cut(whole, way, count == 1 ? tasks : ceil_div(2 * tasks, count));
+  const auto [down, across] = cut(whole, way.lanes, count == 1 ? tasks : ceil_div(2 * tasks, count));
   run_tasks(count * down * across, [&, down = down, across = across](Index task) {
     const Position at(task, down, across);
-    const auto lanes_of = [](Index length, Index part, Index parts) {
-      const Range vectors = share_of(ceil_div(length, kLanes), part, parts);
+    const auto in_vectors = [](Index length, Index part, Index parts) {
+      const Range vectors = share_of(vectors_in(length), part, parts);
       return Range{0, length}.block(vectors.begin * kLanes, vectors.size() * kLanes);
     };
-    const Range ys = way.is_turned ? lanes_of(whole.rows, at.y, down) : share_of(whole.rows, at.y, down);
-    multiply_some({at.sample, at.sample + 1}, ys, lanes_of(m.columns, at.x, across));
+    const Range ys =
+        way.lanes == Lanes::along_columns ? share_of(whole.rows, at.y, down) : in_vectors(whole.rows, at.y, down);
+    const SmallProduct part = part_of(whole, ys, in_vectors(m.columns, at.x, across), {0, m.depth});
+    multiply_some(m, inner, {at.sample, at.sample + 1}, part, size, way.lanes);
   });
 }
 

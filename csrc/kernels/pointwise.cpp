@@ -16,6 +16,7 @@
 namespace fulltilt::FULLTILT_ISA {
 namespace {
 
+using Action = Pointwise::Action;
 using Extent = Pointwise::Extent;
 using Operands = std::span<const std::uintptr_t>;
 
@@ -80,9 +81,32 @@ class Cursor {
   Index start_[64];
 };
 
-// Copies between floats and another type.
-template <class From, class To, class Convert>
-void convert_box(Box size, const From* from, Box in, To* to, Box out, Convert convert) {
+using Bytes = std::uint8_t __attribute__((vector_size(kLanes)));
+using Shorts = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+
+// Bytes go by way of 16 bits, since GCC would convert them one at a time.
+template <class From, class To>
+FULLTILT_INLINE void convert_vector(const From* __restrict from, To* __restrict to) {
+  if constexpr (sizeof(From) == 1) {
+    Bytes bytes;
+    std::memcpy(&bytes, from, kLanes);
+    const Ints wide =
+        kLanes == 8 ? load_bytes(from, kLanes) : __builtin_convertvector(__builtin_convertvector(bytes, Shorts), Ints);
+    store(to, __builtin_convertvector(wide, Vec));
+  } else if constexpr (sizeof(To) == 1) {
+    const Bytes bytes = __builtin_convertvector(__builtin_convertvector((load(from) != 0) & 1, Shorts), Bytes);
+    std::memcpy(to, &bytes, kLanes);
+  } else {
+    for (int lane = 0; lane < kLanes; ++lane) to[lane] = static_cast<To>(from[lane]);
+  }
+}
+
+// Copies between floats and masks or integers.
+template <class From, class To>
+void convert_box(Box size, const From* from, Box in, To* to, Box out) {
+  const auto convert = [](From value) {
+    return sizeof(To) == 1 ? static_cast<To>(value != 0) : static_cast<To>(value);
+  };
   join_rows(size, in, out);
   for (Index plane = 0; plane < size.planes; ++plane) {
     for (Index row = 0; row < size.rows; ++row) {
@@ -95,10 +119,8 @@ void convert_box(Box size, const From* from, Box in, To* to, Box out, Convert co
         }
       }
       Index c = 0;
-      for (; in.columns == 1 && out.columns == 1 && c + 16 <= size.columns; c += 16) {
-        To run[16];  // of a fixed length, which the compiler makes vectors of
-        _Pragma("GCC unroll 1") for (int i = 0; i < 16; ++i) run[i] = convert(source[c + i]);
-        std::memcpy(target + c, run, sizeof run);
+      for (; in.columns == 1 && out.columns == 1 && c + kLanes <= size.columns; c += kLanes) {
+        convert_vector(source + c, target + c);
       }
       for (; c < size.columns; ++c) target[c * out.columns] = convert(source[c * in.columns]);
     }
@@ -111,20 +133,25 @@ void draw_dropout(std::uint64_t seed, double probability, Box size, Index first,
   join_rows(size, strides, out);
   const DropoutFactor factor(probability);
   const auto stride = static_cast<std::uint32_t>(strides.columns);
-  const bool is_one_row = size.columns == floats;
+  if (size.columns == floats) {
+    Bits places = lane_places() * stride + static_cast<std::uint32_t>(first);
+    return for_each_vector(floats, [&](Index at, int lanes) FULLTILT_INLINE_LAMBDA {
+      store(to + at, factor(random_bits(seed, places)), lanes);
+      places += kLanes * stride;
+    });
+  }
+  // Short rows would waste lanes, so at first they only write their places.
   for (Index plane = 0; plane < size.planes; ++plane) {
     for (Index row = 0; row < size.rows; ++row) {
       const Index start = first + plane * strides.planes + row * strides.rows;
       float* const target = to + plane * out.planes + row * out.rows;
       Bits places = lane_places() * stride + static_cast<std::uint32_t>(start);
       for_each_vector(size.columns, [&](Index c, int lanes) FULLTILT_INLINE_LAMBDA {
-        store(target + c, is_one_row ? factor(random_bits(seed, places)) : reinterpret_cast<Vec>(places), lanes);
+        store(target + c, reinterpret_cast<Vec>(places), lanes);
         places += kLanes * stride;
       });
     }
   }
-  if (is_one_row) return;
-  // Short rows would waste lanes, so they only wrote their places.
   for_each_vector(floats, [=](Index at, int lanes) FULLTILT_INLINE_LAMBDA {
     store(to + at, factor(random_bits(seed, reinterpret_cast<Bits>(load(to + at, lanes)))), lanes);
   });
@@ -173,13 +200,14 @@ struct Machine {
   float* rooms;
   Register* registers;
   double* totals;
+  Index fixed_floats = 0;  // the largest block for which the fixed steps have run
 
   template <class Value>
   FULLTILT_INLINE Value* address(const Cursor& at, int operand) const {
     return reinterpret_cast<Value*>(operands[operand]) + at.offset(operand);
   }
 
-  void load_operand(const Cursor& at, const Instruction& i, Extent extent, float* to) const {
+  [[gnu::noinline]] void load_operand(const Cursor& at, const Instruction& i, Extent extent, float* to) const {
     Box size = at.block();
     const Box strides = p.inner_strides(i.operand);
     if (extent != Extent::block) {
@@ -188,29 +216,33 @@ struct Machine {
                                      : Box{1, floats >> std::countr_zero<std::size_t>(size.columns), size.columns};
     }
     const Box in = extent == Extent::block ? strides : Box{0, 0, strides.columns}, out = dense_strides(size);
-    const auto to_float = [](auto value) { return static_cast<float>(value); };
     if (i.opcode == Opcode::load) {
       copy_box(size, address<float>(at, i.operand), in, to, out);
     } else if (i.opcode == Opcode::load_mask) {
-      convert_box(size, address<std::uint8_t>(at, i.operand), in, to, out, to_float);
+      convert_box(size, address<std::uint8_t>(at, i.operand), in, to, out);
     } else {
-      convert_box(size, address<Index>(at, i.operand), in, to, out, to_float);
+      convert_box(size, address<Index>(at, i.operand), in, to, out);
     }
   }
 
-  void store_operand(const Cursor& at, const Instruction& i) const {
+  [[gnu::noinline]] void draw(const Cursor& at, const Instruction& i, float* to) const {
+    const std::uint64_t seed = *reinterpret_cast<const std::uint64_t*>(operands[i.operand]);
+    draw_dropout(seed, i.first, at.block(), at.offset(i.operand), p.inner_strides(i.operand), to);
+  }
+
+  [[gnu::noinline]] void store_operand(const Cursor& at, const Instruction& i) const {
     const Box &size = at.block(), in = register_strides(p.steps[i.a].extent, size), out = p.inner_strides(i.operand);
     const float* from = registers[i.a].values;
     if (i.opcode == Opcode::store) {
       copy_box(size, from, in, address<float>(at, i.operand), out);
     } else if (i.opcode == Opcode::store_mask) {
-      convert_box(size, from, in, address<std::uint8_t>(at, i.operand), out, [](float value) { return value != 0; });
+      convert_box(size, from, in, address<std::uint8_t>(at, i.operand), out);
     } else {
-      convert_box(size, from, in, address<Index>(at, i.operand), out, [](float x) { return static_cast<Index>(x); });
+      convert_box(size, from, in, address<Index>(at, i.operand), out);
     }
   }
 
-  void sum(const Cursor& at, const Instruction& i, const Pointwise::Step& step) const {
+  [[gnu::noinline]] void sum(const Cursor& at, const Instruction& i, const Pointwise::Step& step) const {
     Box size = at.block();
     const Box strides = p.inner_strides(i.operand);
     const float* from = registers[i.a].values;
@@ -229,31 +261,36 @@ struct Machine {
     }
   }
 
-  FULLTILT_INLINE void run(const Cursor& at) const {
+  FULLTILT_INLINE void run(const Cursor& at) {
     const Index floats = at.block().count(), strip = std::min(floats, Pointwise::kStrip);
-    const Pointwise::Step* step = p.steps.data();
+    const bool has_fixed = floats <= fixed_floats;
+    fixed_floats = std::max(fixed_floats, floats);
+    const Instruction* i = p.program.data();
     Register* result = registers;
-    for (const Instruction& i : p.program) {
-      const bool is_whole = step->extent == Extent::block;
-      float* to = step->home < 0 ? rooms + step->room : address<float>(at, step->home);
-      if (i.opcode > Opcode::sum) {
-        compute(i, registers, is_whole ? floats : strip, to);
-      } else if (i.opcode == Opcode::load && step->is_dense) {
-        to = address<float>(at, i.operand);
-      } else if (i.opcode == Opcode::load && step->extent == Extent::value) {
-        fill_row(splat(*address<float>(at, i.operand)), to, round_up(strip, kLanes));
-      } else if (i.opcode < Opcode::dropout) {
-        load_operand(at, i, step->extent, to);
-      } else if (i.opcode == Opcode::dropout) {
-        const std::uint64_t seed = *reinterpret_cast<const std::uint64_t*>(operands[i.operand]);
-        draw_dropout(seed, i.first, at.block(), at.offset(i.operand), p.inner_strides(i.operand), to);
-      } else if (i.opcode == Opcode::sum) {
-        sum(at, i, *step);
-      } else if (!step->is_done) {
-        store_operand(at, i);
+    for (const Pointwise::Step *step = p.steps.data(), *end = step + p.steps.size(); step < end;
+         ++step, ++i, ++result) {
+      const Action action = step->action;
+      if (action == Action::none || (step->is_fixed && has_fixed)) continue;
+      if (action == Action::read_in_place) {
+        *result = {address<float>(at, i->operand), Pointwise::kStrip};
+        continue;
       }
-      *result++ = {to, is_whole ? Pointwise::kStrip : 0};
-      ++step;
+      const bool is_whole = step->extent == Extent::block;
+      float* const to = step->home < 0 ? rooms + step->room : address<float>(at, step->home);
+      *result = {to, is_whole ? Pointwise::kStrip : 0};
+      if (action == Action::compute) {
+        compute(*i, registers, is_whole ? floats : strip, to);
+      } else if (action == Action::load_value) {
+        fill_row(splat(*address<float>(at, i->operand)), to, Pointwise::kStrip);
+      } else if (action == Action::load) {
+        load_operand(at, *i, step->extent, to);
+      } else if (action == Action::store) {
+        store_operand(at, *i);
+      } else if (action == Action::sum) {
+        sum(at, *i, *step);
+      } else {
+        draw(at, *i, to);
+      }
     }
   }
 

@@ -20,6 +20,16 @@ FULLTILT_INLINE Vec sum_run(const float* from, Index size) {
   return rest ? sum + load_part(from + size - rest, rest) : sum;
 }
 
+// The compiler vectorises this.
+template <int Columns>
+void sum_short_rows(const float* matrix, Index rows, float* sums) {
+  for (Index row = 0; row < rows; ++row) {
+    float sum = matrix[row * Columns];
+    for (int c = 1; c < Columns; ++c) sum += matrix[row * Columns + c];
+    sums[row] = sum;
+  }
+}
+
 }  // namespace
 
 void sum_down(const float* matrix, Index rows, Index columns, float* sums) {
@@ -39,13 +49,20 @@ void sum_down(const float* matrix, Index rows, Index columns, float* sums) {
 }
 
 void sum_across(const float* matrix, Index rows, Index columns, float* sums) {
+  if (columns >= 2 && columns <= 4) {
+    return (columns == 2   ? sum_short_rows<2>
+            : columns == 3 ? sum_short_rows<3>
+                           : sum_short_rows<4>)(matrix, rows, sums);
+  }
   Index row = 0;
   for (; row + kLanes <= rows; row += kLanes) {
-    Vec parts[kLanes]{};
+    Vec parts[kLanes];
+    FULLTILT_UNROLL
+    for (int i = 0; i < kLanes; ++i) parts[i] = Vec{};
     for_each_vector(columns, [&](Index c, int lanes) FULLTILT_INLINE_LAMBDA {
       const float* from = matrix + row * columns + c;
       FULLTILT_UNROLL
-      for (Vec& part : parts) part += load(from, lanes), advance(from, columns);
+      for (int i = 0; i < kLanes; ++i) parts[i] += load(from, lanes), advance(from, columns);
     });
     store(sums + row, sum_each(parts));
   }

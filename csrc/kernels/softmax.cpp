@@ -8,31 +8,36 @@
 namespace fulltilt::FULLTILT_ISA {
 namespace {
 
-// Rows that are shorter than a vector get a lane each.
+// Rows that fit a vector get a lane each. A bound on their length lets the compiler drop shuffles.
+template <int Longest>
 void softmax_short_rows(int rows, int columns, bool takes_log, const float* source, float* result) {
   Vec square[kLanes];
+  const bool is_cut = kLanes == 16 || columns < kLanes;  // AVX-512's masks are cheaper than a branch
   FULLTILT_UNROLL
-  for (int r = 0; r < kLanes; ++r) square[r] = r < rows ? load_part(source + r * columns, columns) : Vec{};
+  for (int r = 0; r < kLanes; ++r) {
+    square[r] = is_cut ? load_part(source, columns) : load(source);
+    advance(source, r + 1 < rows ? columns : 0);
+  }
   transpose(square);
   Vec largest = square[0], sum{};
   FULLTILT_UNROLL
-  for (int c = 1; c < kLanes; ++c) {
+  for (int c = 1; c < Longest; ++c) {
     if (c < columns) largest = maximum(largest, square[c]);
   }
   FULLTILT_UNROLL
-  for (int c = 0; c < kLanes; ++c) {
+  for (int c = 0; c < Longest; ++c) {
     if (c >= columns) continue;
-    const Vec shifted = square[c] - largest, weight = Exponential(shifted).value();
+    const Vec shifted = square[c] - largest, weight = exp_of_negative(shifted);
     sum += weight;
     square[c] = takes_log ? shifted : weight;
   }
   const Vec factor = takes_log ? splat(1) : 1.f / sum, addend = takes_log ? -log(sum) : Vec{};
   FULLTILT_UNROLL
-  for (Vec& column : square) column = column * factor + addend;
+  for (int c = 0; c < kLanes; ++c) square[c] = c < Longest ? square[c] * factor + addend : square[c % Longest];
   transpose(square);
   FULLTILT_UNROLL
   for (int r = 0; r < kLanes; ++r) {
-    if (r < rows) store_part(result + r * columns, square[r], columns);
+    if (r < rows) is_cut ? store_part(result, square[r], columns) : store(result, square[r]), result += columns;
   }
 }
 
@@ -52,11 +57,12 @@ void softmax_long_rows(int rows, Index columns, const float* source, float* resu
   for (int r = 0; r < kLanes; ++r) parts[r] = r < rows ? largest_lanes(source + r * columns, columns) : Vec{};
   store(largest, reduce_each(parts, maximum));
   for (int r = 0; r < rows; ++r) {
+    const float shift = largest[r];
     Vec total{};
     Range{r * columns, (r + 1) * columns}.for_each_block(64 * kLanes, [&](Range run) FULLTILT_INLINE_LAMBDA {
       Vec sum{};  // of a short run, which bounds the rounding error
       for_each_vector(run.size(), [&](Index at, int lanes) FULLTILT_INLINE_LAMBDA {
-        const Vec weight = Exponential(load(source + run.begin + at, lanes) - largest[r]).value();
+        const Vec weight = exp_of_negative(load(source + run.begin + at, lanes) - shift);
         if (!TakesLog) store(result + run.begin + at, weight, lanes);
         sum += lanes == kLanes ? weight : lane_numbers() < lanes ? weight : Vec{};
       });
@@ -83,8 +89,9 @@ void softmax(Index rows, Index columns, bool takes_log, const float* source, flo
     share.for_each_block(together, [=](Range group) {
       const Index at = group.begin * columns;
       const int count = static_cast<int>(group.size());
-      if (columns < kLanes) {
-        softmax_short_rows(count, static_cast<int>(columns), takes_log, source + at, result + at);
+      if (columns <= kLanes) {
+        (columns <= 4 ? softmax_short_rows<4> : softmax_short_rows<kLanes>)(count, static_cast<int>(columns), takes_log,
+                                                                            source + at, result + at);
       } else {
         (takes_log ? softmax_long_rows<true> : softmax_long_rows<false>)(count, columns, source + at, result + at);
       }

@@ -7,13 +7,13 @@
 namespace fulltilt {
 namespace {
 
+using Action = Pointwise::Action;
 using Extent = Pointwise::Extent;
 
 constexpr Index kLine = 16;  // floats in a cache line, and in the widest vector
 
 bool touches_operand(const Instruction& i) { return i.opcode <= Opcode::sum; }
 bool is_load(const Instruction& i) { return i.opcode <= Opcode::load_integer; }
-bool has_result(const Instruction& i) { return i.opcode < Opcode::store || i.opcode > Opcode::sum; }
 bool moves_floats(const Instruction& i) { return i.opcode == Opcode::load || i.opcode == Opcode::store; }
 
 // Drops the dimensions of size 1, joins neighbours where every operand allows, and pads in front to three.
@@ -82,9 +82,9 @@ bool order_dimensions(Pointwise& p) {
 // turns often enough to be fetched side by side.
 Index block_capacity(const Pointwise& p, bool transposes) {
   if (p.only_copies) return 4096;
-  if (transposes || p.program.size() <= 2) return 2048;
-  if (p.size > 32768) return 512;
-  return p.program.size() <= 8 ? 2048 : p.program.size() <= 32 ? 1024 : 512;
+  const auto computed = std::ranges::count_if(p.program, [](const Instruction& i) { return !touches_operand(i); });
+  if (transposes || computed <= 2) return 2048;
+  return computed <= 24 && p.size <= 65536 ? 1024 : 512;
 }
 
 void choose_block(Pointwise& p, bool transposes) {
@@ -123,19 +123,55 @@ Extent extent_of_load(const Pointwise& p, Box strides) {
   return tiles_strip && p.block.count() > Pointwise::kStrip ? Extent::row : Extent::block;
 }
 
+// Whether more than one block is needed to cover a dimension.
+bool is_cut(const Pointwise& p, std::size_t dim) {
+  const std::size_t inside = p.shape.size() - 1 - dim;
+  return p.shape[dim] > (inside == 0 ? p.block.columns : inside == 1 ? p.block.rows : inside == 2 ? p.block.planes : 1);
+}
+
+bool is_same_in_every_block(const Pointwise& p, int operand, Extent extent) {
+  const std::size_t rank = p.shape.size();
+  for (std::size_t dim = 0; dim < rank; ++dim) {
+    if (is_cut(p, dim) && p.strides[operand * rank + dim] != 0) return false;
+  }
+  // A smaller block must find its values at the start of a larger one's.
+  return extent != Extent::block || (!is_cut(p, rank - 1) && (!is_cut(p, rank - 2) || p.block.planes == 1));
+}
+
 void plan_sum(Pointwise& p, Pointwise::Step& step, int operand) {
   const std::size_t rank = p.shape.size();
-  const Index inner[]{p.block.planes, p.block.rows, p.block.columns};
   bool spans_blocks = false;
-  step.size = 1;
+  step.action = Action::sum, step.size = 1;
   for (std::size_t dim = 0; dim < rank; ++dim) {
     if (p.strides[operand * rank + dim] != 0) {
       step.size *= p.shape[dim];
     } else {
-      spans_blocks |= p.shape[dim] > (dim + 3 < rank ? 1 : inner[dim + 3 - rank]);
+      spans_blocks |= is_cut(p, dim);
     }
   }
   if (spans_blocks) step.first_total = std::exchange(p.totals, p.totals + round_up(step.size, kLine));
+}
+
+void plan_load(const Pointwise& p, Pointwise::Step& step, const Instruction& i) {
+  const Box strides = p.inner_strides(i.operand);
+  const bool dense = is_dense(p, strides);
+  if (!dense) step.extent = extent_of_load(p, strides);
+  step.action = i.opcode != Opcode::load       ? Action::load
+                : dense                        ? Action::read_in_place
+                : step.extent == Extent::value ? Action::load_value
+                                               : Action::load;
+  step.is_fixed = p.blocks > 1 && is_same_in_every_block(p, i.operand, step.extent);
+}
+
+// Where it can, the argument is computed in the operand's place.
+void plan_store(Pointwise& p, Pointwise::Step& step, const Instruction& i) {
+  Pointwise::Step& argument = p.steps[i.a];
+  const bool can_move = argument.extent == Extent::block && argument.home < 0 && !argument.is_fixed &&
+                        argument.action != Action::read_in_place;
+  step.action = Action::store;
+  if (i.opcode == Opcode::store && can_move && is_dense(p, p.inner_strides(i.operand))) {
+    argument.home = i.operand, step.action = Action::none;
+  }
 }
 
 void plan_steps(Pointwise& p) {
@@ -143,48 +179,51 @@ void plan_steps(Pointwise& p) {
     const Instruction& i = p.program[n];
     Pointwise::Step& step = p.steps[n];
     Extent widest = Extent::value;
+    bool all_are_fixed = p.blocks > 1;
     step.last_reader = n;
     for (const int argument : {i.a, i.b, i.c}) {
       if (argument < 0) continue;
       p.steps[argument].last_reader = n;
       widest = std::max(widest, p.steps[argument].extent);
+      all_are_fixed &= p.steps[argument].is_fixed;
     }
     if (!touches_operand(i)) {
-      step.extent = widest;
-      continue;
-    }
-    step.is_dense = is_dense(p, p.inner_strides(i.operand));
-    if (is_load(i) && !step.is_dense) step.extent = extent_of_load(p, p.inner_strides(i.operand));
-    if (i.opcode == Opcode::sum) plan_sum(p, step, i.operand);
-    if (i.opcode == Opcode::store && step.is_dense && widest == Extent::block) {
-      Pointwise::Step& argument = p.steps[i.a];
-      const bool is_in_memory = argument.home >= 0 || (p.program[i.a].opcode == Opcode::load && argument.is_dense);
-      if (!is_in_memory) argument.home = i.operand, step.is_done = true;
+      step.extent = widest, step.is_fixed = all_are_fixed;
+    } else if (is_load(i)) {
+      plan_load(p, step, i);
+    } else if (i.opcode == Opcode::dropout) {
+      step.action = Action::draw;
+    } else if (i.opcode == Opcode::sum) {
+      plan_sum(p, step, i.operand);
+    } else {
+      plan_store(p, step, i);
     }
   }
 }
 
 // Room is used again after its last reader, so that a long program still fits the first-level cache.
 void assign_rooms(Pointwise& p) {
-  constexpr int kTracked = 64;
-  const Index pitch = round_up(p.block.count(), kLine) + kLine;  // the gap keeps rooms from sharing the cache's sets
-  int busy_until[kTracked], rooms = 0;
+  constexpr int kMostShared = 64;
+  // The gaps keep rooms from sharing the cache's sets.
+  const Index whole = round_up(p.block.count(), kLine) + kLine, strip = Pointwise::kStrip + kLine;
+  struct {
+    Index start;
+    int busy_until;
+  } shared[kMostShared];
+  int count = 0;
   for (int n = 0; n < std::ssize(p.program); ++n) {
-    const Instruction& i = p.program[n];
     Pointwise::Step& step = p.steps[n];
-    const bool is_in_memory = step.home >= 0 || (i.opcode == Opcode::load && step.is_dense);
-    if (is_in_memory || !(has_result(i) || i.opcode == Opcode::sum)) continue;
-    int room = 0;
-    while (room < std::min(rooms, kTracked) && busy_until[room] >= n) ++room;
-    if (room < kTracked) {
-      busy_until[room] = step.last_reader;
-    } else {
-      room = rooms;
-    }
-    rooms = std::max(rooms, room + 1);
-    step.room = room * pitch;
+    const Action action = step.action;
+    if (step.home >= 0 || action == Action::read_in_place || action == Action::store || action == Action::none)
+      continue;
+    const bool shares = step.extent == Extent::block && !step.is_fixed;
+    int room = shares ? 0 : count;
+    while (room < count && shared[room].busy_until >= n) ++room;
+    step.room = room < count
+                    ? shared[room].start
+                    : std::exchange(p.room_floats, p.room_floats + (step.extent == Extent::block ? whole : strip));
+    if (shares && room < kMostShared) shared[room] = {step.room, step.last_reader}, count = std::max(count, room + 1);
   }
-  p.room_floats = rooms * pitch;
 }
 
 }  // namespace

@@ -31,11 +31,13 @@ struct Pointwise {
   static constexpr Index kStrip = 64;
   enum class Extent : std::uint8_t { value, row, block };
 
+  enum class Action : std::uint8_t { compute, read_in_place, load_value, load, draw, store, sum, none };
+
   // How to run an instruction.
   struct Step {
+    Action action = Action::compute;
     Extent extent = Extent::block;
-    bool is_dense = false;  // its operand's part of a block lies in memory just as in a register
-    bool is_done = false;   // a store, whose argument was computed in its place
+    bool is_fixed = false;  // the same in every block, so it keeps its room and need not run again
     int home = -1;          // the operand in whose place it is computed
     int last_reader = 0;
     Index room = 0;

@@ -29,7 +29,7 @@ struct Pages {
 };
 
 // Whole cache lines, and a gap in which AddressSanitizer can see an overrun.
-Index footprint(Index floats) { return round_up(floats * sizeof(float), 64) + 192; }
+std::size_t footprint(std::size_t floats) { return (floats + 15) / 16 * 64 + 192; }
 
 }  // namespace
 

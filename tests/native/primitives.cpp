@@ -113,7 +113,8 @@ void test_softmax(const Kernels& kernels) {
     for (const float value : x) sum += std::exp(value - largest);
     for (Index c = 0; c < columns; ++c) {
       const double logarithm = x[c] - largest - std::log(sum), exact = takes_log ? logarithm : std::exp(logarithm);
-      const double found = result[row * columns + c], tolerance = 5e-6 * std::abs(exact) + 1e-6 * takes_log;
+      const double found = result[row * columns + c],
+                   tolerance = (2e-6 - 2e-7 * logarithm * !takes_log) * std::abs(exact) + 1e-6 * takes_log;
       if (!is_same(found, exact) && !(std::abs(found - exact) <= tolerance && std::isfinite(exact))) {
         require(false, "softmax of " + std::to_string(columns));
       }
