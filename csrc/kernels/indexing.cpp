@@ -12,7 +12,7 @@ constexpr Index kAhead = 8;  // picks, whose rows are fetched early
 FULLTILT_INLINE Index place_of(const Indexing& x, Index index) {
   const Index place = index < 0 ? index + x.along.length : index;
   const bool is_inside = static_cast<std::uint64_t>(place) < static_cast<std::uint64_t>(x.along.length);
-  return is_inside && index != x.ignored ? place : -1;
+  return (is_inside & (index != x.ignored)) ? place : -1;
 }
 
 bool picks_rows(const Indexing& x) { return x.inner_stride == 0 && x.along.inner > 1; }

@@ -14,6 +14,10 @@ constexpr Index kLine = 16;  // floats in a cache line, and in the widest vector
 
 bool touches_operand(const Instruction& i) { return i.opcode <= Opcode::sum; }
 bool is_load(const Instruction& i) { return i.opcode <= Opcode::load_integer; }
+bool is_slow(const Instruction& i) {
+  return i.opcode == Opcode::dropout || i.opcode == Opcode::power || i.kind > ActivationKind::leaky_relu ||
+         (i.opcode >= Opcode::square_root && i.opcode <= Opcode::erf);
+}
 bool moves_floats(const Instruction& i) { return i.opcode == Opcode::load || i.opcode == Opcode::store; }
 
 // Drops the dimensions of size 1, joins neighbours where every operand allows, and pads in front to three.
@@ -83,7 +87,7 @@ bool order_dimensions(Pointwise& p) {
 Index block_capacity(const Pointwise& p, bool transposes) {
   if (p.only_copies) return 4096;
   const auto computed = std::ranges::count_if(p.program, [](const Instruction& i) { return !touches_operand(i); });
-  if (transposes || computed <= 2) return 2048;
+  if (transposes || (computed <= 2 && (p.size <= 65536 || std::ranges::none_of(p.program, is_slow)))) return 2048;
   return computed <= 24 && p.size <= 65536 ? 1024 : 512;
 }
 
