@@ -92,7 +92,7 @@ def compile_kernels(compiler: list[str], target: Target, folder: Path) -> list[P
     flags += [] if is_clang else _FLAGS["kernels_with_gcc"].split()
     jobs = {
         folder / f"{source.stem}.o": [source, *(f"-DFULLTILT_HAS_{name}" for name in sets)]
-        for source in sorted(SOURCE.glob("runtime/*.cpp"))
+        for source in sorted([*SOURCE.glob("runtime/*.cpp"), *SOURCE.glob("plans/*.cpp")])
     }
     for name in sets:
         own = [f"-DFULLTILT_ISA={name}", f"-DFULLTILT_IS_{name}", *flags, *_FLAGS["instruction_sets"][name].split()]
@@ -107,8 +107,9 @@ def link_extension(compiler: list[str], target: Target, python: Python, kernels:
     flags = [f"-I{folder}" for folder in (python.headers, library / "include", library / "ext/robin_map/include")]
     flags += ["-DNB_COMPACT_ASSERTIONS", "-fno-strict-aliasing", "-include", "cstdio"]  # some of its headers need that
     flags += ["-DPy_LIMITED_API=0x030C0000"] * python.stable_abi
-    sources = SOURCE / "bindings.cpp", library / "src" / "nb_combined.cpp"
-    bindings = _compile(compiler, {kernels[0].with_name(f"{source.stem}.o"): [source, *flags] for source in sources})
+    sources = *sorted(SOURCE.glob("python/*.cpp")), library / "src" / "nb_combined.cpp"
+    jobs = {kernels[0].with_name(f"python-{source.stem}.o"): [source, *flags] for source in sources}
+    bindings = _compile(compiler, jobs)
     # Elsewhere than on Windows, Python's own symbols are found when the module is loaded.
     symbols = [python.library] if python.library else ["-undefined", "dynamic_lookup"] * (target.system == "darwin")
     _run([*compiler, "-O3", "-shared", *bindings, *kernels, *symbols, "-o", built := kernels[0].with_name(file.name)])

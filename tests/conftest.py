@@ -18,6 +18,9 @@ from fulltilt.cli.app import main
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
 
+# A fault in the engine must fail the test, and not fall back to PyTorch. The processes that tests start inherit this.
+os.environ["FULLTILT_STRICT"] = "1"
+
 # A script's background jobs start with Ctrl-C ignored, and the tests that press it would then fail.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -1,5 +1,6 @@
 // Attention in tiles of scores that never leave the cache. The softmax is taken online, and the backward pass computes
 // the scores and the dropout mask again, so nothing of size queries x keys is stored.
+#include <cmath>
 #include <limits>
 #include <vector>
 
@@ -123,7 +124,8 @@ void differentiate(const Head& h, Index query, Range keys, float mean_slope, flo
     store(scores + at, kept);
     store(slopes + at, slope - weight * mean_slope);
   }
-  if (!h.t.mask.data || h.a.fill == -kInfinity) return;
+  // A weight of 0 gives a slope of 0, unless the row has a NaN, as one that is wholly masked does.
+  if (!h.t.mask.data || (h.a.fill == -kInfinity && (h.a.empty_rows_are_zero || std::isfinite(mean_slope)))) return;
   const std::uint8_t* mask = h.row(h.t.mask, query) + keys.begin;
   for_each_vector(keys.size(), [&](Index at, int lanes) {
     store(slopes + at, h.is_masked(mask, at, lanes) ? Vec{} : load(slopes + at));

@@ -3,48 +3,30 @@ import torch
 
 from fulltilt import _native
 from fulltilt.engine import entry, extension
-from fulltilt.engine.lazy import deferring, routing, trace, whole_calls
-from fulltilt.engine.ops import attention, convolution, copies, epilogue, linear, pointwise, postponed, row_norm, volume
+from fulltilt.engine.lazy import pacing
+from fulltilt.engine.lazy.readers import losses, matrices
+from fulltilt.engine.ops import attention, convolution, linear
 
 LIMITS = [
-    (convolution, "NARROWEST_GROUP"),
-    *(
-        (module, name)
-        for module in (
-            attention,
-            convolution,
-            copies,
-            deferring,
-            epilogue,
-            linear,
-            pointwise,
-            postponed,
-            row_norm,
-            volume,
-            whole_calls,
-        )
-        for name in vars(module)
-        if name.startswith(("FEWEST_", "SMALLEST_"))
-    ),
+    (module, name)
+    for module in (attention, convolution, linear, losses, matrices)
+    for name in vars(module)
+    if name.startswith(("FEWEST_", "NARROWEST_"))
 ]
 
 
 @pytest.fixture(autouse=True)
-def _strict_engine(monkeypatch):
-    """A fault in our backend must fail the test, not fall back to PyTorch."""
-
-    def fail(error):
-        raise error
-
+def _engine(request, monkeypatch):
+    """Unless a test is about that, the engine never steps aside: PyTorch would pass in its place."""
     assert entry.unavailable() is None
-    for module in (deferring, routing, trace):
-        monkeypatch.setattr(module, "report_fault", fail)
+    if not request.node.get_closest_marker("paced"):
+        monkeypatch.setattr(pacing.Account, "weigh", lambda *_: None)
     torch.manual_seed(0)
 
 
 @pytest.fixture(scope="module")
 def any_size():
-    """Sends shapes to the kernels that are too small or too narrow to gain."""
+    """Sends shapes to the layers' kernels that are too small or too narrow for them to gain."""
     with pytest.MonkeyPatch.context() as patch:
         for module, name in LIMITS:
             patch.setattr(module, name, 1)

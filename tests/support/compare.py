@@ -10,8 +10,9 @@ import fulltilt as ft
 from fulltilt.engine import arithmetic
 from fulltilt.engine.accelerate import on_engine
 from fulltilt.engine.lazy.calls import name_of
-from fulltilt.engine.lazy.trace import observer
+from fulltilt.engine.lazy.observing import observer
 from fulltilt.engine.nested import tensors_in
+from fulltilt.engine.ops.base import Layer
 
 TOLERANCE = 2e-5
 
@@ -37,25 +38,29 @@ class Call(nn.Module):
 
 
 class Log:
-    """What a model's calls turned into: each op that ran on the kernels, and each call that PyTorch ran."""
+    """What a model's calls turned into: the layers' kernels, the steps of the plans, and the calls that PyTorch ran."""
 
     def __init__(self):
-        self.kernels, self.fallbacks, self.copies = [], [], 0
+        self.kernels, self.steps, self.fallbacks, self.copies, self.flushes = [], [], [], 0, 0
 
     def label(self, func):
-        return func if isinstance(func, str) else name_of(func).strip("_")
+        return [func if isinstance(func, str) else name_of(func).strip("_")]  # a list, so that each call's is its own
 
-    def run_kernel(self, labels, kernel, work, inputs):
-        result = work()
-        if labels == ["copy"]:
-            self.copies += 1
-        else:
-            self.kernels.append("+".join(labels))
-        return result
+    def note_nodes(self, nodes):
+        self.flushes += 1
+        self.kernels += [_joined(node.labels) for node in nodes if isinstance(node.op, Layer)]
+
+    def note_step(self, labels, seconds):
+        self.steps.append(_joined(labels))
+        self.copies += not labels
 
     def run_fallback(self, labels, reason, work, inputs):
-        self.fallbacks.append(("+".join(labels), reason))
+        self.fallbacks.append((_joined(labels), reason))
         return work()
+
+
+def _joined(labels):
+    return "+".join(name for (name,) in {id(label): label for label in labels}.values())
 
 
 @contextmanager
@@ -69,7 +74,7 @@ def logged():
 
 @contextmanager
 def on_kernels(ops):
-    """Fails unless exactly these ops ran on the kernels, in this order: "conv2d batch_norm+relu"."""
+    """Fails unless exactly these layers ran on the kernels, in this order: "conv2d batch_norm+relu"."""
     with logged() as log:
         yield log
     assert log.kernels == ops.split(), log.kernels

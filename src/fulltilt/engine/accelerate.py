@@ -3,9 +3,9 @@
 import copy
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, SupportsIndex, TypeVar
 
 import torch
@@ -19,36 +19,86 @@ from fulltilt.engine import arithmetic, entry
 from fulltilt.engine.internals import is_compiled
 from fulltilt.errors import InputError
 
-Model = TypeVar("Model", bound=nn.Module)
+Target = TypeVar("Target", bound=Callable[..., Any])
 
 
-def accelerate(model: Model, *, precision: str = "float32") -> Model:
-    """Make `model` run on fulltilt's CPU kernels in any training loop, and return it.
+def accelerate(model: Target, *, precision: str = "float32", enabled: bool = True) -> Target:
+    """Make a model or a function run on fulltilt's CPU kernels, and return it.
 
-    It stays the same object, with the same parameters and `state_dict` keys, and its Python runs as written. Whatever
-    the kernels do not cover runs in PyTorch as before; `explain` shows what and why.
+    A model stays the same object, with the same parameters and `state_dict` keys. A function or a method comes back
+    wrapped, and its losses, backward passes and optimizers run on the kernels too. The Python of either runs as written.
+    Whatever the kernels do not cover runs in PyTorch as before; `explain` shows what and why.
 
     `precision` is "float32" or "fast", which multiplies in 16-bit integers where that is quicker. Tensors stay float32.
     A model that has been made fast stays so.
+
+    `enabled=False` gives the plain model or function back. The model's pickles then need no fulltilt.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"accelerate needs a torch.nn.Module, not {type(model).__name__}. Pass the model itself.")
     if precision not in ("float32", "fast"):
         raise InputError(f"accelerate has no precision {precision!r}. Choose float32 or fast, or use torch.autocast.")
-    is_fast = precision == "fast"
+    if isinstance(model, nn.Module):
+        _accelerate_model(model, precision == "fast") if enabled else _restore_model(model)
+        return model
+    if not callable(model) or isinstance(model, type):
+        given = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
+        raise TypeError(f"accelerate needs a torch.nn.Module or a function, not {given}. Pass the model itself.")
+    if inspect.isgeneratorfunction(model) or inspect.iscoroutinefunction(model):
+        raise TypeError("accelerate cannot follow a function that yields or awaits. Accelerate the part that computes.")
+    plain: Any = model.__wrapped__ if isinstance(model, AcceleratedFunction) else model
+    return AcceleratedFunction(plain, precision == "fast") if enabled else plain  # type: ignore[return-value]
+
+
+class AcceleratedFunction:
+    """A class, so that a pickle or a copy of it leaves the plans behind."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], is_fast: bool) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._is_fast, self._runner = is_fast, entry.new_runner()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._runner is None or torch.compiler.is_compiling():
+            return self.__wrapped__(*args, **kwargs)
+        if not self._is_fast:
+            return self._runner.run(self.__wrapped__, args, kwargs, True)
+        with arithmetic.fast():
+            return self._runner.run(self.__wrapped__, args, kwargs, True)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        is_method = instance is not None and inspect.isfunction(self.__wrapped__)
+        return types.MethodType(self, instance) if is_method else self
+
+    def __reduce__(self) -> Any:
+        home: Any = sys.modules.get(self.__module__)
+        name = getattr(self, "__qualname__", "")
+        # As a decorator it has taken its function's name, so that is how it is found again.
+        is_decorator = functools.reduce(lambda place, part: getattr(place, part, None), name.split("."), home) is self
+        return name if is_decorator else (AcceleratedFunction, (self.__wrapped__, self._is_fast))
+
+
+def _accelerate_model(model: nn.Module, is_fast: bool) -> None:
     if isinstance(model, DistributedDataParallel):
-        accelerate(model.module, precision=precision)
+        _accelerate_model(model.module, is_fast)
     elif not is_compiled(model) and not (_has_fast_precision(model) if is_fast else is_accelerated(model)):
         if type(model).forward is nn.Module.forward:  # such as a ModuleDict, whose parts are what gets called
             for part in model.children():
-                accelerate(part, precision=precision)
-        top: Any = type(model)
-        own = top.__base__ if is_parametrized(model) else top
-        plain = getattr(own, "_plain_class", own)
-        accelerated = _accelerated_class(plain, _other_entries(model), is_fast)
-        # PyTorch expects the class that it made for a parametrization to stay on top.
-        model.__class__ = accelerated if own is top else type(top.__name__, (accelerated,), dict(vars(top)))
-    return model
+                _accelerate_model(part, is_fast)
+        _change_class(model, lambda plain: _accelerated_class(plain, _other_entries(model), is_fast))
+
+
+def _restore_model(model: nn.Module) -> None:
+    for part in filter(is_accelerated, model.modules()):
+        _change_class(part, lambda plain: plain)
+        entry.forget(part)
+
+
+def _change_class(model: nn.Module, from_plain: Callable[[Any], Any]) -> None:
+    top: Any = type(model)
+    own = top.__base__ if is_parametrized(model) else top
+    new = from_plain(getattr(own, "_plain_class", own))
+    # PyTorch expects the class that it made for a parametrization to stay on top.
+    model.__class__ = new if own is top else type(top.__name__, (new,), dict(vars(top)))
 
 
 def is_accelerated(model: nn.Module) -> bool:
@@ -59,12 +109,16 @@ def _has_fast_precision(model: nn.Module) -> bool:
     return getattr(type(model), "_has_fast_precision", False)
 
 
+def can_run_on_engine(model: nn.Module) -> bool:
+    return not (isinstance(model, DistributedDataParallel) or is_compiled(model))
+
+
 def on_engine(model: nn.Module, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
     """`function`, which calls `model` or is the model itself, as `accelerate` would make it run."""
     function = model if function is None else function
     if isinstance(model, DistributedDataParallel):
         accelerate(model)  # only the wrapper may call what it wraps
-    if isinstance(model, DistributedDataParallel) or is_compiled(model):
+    if not can_run_on_engine(model):
         return function
     return lambda *args, **kwargs: entry.run(model, function, args, kwargs)
 
@@ -96,9 +150,9 @@ def _accelerated_class(plain: Any, other_entries: tuple[str, ...], is_fast: bool
 
         @functools.wraps(getattr(plain, name))
         def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                return plain_method(self, *args, **kwargs)
-            with arithmetic.fast() if is_fast else nullcontext():
+            if not is_fast or torch.compiler.is_compiling():
+                return entry.run(self, plain_method, (self, *args), kwargs)
+            with arithmetic.fast():
                 return entry.run(self, plain_method, (self, *args), kwargs)
 
         return method

@@ -1,28 +1,33 @@
 """The state that a thread puts PyTorch in, and the states in which PyTorch has to do the work itself."""
 
+from operator import call
+
 import torch
 
 from fulltilt.engine import internals
 from fulltilt.engine.sharding.draws import WholeBatchDraws
 
+# Apart from the grad mode, one of these answers differently whenever PyTorch might run a call differently.
+PROBES = (
+    torch.is_inference_mode_enabled,
+    torch.get_default_dtype,
+    internals.is_autocast_enabled,
+    internals.is_tracing,
+    internals.is_transform_active,
+    internals.forward_ad_level,
+    internals.is_forward_ad_enabled,
+    internals.dispatch_mode_count,
+    internals.saved_tensor_hooks,
+)
+
 
 def snapshot() -> tuple[object, ...]:
-    """Differs whenever a call might be run differently. It starts with the grad mode and the inference mode."""
-    return (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch.is_autocast_enabled("cpu"),
-        internals.is_tracing(),
-        internals.is_transform_active(),
-        internals.forward_ad_level(),
-        internals.is_forward_ad_enabled(),
-        internals.dispatch_mode_count(),
-        internals.saved_tensor_hooks(),
-    )
+    """It starts with the inference mode."""
+    return tuple(map(call, PROBES))
 
 
 def fallback_reason() -> str | None:
-    if torch.is_autocast_enabled("cpu"):
+    if internals.is_autocast_enabled():
         return "autocast is on"
     if internals.is_transform_active() or internals.forward_ad_level() >= 0:
         return "a function transform is active"

@@ -1,33 +1,58 @@
-"""The way into the engine. It decides whether PyTorch has to run a whole call, and works without the extension."""
+"""The way into the engine. It works without the extension."""
 
 import functools
+import weakref
 from collections.abc import Callable
-from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from fulltilt.engine import context, extension, internals
+from fulltilt.engine.nested import tensors_in
 from fulltilt.errors import describe
+
+if TYPE_CHECKING:
+    from fulltilt.engine.lazy.runner import Runner
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
+# By the model's id, so that copies and pickles carry nothing of it.
+_runners: "dict[int, Runner]" = {}
+
 
 def run(model: nn.Module, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
     """Return `function(*args, **kwargs)`, which runs the layers of `model`."""
-    if torch.compiler.is_compiling() or fallback_reason(args, kwargs):
+    if torch.compiler.is_compiling():
         return function(*args, **kwargs)
-    return _runner().run(model, function, args, kwargs)
+    if (runner := _runners.get(id(model))) is None:
+        if (runner := new_runner()) is None:
+            return function(*args, **kwargs)
+        _runners[id(model)] = runner
+        weakref.finalize(model, _runners.pop, id(model), None)
+    return runner.run(function, args, kwargs, model.training)
+
+
+def new_runner() -> "Runner | None":
+    if unavailable():
+        return None
+    from fulltilt.engine.lazy.runner import Runner  # it needs the extension
+
+    return Runner()
+
+
+def forget(model: nn.Module) -> None:
+    _runners.pop(id(model), None)
 
 
 def fallback_reason(args: Arguments, kwargs: Keywords) -> str | None:
-    if reason := _reason_in_inputs([*args, *kwargs.values()]) or unavailable() or context.fallback_reason():
+    """Why PyTorch would run the whole of a call that is made now."""
+    if any(not tensor.is_cpu for tensor in tensors_in([args, kwargs])):
+        return "the input is not on the CPU"
+    if reason := unavailable() or context.fallback_reason():
         return reason
-    if internals.compiler_callback():
-        return "torch.compile is running it"
-    return "PyTorch's calls are being traced" if _runner().is_traced_by_others() else None
+    return "PyTorch's calls are being traced" if context.function_modes() else None
 
 
 @functools.cache
@@ -42,21 +67,3 @@ def unavailable() -> str | None:
     except Exception as error:
         fault = f"cannot run the engine ({describe(error)})"
     return fault and internals.report_unsupported(fault)
-
-
-@functools.cache
-def _runner() -> ModuleType:
-    from fulltilt.engine.lazy import runner  # it needs the extension
-
-    return runner
-
-
-def _reason_in_inputs(inputs: list[Any]) -> str | None:
-    for value in inputs:
-        if isinstance(value, dict | list | tuple):  # its first item stands for all, since it may be long
-            value = next(iter(value.values() if isinstance(value, dict) else value), None)
-        if isinstance(value, Tensor) and not value.is_cpu:
-            return "the input is not on the CPU"
-        if isinstance(value, torch.fx.Proxy):
-            return "PyTorch's calls are being traced"
-    return None

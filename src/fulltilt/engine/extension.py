@@ -1,4 +1,4 @@
-"""Loads the C++ kernels for this processor, and lends them PyTorch's threads.
+"""Loads the C++ kernels for this processor, and lends them PyTorch's threads and its view of tensors.
 
 This module works without the extension. Those that import `fulltilt._native` are imported only once `load` succeeded.
 """
@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor, nn
 
+from fulltilt.engine import internals
 from fulltilt.engine.fallback import notice
 from fulltilt.errors import InputError
 
@@ -19,6 +21,11 @@ if TYPE_CHECKING:
     from fulltilt._native import Kernels
 
 SWITCH = "FULLTILT_ISA"
+DTYPES = (torch.float32, torch.bool, torch.int64)  # the `Element`s of csrc/python/tensors.h
+
+# From PyTorch's stable C interface, in the order of `Interface` in csrc/python/tensors.cpp.
+_INTERFACE = """get_layout get_device_type get_dtype get_dim get_sizes get_strides get_data_ptr
+layout_strided device_type_cpu dtype_float32 dtype_bool dtype_int64"""
 
 kernels: "Kernels"  # set by `load`
 
@@ -33,7 +40,11 @@ def load() -> str | None:
     try:
         from fulltilt import _native
 
-        _native.use_thread_pool(_thread_pool_functions())
+        _native.use_thread_pool(_functions("torch_parallel_for", "torch_get_num_threads"))
+        with internals.without_function_modes(), internals.without_dispatch_modes(), torch.inference_mode(False):
+            makers = [torch.empty(0, dtype=dtype, device="cpu").new_empty_strided for dtype in DTYPES]
+        interface = _functions(*(f"aoti_torch_{name}" for name in _INTERFACE.split()))
+        _native.use_torch(interface, Tensor, nn.Parameter, internals.POINTER, internals.from_dlpack, makers)
     except (ImportError, OSError, AttributeError) as error:
         reason = f"the compiled kernels cannot be loaded ({error})"
         notice("extension", f"{reason}, so PyTorch runs the model. `fulltilt doctor` says how to get them.")
@@ -46,10 +57,9 @@ def load() -> str | None:
     return None
 
 
-def _thread_pool_functions() -> list[int]:
+def _functions(*names: str) -> list[int]:
     name = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}.get(sys.platform, "libtorch_cpu.so")
     bundled = Path(torch.__file__).parent / "lib" / name
     # Conda and Linux distributions keep the library elsewhere. It is loaded already, so its name is enough.
     library = ctypes.CDLL(str(bundled) if bundled.exists() else bundled.name)
-    functions = (library.torch_parallel_for, library.torch_get_num_threads)
-    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
+    return [ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0 for name in names]

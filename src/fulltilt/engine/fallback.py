@@ -1,10 +1,15 @@
 """A fallback is PyTorch doing work that the engine might have done. Each has a reason, which `explain` shows."""
 
+import os
 import sys
+
+from fulltilt.errors import describe
 
 NO_KERNEL = "no kernel for it"
 TOO_SMALL = "too small to gain"
 WRONG_SHAPES = "the shapes do not fit"
+
+STRICT = "FULLTILT_STRICT"  # if it is set, a fault of the engine's own is an error. The tests set it.
 
 _noticed: set[str] = set()
 
@@ -23,3 +28,9 @@ def notice(topic: str, message: str) -> None:
     if topic not in _noticed:
         _noticed.add(topic)
         print(f"fulltilt: {message}", file=sys.stderr)
+
+
+def report_fault(error: Exception) -> None:
+    if os.environ.get(STRICT):
+        raise error
+    notice("fault", f"the engine failed on a layer ({describe(error)}), so PyTorch runs it. Please report this.")

@@ -6,6 +6,7 @@ needs for one worker has a slower substitute.
 
 import functools
 import importlib
+import operator
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable
@@ -49,6 +50,12 @@ def _each(method: Callable[..., Any]) -> Callable[..., list[Any]]:
 # The state of this thread.
 function_mode_count: Callable[[], int] = _find("torch:_C._len_torch_function_stack")
 function_mode_at: Callable[[int], object] = _find("torch:_C._get_function_stack_at")
+push_function_mode: Callable[[object], None] = _find("torch:_C._push_on_torch_function_stack")
+pop_function_mode: Callable[[], object] = _find("torch:_C._pop_torch_function_stack")
+is_autocast_enabled: Callable[[], bool] = _find("torch:_C._is_any_autocast_enabled")
+backward_pass_number: Callable[[], int] = _find("torch:_C._current_graph_task_id")  # -1 outside one
+is_graph_kept: Callable[[], bool] = _find("torch:_C._autograd._get_current_graph_task_keep_graph")
+_will_run_node = _find("torch:_C._will_engine_execute_node")
 dispatch_mode_count: Callable[[], int] = _find("torch:_C._len_torch_dispatch_stack")
 dispatch_mode_at: Callable[[int], object] = _find("torch:_C._get_dispatch_stack_at")
 is_tracing: Callable[[], bool] = _find("torch:_C._is_tracing")
@@ -71,8 +78,13 @@ FakeTensor: Any = _find("torch._subclasses:FakeTensor", _Absent)
 OPERATOR_CLASSES = _find("torch._ops:OpOverload", _Absent), _find("torch._ops:OpOverloadPacket", _Absent)
 
 # Tensors.
+POINTER = "_cdata"
+_find(f"torch:Tensor.{POINTER}")
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
+ALL_TRUE = [_find("torch:_is_all_true"), _find("torch:Tensor._is_all_true")]  # as distributions check their arguments
+# An optimizer's methods tell the profiler of themselves through these.
+PROFILER_CALLS = [_find(f"torch:ops.profiler._record_function_{name}") for name in ("enter_new", "exit._RecordFunction")]
 from_dlpack: Callable[[object], Tensor] = _find("torch:_C._from_dlpack")
-dispatch_keys: Callable[[Tensor], Any] = _find("torch:_C._dispatch_keys")
 swap_tensors: Callable[[Tensor, Tensor], None] = _find("torch:_C._swap_tensor_impl")
 use_count: Callable[[Tensor], int] = _find("torch:Tensor._use_count")
 foreach_copy: Callable[..., object] = _find("torch:_foreach_copy_", _each(Tensor.copy_))
@@ -95,6 +107,7 @@ DEFERRED_KEY = "DeferredInit"
 ASSIGNMENT_CHECK = "_has_compatible_shallow_copy_type"  # the operator that an assignment to `.data` calls
 _find(f"torch:ops.aten.{ASSIGNMENT_CHECK}")
 _parse_key = _find("torch:_C._dispatch_key_parse")
+_dispatch_keys = _find("torch:_C._dispatch_keys")
 _KeySet = _find("torch:_C.DispatchKeySet")
 _make_wrapper = _find("torch:Tensor._make_wrapper_subclass")
 _refuse_data_access = _find("torch:_C._set_throw_on_mutable_data_ptr")
@@ -108,19 +121,36 @@ class _Wrapper(Tensor):
         return NotImplemented
 
 
-def hollow_tensor(shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-    """A plain float32 tensor that has no memory. Any operator on it reaches the fallback of `DEFERRED_KEY`."""
+def hollow_tensor(dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    """A plain tensor that has no memory. Any operator on it reaches the fallback of `DEFERRED_KEY`."""
     with without_function_modes(), without_dispatch_modes(), torch.inference_mode(False):
         keys = _KeySet(_parse_key(DEFERRED_KEY))
-        wrapper = _make_wrapper(_Wrapper, shape, strides, dtype=torch.float32, device="cpu", _extra_dispatch_keys=keys)
+        wrapper = _make_wrapper(_Wrapper, shape, strides, dtype=dtype, device="cpu", _extra_dispatch_keys=keys)
         hollow: Tensor = wrapper.data
         _refuse_data_access(hollow)
     return hollow
 
 
-def call_composite(operator: Any, *arguments: Any) -> Any:
+def is_hollow(tensor: Tensor) -> bool:
+    return bool(_dispatch_keys(tensor).has(_parse_key(DEFERRED_KEY)))
+
+
+def call_composite(overload: Any, *arguments: Any) -> Any:
     """PyTorch's own definition of an operator, whatever has been registered over it."""
-    return operator._op_dk(_call_at_key[1].CompositeImplicitAutograd, *arguments)
+    return overload._op_dk(_call_at_key[1].CompositeImplicitAutograd, *arguments)
+
+
+def is_gradient_wanted(node: object) -> bool:
+    """Whether the backward pass that is running leads through this node of autograd's graph, or asks for its input."""
+    try:
+        return bool(_will_run_node(node))
+    except RuntimeError:  # how it answers for a leaf that `autograd.grad` was asked about
+        return True
+
+
+def is_plain_leaf(tensor: Tensor) -> bool:
+    """Whether only its `grad` would notice a backward pass. Whoever has hooked its accumulator also holds that."""
+    return tensor.is_leaf and tensor._use_count() == 1 and not (tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -173,6 +203,13 @@ def is_compiled(model: nn.Module) -> bool:
 
 def is_compiler_loaded() -> bool:
     return "torch._dynamo" in sys.modules
+
+
+def eager_stance() -> tuple[object, str, Callable[[object], object]]:
+    """A patch under which compiled code runs its Python. The compiler must be loaded."""
+    frames = sys.modules["torch._dynamo.eval_frame"]
+    stance = frames.DynamoStance("force_eager")
+    return frames, "_stance", lambda _: stance
 
 
 def load_compiler() -> None:

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from fulltilt.engine import extension, internals
-from fulltilt.engine.accelerate import on_engine
+from fulltilt.engine import entry, extension, internals
+from fulltilt.engine.accelerate import can_run_on_engine, on_engine
 from fulltilt.engine.gpu.gradients import GradientGraph
 from fulltilt.engine.gpu.layout import ChannelsLast
 from fulltilt.engine.gpu.recorder import recorder_for
@@ -31,11 +31,24 @@ def _loss_of(forward: Callable[[Any], Any], loss_fn: Loss, x: Any, y: Any) -> Te
     return loss_fn(forward(x), y)
 
 
-def _clip_and(update: Callable[[Optimizer], object], most: float, optimizer: Optimizer) -> None:
+def _clip_and(update: Callable[[Optimizer], object], clip: Any, most: float, optimizer: Optimizer) -> None:
     parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    values = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in parameters]
-    nn.utils.clip_grads_with_norm_(parameters, most, nn.utils.get_total_norm(values))
+    if clip is None or not clip(parameters, most):
+        values = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in parameters]
+        nn.utils.clip_grads_with_norm_(parameters, most, nn.utils.get_total_norm(values))
     update(optimizer)
+
+
+class _Done(NamedTuple):
+    """A loss whose backward pass has run."""
+
+    loss: Tensor
+
+
+def _backward_on_a_plan(trace: Any, slot: int) -> Tensor | _Done:
+    if (loss := trace.backward(slot)) is None:
+        return trace.tensor(slot)  # type: ignore[no-any-return]
+    return _Done(loss.detach() if loss.requires_grad else loss)
 
 
 class SplitStep:
@@ -69,6 +82,8 @@ class SplitStep:
         self._loss: Loss = on_engine(self._model, partial(_loss_of, plain, self.loss_fn))
         self._graph: GradientGraph | None = None
         self._update: Callable[[Optimizer], object] = methodcaller("step")
+        self._clip: Any = None
+        self._runner: Any = None  # for steps whose backward pass is on a plan too
         recorder = recorder_for(self._device)
         if (recorder or extension.load() is None) and internals.fallback_reason():
             return
@@ -78,9 +93,11 @@ class SplitStep:
             self._graph = GradientGraph([self._model, self.loss_fn], self.optimizer, recorder, self.precision.is_mixed)
             self._update = FusedUpdate(recorder, self._graph.holds_the_gradients)
         elif extension.load() is None:
-            from fulltilt.engine.update import update
+            from fulltilt.engine.update import clip, update
 
-            self._update = update
+            self._update, self._clip = update, clip
+            if self._weight.is_cpu and not self.precision.is_mixed and can_run_on_engine(self._model):
+                self._runner, self._plain_loss = entry.new_runner(), partial(_loss_of, plain, self.loss_fn)
 
     def forward(self, x: Any) -> Any:
         """The model's output, never from a CUDA graph."""
@@ -97,14 +114,20 @@ class SplitStep:
 
     def _eager_gradients(self, x: Any, y: Any) -> Tensor:
         self.clear_gradients()
-        if self.precision.name != "float32":
+        if self.precision.name == "float32":  # without a context that a tiny model would notice
+            loss = self._loss_or_done(x, y)
+        else:
             with self.precision.autocast():
-                loss = self._loss(x, y)
-            self.precision.backward(loss)
-        else:  # the same, without calls that a tiny model would notice
-            loss = self._loss(x, y)
-            loss.backward()
+                loss = self._loss_or_done(x, y)
+        if isinstance(loss, _Done):
+            return loss.loss
+        self.precision.backward(loss)
         return loss.detach()
+
+    def _loss_or_done(self, x: Any, y: Any) -> "Tensor | _Done":
+        if self._runner is None or torch.compiler.is_compiling():
+            return self._loss(x, y)
+        return self._runner.run(self._plain_loss, (x, y), {}, self._model.training, _backward_on_a_plan)  # type: ignore[no-any-return]
 
     def clear_gradients(self) -> None:
         if type(self.optimizer).zero_grad is not Optimizer.zero_grad:
@@ -117,7 +140,7 @@ class SplitStep:
 
     def update(self) -> bool:
         """False if the gradients overflowed in float16, so that the weights and the optimizer were left alone."""
-        update = self._update if self._clip_norm is None else partial(_clip_and, self._update, self._clip_norm)
+        update = self._update if self._clip_norm is None else partial(_clip_and, self._update, self._clip, self._clip_norm)
         if self.precision.may_overflow:
             return self.precision.update(self.optimizer, update)
         update(self.optimizer)

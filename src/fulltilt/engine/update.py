@@ -4,79 +4,91 @@ The settings are read from the optimizer at every step, and its state is changed
 first step, which creates the state, is left to the optimizer itself.
 """
 
-from functools import lru_cache
-from itertools import chain, compress, repeat
-from operator import attrgetter
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.optim import SGD, Optimizer
 
 from fulltilt import _native
 from fulltilt.engine import extension, internals
-from fulltilt.engine.ops import layout
-from fulltilt.engine.ops.base import is_float_storage
-from fulltilt.engine.ops.layout import Shape
 from fulltilt.engine.optimizers import is_plain
 
-Group = dict[str, Any]
-Row = tuple[int, ...]  # a `Parameter` of csrc/api.h
+Settings = dict[str, Any]
+Update = Callable[[], None]
 
-_SHAPE = attrgetter("shape")
+_ADAM_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
 def update(optimizer: Optimizer) -> None:
-    work = [(group, _rows(optimizer, group)) for group in optimizer.param_groups] if is_plain(optimizer) else []
-    ready = [(group, rows) for group, rows in work if rows is not None]
-    if len(ready) < len(optimizer.param_groups):
+    updates = [_of_group(optimizer, group) for group in optimizer.param_groups] if is_plain(optimizer) else [None]
+    if None in updates:
         optimizer.step()
         return
-    for group, rows in ready:
-        rate, decay, maximize = float(group["lr"]), float(group["weight_decay"]), bool(group["maximize"])
-        if type(optimizer) is SGD:
-            sgd = _native.Sgd(rate, group["momentum"], group["dampening"], decay, bool(group["nesterov"]), maximize)
-            extension.kernels.sgd(sgd, rows)
-        else:
-            (beta1, beta2), decoupled = map(float, group["betas"]), bool(group["decoupled_weight_decay"])
-            extension.kernels.adam(_native.Adam(rate, beta1, beta2, group["eps"], decay, decoupled, maximize), rows)
-        torch.autograd.graph.increment_version([p for p in group["params"] if p.grad is not None])
+    for each in updates:
+        each()  # type: ignore[misc]
     internals.note_step(optimizer)
 
 
-def _rows(optimizer: Optimizer, group: Group) -> list[Row] | None:
-    """The addresses of all that the group's step changes, or None if the kernels cannot take it."""
-    if group["differentiable"] or group.get("capturable"):
+def clip(parameters: list[Tensor], largest_norm: float) -> bool:
+    """Scales their gradients as `clip_grad_norm_` does, or returns False."""
+    if (checked := _native.checked_parameters(parameters, [each.grad for each in parameters], [], [])) is not None:
+        extension.kernels.clip(checked, largest_norm)
+    return checked is not None
+
+
+def adam(weights: Any, gradients: Any, means: Any, squares: Any, largest: Any, steps: Any, **settings: Any) -> bool:
+    """With the arguments of `torch.optim.adam.adam`. Returns whether it took the step."""
+    state = [means, squares, largest][: 3 if settings["amsgrad"] else 2]
+    return _take(_adam(weights, gradients, state, steps, settings | {"betas": (settings["beta1"], settings["beta2"])}))
+
+
+def sgd(weights: Any, gradients: Any, momenta: Any, **settings: Any) -> bool:
+    """Likewise for `torch.optim.sgd.sgd`."""
+    return _take(_sgd(weights, gradients, [momenta] if settings["momentum"] else [], settings))
+
+
+def _take(step: Update | None) -> bool:
+    if step is not None:
+        step()
+    return step is not None
+
+
+def _of_group(optimizer: Optimizer, group: Settings) -> Update | None:
+    weights = [weight for weight in group["params"] if weight.grad is not None]
+    gradients, states = [weight.grad for weight in weights], list(map(optimizer.state.get, weights))
+
+    def column(name: str) -> list[Any]:
+        return [state and state.get(name) for state in states]
+
+    if type(optimizer) is SGD:
+        return _sgd(weights, gradients, [column("momentum_buffer")] if group["momentum"] else [], group)
+    return _adam(weights, gradients, list(map(column, _ADAM_STATE[: 3 if group["amsgrad"] else 2])), column("step"), group)
+
+
+def _adam(weights: list[Tensor], gradients: Any, state: Any, steps: Any, settings: Settings) -> Update | None:
+    if _is_unusual(settings) or (checked := _native.checked_parameters(weights, gradients, state, steps)) is None:
         return None
-    counts_steps = type(optimizer) is not SGD
-    if counts_steps:
-        names = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if group["amsgrad"] else 2]
-    else:
-        names = ["momentum_buffer"] if group["momentum"] else []
-    parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-    states = [optimizer.state.get(parameter, {}) for parameter in parameters]
-    # Column by column, which leaves the loops to C. A network has hundreds of small parameters.
-    columns = [parameters, [each.grad for each in parameters], *([each.get(name) for each in states] for name in names)]
-    steps = [state.get("step") for state in states] if counts_steps else []
-    if not all(map(is_float_storage, chain(steps, *columns))) or not _are_alike(*map(_layouts, columns)):
+    numbers = map(float, (settings["lr"], *settings["betas"], settings["eps"], settings["weight_decay"]))
+    flags = bool(settings["decoupled_weight_decay"]), bool(settings["maximize"])
+    return partial(_run, extension.kernels.adam, weights, checked, *numbers, *flags)
+
+
+def _sgd(weights: list[Tensor], gradients: Any, state: Any, settings: Settings) -> Update | None:
+    if _is_unusual(settings) or (checked := _native.checked_parameters(weights, gradients, state, [])) is None:
         return None
-    sizes, addresses = list(map(Tensor.numel, parameters)), [list(map(Tensor.data_ptr, each)) for each in columns]
-    occupied = list(compress(addresses[0], sizes))
-    if len(set(occupied)) < len(occupied):  # a parameter that is listed twice steps twice
-        return None
-    absent, counters = [repeat(0)] * (3 - len(names)), map(Tensor.data_ptr, steps) if counts_steps else repeat(0)
-    return list(zip(sizes, *addresses, *absent, counters, strict=False))
+    numbers = map(float, (settings["lr"], settings["momentum"], settings["dampening"], settings["weight_decay"]))
+    flags = bool(settings["nesterov"]), bool(settings["maximize"])
+    return partial(_run, extension.kernels.sgd, weights, checked, *numbers, *flags)
 
 
-def _layouts(tensors: list[Tensor]) -> tuple[tuple[Shape, Shape], ...]:
-    return tuple(zip(map(_SHAPE, tensors), map(Tensor.stride, tensors), strict=True))
+def _is_unusual(settings: Settings) -> bool:
+    is_scaled = settings.get("grad_scale") is not None or settings.get("found_inf") is not None
+    return bool(is_scaled or settings.get("differentiable") or settings.get("capturable"))
 
 
-@lru_cache(256)
-def _are_alike(*columns: tuple[tuple[Shape, Shape], ...]) -> bool:
-    """Whether the tensors of each row, by their shapes and strides, are dense with their elements in the same order."""
-    return all(
-        shape == row[0][0] and layout.is_dense(shape, strides, layout.order_of(*row[0]))
-        for row in zip(*columns, strict=True)
-        for shape, strides in row
-    )
+def _run(kernel: Callable[..., None], weights: list[Tensor], *arguments: Any) -> None:
+    kernel(*arguments)
+    increment_version(weights)

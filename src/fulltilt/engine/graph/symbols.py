@@ -186,4 +186,4 @@ def line_of(number: Any) -> int:
 
 
 def current_variables() -> list[float]:
-    return _current.get().variables
+    return scope.variables if (scope := _current.get(None)) else []

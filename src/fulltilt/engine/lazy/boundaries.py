@@ -5,8 +5,7 @@ They are wrapped only while some session is running, and act only on a thread th
 
 import functools
 import inspect
-import threading
-from collections.abc import Callable
+import sys
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,17 +14,19 @@ import torch.utils.checkpoint
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fulltilt.engine import arithmetic, context, internals
+from fulltilt.engine import arithmetic, internals, update
 from fulltilt.engine.lazy import session
 from fulltilt.engine.lazy.calls import Function
+from fulltilt.engine.lazy.observing import observer
+from fulltilt.engine.lazy.readers.recurrent import packing_order
+from fulltilt.engine.lazy.session import PATCHES, Session
 from fulltilt.engine.lazy.trace import Choices
-from fulltilt.engine.lazy.whole_calls import packing_order
 from fulltilt.engine.nested import tensors_in
 
 
 def _look_up_on_function(cls: type, name: str) -> Any:
     """`apply` may be a C method, looked up long ago. But it asks the class for more before it reads a tensor."""
-    session.materialize_all()
+    session.flush()
     return type.__getattribute__(cls, name)
 
 
@@ -33,13 +34,16 @@ def _run_as_a_whole(what: object, reason: str, function: Function, *args: Any, *
     """PyTorch runs it, on real tensors and with no mode to slow it down."""
     if (current := session.current()) is None:
         return function(*args, **kwargs)
-    current.trace.materialize_all()
-    if context.function_modes()[-1:] != [current]:
+    current.trace.flush()
+    if not current.is_innermost():
         return function(*args, **kwargs)
-    with current.suspended():
-        if (observer := current.trace.observer) is None:
+    internals.pop_function_mode()
+    try:
+        if (watcher := observer.get()) is None:
             return function(*args, **kwargs)
-        return observer.run_fallback([observer.label(what)], reason, lambda: function(*args, **kwargs), (args, kwargs))
+        return watcher.run_fallback([watcher.label(what)], reason, lambda: function(*args, **kwargs), (args, kwargs))
+    finally:
+        internals.push_function_mode(current.trace)
 
 
 def _script_call(original: Function) -> Function:
@@ -92,25 +96,52 @@ def _compile(original: Function) -> Function:
     return compile
 
 
-def _in_own_trace(function: Function, choices: Choices | None = None) -> Function:
-    is_fast = arithmetic.is_fast.get()  # the second run is in the backward pass
+def _update_with(update_natively: Function) -> Function:
+    """For the function in which an optimizer's `step` ends, once its hooks have run and its state exists."""
+
+    def wrap(original: Function) -> Function:
+        @functools.wraps(original)
+        def step(*args: Any, **kwargs: Any) -> None:
+            if session.listening() is None or not _run_as_a_whole("step", "", update_natively, *args, **kwargs):
+                _run_as_a_whole("step", "no kernel for this optimizer", original, *args, **kwargs)
+
+        return step
+
+    return wrap
+
+
+def _apart(function: Function, pool: list[Session], choices: Choices | None = None) -> Function:
+    """A checkpointed part as it runs by itself. The second run is in the backward pass, where no session listens."""
+    is_fast = arithmetic.is_fast.get()
+
+    def listened_to(*args: Any, **kwargs: Any) -> Any:
+        if (current := session.listening()) is None:
+            return function(*args, **kwargs)
+        with session.apart(current.trace, choices and Choices(choices)):
+            return function(*args, **kwargs)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with PATCHES, arithmetic.fast(is_fast), session.own_trace(choices and Choices(choices)):
-            return function(*args, **kwargs)
+        with arithmetic.fast(is_fast):
+            if session.listening():
+                return listened_to(*args, **kwargs)
+            own = session.take_from(pool)
+            try:
+                return own.run(listened_to, args, kwargs)
+            finally:
+                own.pool.append(own)
 
     return run
 
 
 def _reentrant_forward(original: "staticmethod[..., Any]") -> "staticmethod[..., Any]":
     def forward(ctx: Any, function: Function, *args: Any) -> Any:
-        return original(ctx, _in_own_trace(function) if session.listening() else function, *args)
+        return original(ctx, _apart(function, current.pool) if (current := session.listening()) else function, *args)
 
     return staticmethod(forward)
 
 
 def _new_checkpoint_frame(*args: Any, **kwargs: Any) -> Any:
-    session.materialize_all()  # the inputs are about to be saved
+    session.flush()  # the inputs are about to be saved
     return internals.CheckpointFrame(*args, **kwargs)
 
 
@@ -120,74 +151,40 @@ class _CheckpointHooks(internals.CheckpointHooks):  # type: ignore[misc]
     def __init__(self, frame: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(frame, *args, **kwargs)
         self._choices, self._exits = None, ExitStack()
-        if session.listening() and hasattr(frame, "recompute_fn"):
+        if (current := session.listening()) and hasattr(frame, "recompute_fn"):
             self._choices = Choices()
-            frame.recompute_fn = _in_own_trace(frame.recompute_fn, self._choices)
+            frame.recompute_fn = _apart(frame.recompute_fn, current.pool, self._choices)
 
     def __enter__(self) -> None:
         super().__enter__()
         self._exits.push(super().__exit__)
-        if self._choices is not None:
-            self._exits.enter_context(session.own_trace(self._choices))
+        if self._choices is not None and (current := session.listening()):
+            self._exits.enter_context(session.apart(current.trace, self._choices))
 
     def __exit__(self, *error: Any) -> None:
         self._exits.__exit__(*error)
 
 
-class _Patches:
-    """A context manager that any number of threads can be in. What Ctrl-C leaves half done, the next use finishes."""
-
-    def __init__(self, *patches: tuple[Any, str, Callable[[Any], Any]]) -> None:
-        self._patches = patches
-        self._originals: dict[tuple[Any, str], Any] = {}
-        self._stance: Any = None
-        self._lock, self._threads = threading.Lock(), set[int]()
-
-    def __enter__(self) -> None:
-        if session.current() is None:
-            with self._lock:
-                self._threads.add(threading.get_ident())
-                self._apply()
-
-    def __exit__(self, *error: object) -> None:
-        if session.current() is None:
-            with self._lock:
-                self._threads.discard(threading.get_ident())
-                if not self._threads:
-                    self._undo()
-
-    def _apply(self) -> None:
-        for owner, name, wrap in self._patches:
-            if (owner, name) not in self._originals:
-                original = self._originals[owner, name] = vars(owner).get(name)
-                setattr(owner, name, wrap(original))
-        # Compiled code reads memory directly. Within a session, its Python runs on the engine instead.
-        if self._stance is None and internals.is_compiler_loaded():
-            self._stance = torch.compiler.set_stance("force_eager")
-
-    def _undo(self) -> None:
-        if self._stance is not None:
-            self._stance.__exit__(None, None, None)
-            self._stance = None
-        for (owner, name), original in list(self._originals.items()):
-            if original is not None:
-                setattr(owner, name, original)
-            elif name in vars(owner):
-                delattr(owner, name)
-            del self._originals[owner, name]
-
-
-PATCHES = _Patches(
+for _patch in (
     (torch.autograd.function.FunctionMeta, "__getattribute__", lambda _: _look_up_on_function),
-    (torch, "compile", functools.cache(_compile)),
+    (torch, "compile", _compile),
     (torch.ScriptFunction, "__call__", _script_call),
     (torch.ScriptMethod, "__call__", _script_call),
     *(
-        (layer, "forward", functools.cache(_forward_with_fast_path))
+        (layer, "forward", _forward_with_fast_path)
         for layer in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
     ),
-    *((layer, "forward", functools.cache(_recurrent_forward)) for layer in (nn.RNN, nn.GRU, nn.LSTM)),
-    (torch.utils.checkpoint.CheckpointFunction, "forward", functools.cache(_reentrant_forward)),
+    *((layer, "forward", _recurrent_forward) for layer in (nn.RNN, nn.GRU, nn.LSTM)),
+    (torch.utils.checkpoint.CheckpointFunction, "forward", _reentrant_forward),
     (torch.utils.checkpoint, internals.CHECKPOINT_FRAME, lambda _: _new_checkpoint_frame),
     (torch.utils.checkpoint, internals.CHECKPOINT_HOOKS, lambda _: _CheckpointHooks),
-)
+    (sys.modules["torch.optim.adam"], "adam", _update_with(update.adam)),
+    (sys.modules["torch.optim.sgd"], "sgd", _update_with(update.sgd)),
+):
+    PATCHES.add(*_patch)
+
+
+@functools.cache
+def guard_compiled_code() -> None:
+    """Once the compiler is loaded. Compiled code reads memory directly, so within a session its Python runs instead."""
+    PATCHES.add(*internals.eager_stance())

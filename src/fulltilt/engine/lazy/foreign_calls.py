@@ -5,45 +5,35 @@ mode, and after that only if it made such a call. One that starts later gets an 
 """
 
 import sys
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
 from typing import Any
 
-from torch import nn
-
 from fulltilt.engine import internals
-
-# The modes in which a model has made no such call. By its id, so that copies and pickles carry nothing of it.
-_cleared: dict[int, set[bool]] = {}
+from fulltilt.engine.lazy import session
 
 
-def watching(model: nn.Module, before_each: Callable[[], None]) -> AbstractContextManager[None]:
-    if (modes := _cleared.get(id(model))) is None:
-        modes = _cleared[id(model)] = set()
-        weakref.finalize(model, _cleared.pop, id(model), None)
-    if model.training in modes or sys.getprofile() is not None:
-        return nullcontext()
-    return _watching(modes, model.training, before_each)
+class Watch:
+    """A profiling hook that flushes before each such call."""
 
+    watches_foreign_calls = True
 
-@contextmanager
-def _watching(cleared: set[bool], mode: bool, before_each: Callable[[], None]) -> Iterator[None]:
-    seen = False
+    def __init__(self) -> None:
+        self.has_seen_one = False
 
-    def on_event(frame: object, event: str, function: Any) -> None:
-        nonlocal seen
+    def __call__(self, frame: object, event: str, function: Any) -> None:
         if event == "c_call" and _is_foreign(function):
-            seen = True
-            before_each()
+            self.has_seen_one = True
+            session.flush()
 
-    sys.setprofile(on_event)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
-    if not seen:
-        cleared.add(mode)
+    def over(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            sys.setprofile(self)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                sys.setprofile(None)
+
+        return watched
 
 
 def _is_foreign(function: Any) -> bool:

@@ -1,26 +1,76 @@
-"""Runs one call of a model on the engine."""
+"""Keeps what the engine has learned of one model or function, and decides how each of its calls runs."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor
 
-from fulltilt.engine import context
-from fulltilt.engine.lazy import foreign_calls, session
-from fulltilt.engine.lazy.boundaries import PATCHES
+from fulltilt.engine import context, internals
+from fulltilt.engine.lazy import boundaries, pacing, session
+from fulltilt.engine.lazy.foreign_calls import Watch
+from fulltilt.engine.lazy.observing import observer
+from fulltilt.engine.lazy.session import Session
+from fulltilt.engine.sharding import shard
 
 
-def is_traced_by_others() -> bool:
-    return not all(isinstance(mode, session.Session) for mode in context.function_modes())
+class Runner:
+    def __init__(self) -> None:
+        self.accounts: dict[int, pacing.Account] = {}
+        self._pool: list[Session] = []
+        self._cleared: set[bool] = set()  # the modes in which it has called no C++ extension
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any, is_training: bool, finish: Any = None) -> Any:
+        """`finish` is as for `Session.run`."""
+        if session.current() is not None and _is_running():
+            return function(*args, **kwargs)
+        first = _first_tensor(args or tuple(kwargs.values()))
+        has_gradient = torch.is_grad_enabled()
+        kind = has_gradient + 2 * is_training + 4 * (first is not None and first.numel().bit_length() // 2 + 1)
+        if (account := self.accounts.get(kind)) is None:
+            account = self.accounts[kind] = pacing.Account()
+        if (account.is_aside and _may_choose()) or (first is not None and not first.is_cpu) or internals.compiler_callback():
+            return function(*args, **kwargs)
+        if internals.is_compiler_loaded():
+            boundaries.guard_compiled_code()
+        watch = None if is_training in self._cleared or sys.getprofile() is not None else Watch()
+        own = session.take_from(self._pool)
+        trace = own.trace
+        trace.tally = tally = pacing.Tally()
+        trace.deferred = trace.passed = 0
+        try:
+            result = own.run(function if watch is None else watch.over(function), args, kwargs, finish)
+            deferred, passed = trace.deferred, trace.passed
+        finally:
+            own.pool.append(own)
+        if deferred or passed:
+            if watch is not None and not watch.has_seen_one:
+                self._cleared.add(is_training)
+            if _may_choose():
+                account.weigh(tally, deferred, passed, has_gradient)
+        return result
 
 
-def is_running() -> bool:
+def _is_running() -> bool:
     """Whether a call made now is already on the engine, as a part of an accelerated model is."""
-    return (current := session.listening()) is not None and not current.trace.fallback_reason()
+    current = session.listening()
+    if current is None or context.is_inside_autograd_function():
+        return False
+    return bool(internals.saved_tensor_hooks() == current.trace.hooks)
 
 
-def run(model: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if is_running():
-        return function(*args, **kwargs)
-    with PATCHES, session.own_trace(), foreign_calls.watching(model, session.materialize_all):
-        return function(*args, **kwargs)
+def _may_choose() -> bool:
+    """Not where another run has to draw the same dropout masks: a checkpoint's, or another worker's."""
+    is_checkpointed = internals.saved_tensor_hooks() or context.is_inside_autograd_function()
+    return not (is_checkpointed or internals.backward_pass_number() >= 0 or shard.current or observer.get())
+
+
+def _first_tensor(values: Any) -> Tensor | None:
+    """The first item of a container stands for all, since it may be long."""
+    for value in values:
+        if isinstance(value, dict | list | tuple):
+            value = next(iter(value.values() if isinstance(value, dict) else value), None)
+        if type(value) is Tensor:
+            return value
+    return None

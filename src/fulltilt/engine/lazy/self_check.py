@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulltilt.engine import context, internals
-from fulltilt.engine.lazy import session
-from fulltilt.engine.lazy.boundaries import PATCHES
+from fulltilt import _native
+from fulltilt.engine import context
+from fulltilt.engine.lazy import boundaries  # noqa: F401  (it adds the patches)
+from fulltilt.engine.lazy.session import Session
 
 
 def find_fault() -> str | None:
@@ -19,29 +20,33 @@ def find_fault() -> str | None:
 
 def _find_fault() -> str | None:
     readers: dict[str, Callable[[Tensor], Tensor]] = {
-        "a call": lambda x: x.flatten() * 2,
+        "a call": lambda x: x.flip(0).flip(0) * 2,
         "an autograd.Function": _Double.apply,  # looked up before the session, as libraries do
         "another thread": _double_on_another_thread,
     }
+    session = Session([])
     for name, double in readers.items():
-        if not _keeps_the_gradient(double):
+        if not _keeps_the_gradient(session, double):
             return f"gives other results for {name} on the engine"
-    return None
+    return None if _is_marked_for_numpy() else "does not mark the memory that NumPy shares"
 
 
-def _keeps_the_gradient(double: Callable[[Tensor], Tensor]) -> bool:
+def _keeps_the_gradient(session: Session, double: Callable[[Tensor], Tensor]) -> bool:
+    def model(x: Tensor) -> Tensor | None:
+        placeholder = x + 1
+        return double(placeholder) if _native.trace_of(placeholder) is session.trace else None
+
     x = torch.arange(6, dtype=torch.float32, device="cpu").view(2, 3).requires_grad_()
-    transposed = x.t().contiguous().t()
-    with PATCHES, session.own_trace():
-        current: Any = session.current()
-        with internals.without_function_modes():
-            current.trace.fallback_reason()
-            value = current.trace.new_value((2, 3), (3, 1))
-            value.tensor = transposed
-            placeholder = value.new_placeholder(requires_grad=True)
-        result = double(placeholder)
+    if (result := session.run(model, (x,), {})) is None:
+        return False
     found: Any = torch.autograd.grad(result.sum(), x, allow_unused=True)[0]
-    return torch.equal(result.flatten(), 2 * x.flatten()) and placeholder.stride() == (3, 1) and (found == 2).all()
+    return torch.equal(result, 2 * x + 2) and found is not None and bool((found == 2).all())
+
+
+def _is_marked_for_numpy() -> bool:
+    tensor = torch.zeros(1, device="cpu")
+    tensor.numpy()
+    return not tensor.untyped_storage().resizable()
 
 
 class _Double(torch.autograd.Function):

@@ -1,19 +1,17 @@
-"""The mode through which the engine sees a model's calls to PyTorch."""
+"""Runs one call of a model or a function on the engine."""
 
 import threading
-import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-
+from fulltilt import _native
 from fulltilt.engine import context, internals
-from fulltilt.engine.lazy.calls import METADATA, is_counting
-from fulltilt.engine.lazy.routing import route
+from fulltilt.engine.lazy.observing import observer
 from fulltilt.engine.lazy.trace import Choices, Trace
+
+# Those of boundaries.py, which are in place while any session is running.
+PATCHES = _native.Patches()
 
 
 class _ThisThread(threading.local):
@@ -23,50 +21,65 @@ class _ThisThread(threading.local):
 _this_thread = _ThisThread()
 
 
-def _without_dispatch(function: Any) -> Any:
-    """PyTorch's own function, except that it does not hand itself to the mode, which then sees the calls within."""
-    names = function.__globals__ | {"has_torch_function": lambda _: False}
-    return types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
+class Session:
+    """A trace with its record, which one thread uses at a time. `pool` has the idle sessions of the same model."""
 
+    def __init__(self, pool: "list[Session]") -> None:
+        self.trace, self.pool = Trace(), pool
+        self.trace.is_observed = observer.get() is not None
 
-_multi_head_attention = _without_dispatch(F.multi_head_attention_forward)
+    def is_innermost(self) -> bool:
+        count = internals.function_mode_count()
+        return count > 0 and internals.function_mode_at(count - 1) is self.trace
 
-
-class Session(TorchFunctionMode):
-    trace: Trace
-    _is_in_attention = False
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    def run(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, finish: Callable[[Trace, int], Any] | None = None
     ) -> Any:
-        if func in METADATA or (func is Tensor.add_ and is_counting(*args)):
-            return func(*args, **kwargs) if kwargs else func(*args)
-        if func is F.multi_head_attention_forward and not self._is_in_attention:
-            return self._open_attention(args, kwargs or {})
-        return route(self.trace, func, args, kwargs or {})
+        """No placeholder enters or leaves it. If the result is one, `finish` gets its slot, and gives the result instead.
 
-    def _open_attention(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if any(isinstance(each, Tensor) and type(each) not in (Tensor, nn.Parameter) for each in args):
-            return route(self.trace, F.multi_head_attention_forward, args, kwargs)
-        self._is_in_attention = True  # should it still hand itself over, PyTorch runs it
+        Where the engine can do nothing in this context, it only calls the function.
+        """
+        trace, outer = self.trace, _this_thread.session
+        if outer is not None:
+            outer.trace.flush()
+        # Inside a reentrant checkpoint, so that the autograd functions within it can still be told apart.
+        if in_function := context.is_inside_autograd_function():
+            internals.set_forward_ad_enabled(True)
         try:
-            with self:
-                return _multi_head_attention(*args, **kwargs)
+            trace.hooks = internals.saved_tensor_hooks()
+            trace.check_context()
+            if trace.reason:
+                return function(*args, **kwargs)
+            _this_thread.session = self
+            with PATCHES:
+                internals.push_function_mode(trace)
+                try:
+                    result = function(*args, **kwargs)
+                finally:
+                    internals.pop_function_mode()
+            if finish is None or (slot := trace.slot_of(result)) < 0:
+                return result
+            del result
+            return finish(trace, slot)
         finally:
-            self._is_in_attention = False
+            try:
+                trace.flush()
+            finally:
+                _this_thread.session = outer
+                trace.forwarders.clear()
+                trace.leave_context()
+                if in_function:
+                    internals.set_forward_ad_enabled(False)
 
-    def is_listening(self) -> bool:
-        """It is not while it handles a call, which may lead back to a model, as `backward` does for a checkpoint."""
-        return self in context.function_modes()
 
-    @contextmanager
-    def suspended(self: Any) -> Iterator[None]:
-        """For the innermost mode."""
-        self.__exit__(None, None, None)
-        try:
-            yield
-        finally:
-            self.__enter__()
+def take_from(pool: list[Session]) -> Session:
+    """Whoever takes one puts it back in its `pool`. An observer gets a new one, so that it sees each call recorded."""
+    if observer.get() is not None:
+        return Session([])
+    try:
+        return pool.pop()
+    except IndexError:
+        return Session(pool)
 
 
 def current() -> Session | None:
@@ -74,35 +87,36 @@ def current() -> Session | None:
 
 
 def listening() -> Session | None:
-    return session if (session := current()) is not None and session.is_listening() else None
+    """It is not while it handles a call, which may lead back to a model, as `backward` does for a checkpoint."""
+    session = _this_thread.session
+    return session if session is not None and session.trace in context.function_modes() else None
 
 
-def materialize_all() -> None:
-    if (session := current()) is not None:
-        session.trace.materialize_all()
+def flush() -> None:
+    if (session := _this_thread.session) is not None:
+        session.trace.flush()
 
 
 @contextmanager
-def own_trace(choices: Choices | None = None) -> Iterator[None]:
-    """The calls in this block run on the engine, and no placeholder enters or leaves it."""
-    materialize_all()
-    outer = current()
-    session = listening() or Session()
-    outer_trace, trace = None if outer is None else outer.trace, Trace(choices)
-    # Inside a reentrant checkpoint, so that the autograd functions within it can still be told apart.
+def apart(trace: Trace, choices: Choices | None) -> Iterator[None]:
+    """For a checkpoint within a trace that is listening. No placeholder enters or leaves the block."""
+    trace.flush()
+    before = trace.hooks, trace.choices
     if in_function := context.is_inside_autograd_function():
         internals.set_forward_ad_enabled(True)
-    _this_thread.session, session.trace = session, trace
+    trace.hooks = internals.saved_tensor_hooks()
+    if choices is not None:
+        choices.start = trace.deferred
+    trace.choose(choices)
+    trace.forget_context()
     try:
-        with nullcontext() if session is outer else session:
-            yield
+        yield
     finally:
         try:
-            trace.materialize_all()
+            trace.flush()
         finally:
-            trace.forwarders.clear()
-            _this_thread.session = outer
-            if outer is not None and outer_trace is not None:
-                outer.trace = outer_trace
+            trace.hooks = before[0]
+            trace.choose(before[1])
+            trace.forget_context()
             if in_function:
                 internals.set_forward_ad_enabled(False)

@@ -1,70 +1,53 @@
 """The strides that PyTorch gives a call's result on the CPU. A property test holds these rules to the real calls.
 
-A rule takes the result's shape and then the call's own arguments.
+A rule takes the result's shape and then the operands that decide.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fulltilt.engine.ops.layout import Shape, channels_last, contiguous, is_dense, order_of, strides_in
-from fulltilt.engine.ops.program import broadcast_strides
+from fulltilt.engine.graph.shapes import (
+    Shape,
+    broadcast_strides,
+    channels_last,
+    contiguous,
+    is_dense,
+    order_of,
+    strides_in,
+)
+from fulltilt.engine.graph.values import Value
 
-Rule = Callable[..., Shape]
 Layout = tuple[Shape, Shape]  # a shape and its strides
 
 
-def always_contiguous(shape: Shape, /, *args: Any, **kwargs: Any) -> Shape:
-    return _in_format(shape, False)
+def of_elementwise(shape: Shape, *operands: Any) -> Shape:
+    """For values and numbers."""
+    return _of_iterator(shape, *((x.shape, x.strides) if type(x) is Value else ((), ()) for x in operands))
 
 
-def in_inputs_format(shape: Shape, /, input: Tensor, *args: Any, **kwargs: Any) -> Shape:
-    return _in_format(shape, _looks_channels_last(input.shape, input.stride()))
+def like_input(shape: Shape, x: Value) -> Shape:
+    return x.strides if x.is_in(x.order()) else of_elementwise(shape, x)
 
 
-def of_unary(shape: Shape, /, input: Tensor, *args: Any, **kwargs: Any) -> Shape:
-    return _of_elementwise(shape, (input.shape, input.stride()))
+def of_dropout(shape: Shape, x: Value) -> Shape:
+    return of_elementwise(shape, x, x)
 
 
-def like_input(shape: Shape, /, input: Tensor, *args: Any, **kwargs: Any) -> Shape:
-    strides = input.stride()
-    return strides if is_dense(shape, strides, order_of(shape, strides)) else of_unary(shape, input)
+def in_inputs_format(shape: Shape, x: Value) -> Shape:
+    return _in_format(shape, _looks_channels_last(x.shape, x.strides))
 
 
-def of_binary(shape: Shape, /, input: Any, other: Any, *args: Any, **kwargs: Any) -> Shape:
-    return of_choice(shape, input, other)
-
-
-def of_three(shape: Shape, /, input: Tensor, tensor1: Tensor, tensor2: Tensor) -> Shape:
-    return of_choice(shape, input, tensor1, tensor2)
-
-
-def of_choice(shape: Shape, /, *operands: Any) -> Shape:
-    return _of_elementwise(shape, *((x.shape, x.stride()) if isinstance(x, Tensor) else ((), ()) for x in operands))
-
-
-def of_attention(
-    shape: Shape,
-    /,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Any = None,
-    dropout_p: float = 0.0,
-    *args: Any,
-    **kwargs: Any,
-) -> Shape:
+def of_tiled_attention(shape: Shape, query: Value, key: Value, value: Value, mask: Value | None) -> Shape:
     """PyTorch's tiled kernel follows the query. Which calls it takes differs between releases, so it is asked."""
-    is_usual = not dropout_p and shape == query.shape and all(x.stride(-1) == 1 for x in (query, key, value))
-    mask = None if attn_mask is None else (attn_mask.dim(), attn_mask.requires_grad)
-    if is_usual and torch.backends.cuda.flash_sdp_enabled() and _is_tiled(len(shape), mask):
+    is_usual = shape == query.shape and all(x.strides[-1] == 1 for x in (query, key, value))
+    if is_usual and _is_tiled(len(shape), mask and (mask.dim(), mask.requires_grad)):
         return like_input(shape, query)
-    return _in_format(shape, False)
+    return strides_in(shape)
 
 
 @lru_cache
@@ -75,74 +58,46 @@ def _is_tiled(rank: int, mask: tuple[int, bool] | None) -> bool:
         return not F.scaled_dot_product_attention(x, x, x, bias).is_contiguous()
 
 
-def of_dropout(shape: Shape, /, input: Tensor, *args: Any, **kwargs: Any) -> Shape:
-    own = input.shape, input.stride()
-    return _of_elementwise(shape, own, own)
-
-
-def of_channel_dropout(shape: Shape, /, input: Tensor, *args: Any, **kwargs: Any) -> Shape:
-    mask = (*shape[:2], *(1,) * (len(shape) - 2))
-    return _of_elementwise(shape, (input.shape, input.stride()), (mask, _in_format(mask, False)))
-
-
-def of_convolution(shape: Shape, /, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Shape:
-    if len(shape) < weight.dim():  # a lone sample is made a batch of one
-        batch = torch.empty_strided(input.shape, input.stride(), device="meta").unsqueeze(0)
-        return of_convolution((1, *shape), batch, weight)[1:]
+def of_convolution(shape: Shape, x: Value, weight: Value) -> Shape:
     if len(shape) == 3:  # the input is made contiguous first
-        deciding = (input, weight) if input.is_contiguous() else (weight,)
-        return _of_signal(shape, any(_looks_channels_last(*_as_image(x)) for x in deciding))
-    is_channels_last = _looks_channels_last(input.shape, input.stride())
-    return _in_format(shape, is_channels_last or _looks_channels_last(weight.shape, weight.stride()))
+        deciding = (x, weight) if x.is_contiguous() else (weight,)
+        return _of_signal(shape, any(_looks_channels_last(*_as_image(each)) for each in deciding))
+    return _in_format(shape, any(_looks_channels_last(each.shape, each.strides) for each in (x, weight)))
 
 
-def of_batch_norm(shape: Shape, /, input: Tensor, *args: Any, **kwargs: Any) -> Shape:
-    if input.is_contiguous() or len(shape) < 4:
-        return _in_format(shape, False)
-    strides = input.stride()
-    return _in_format(
-        shape, is_dense(shape, strides, channels_last(len(shape))) or _looks_channels_last(shape, strides)
-    )
+def of_batch_norm(shape: Shape, x: Value) -> Shape:
+    if len(shape) < 4 or x.is_contiguous():
+        return strides_in(shape)
+    return _in_format(shape, x.is_in(channels_last(len(shape))) or _looks_channels_last(shape, x.strides))
 
 
-def of_signal_pool(shape: Shape, /, input: Tensor, *args: Any, **kwargs: Any) -> Shape:
-    return _of_signal(shape, len(shape) == 3 and _looks_channels_last(*_as_image(input)))
+def of_pool(shape: Shape, x: Value) -> Shape:
+    return _of_signal(shape, _looks_channels_last(*_as_image(x))) if len(shape) == 3 else in_inputs_format(shape, x)
 
 
-def of_signal_max_pool(shape: Shape, /, input: Tensor, *args: Any, **kwargs: Any) -> Shape:
-    has_gradient = input.requires_grad and torch.is_grad_enabled()
-    return of_signal_pool(shape, input) if has_gradient else _in_format(shape, False)
+def of_concatenation(shape: Shape, parts: Sequence[Value]) -> Shape:
+    return _in_format(shape, all(_looks_channels_last(x.shape, x.strides) for x in parts))
 
 
-def of_concatenation(shape: Shape, /, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Shape:
-    return _in_format(shape, all(_looks_channels_last(x.shape, x.stride()) for x in tensors))
-
-
-def of_padding(shape: Shape, /, input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Shape:
-    return _in_format(shape, False) if mode == "circular" else in_inputs_format(shape, input)
-
-
-@lru_cache(4096)
 def _in_format(shape: Shape, is_channels_last: bool) -> Shape:
-    return strides_in(shape, (channels_last if is_channels_last else contiguous)(len(shape)))
+    return strides_in(shape, channels_last(len(shape)) if is_channels_last else None)
 
 
-def _as_image(signal: Tensor) -> Layout:
-    (batch, channels, length), (outer, middle, inner) = signal.shape, signal.stride()
+def _as_image(signal: Value) -> Layout:
+    (batch, channels, length), (outer, middle, inner) = signal.shape, signal.strides
     return (batch, channels, 1, length), (outer, middle, length * inner, inner)
 
 
 def _of_signal(shape: Shape, is_channels_last: bool) -> Shape:
     if not is_channels_last:
-        return _in_format(shape, False)
+        return strides_in(shape)
     outer, middle, _, inner = _in_format((*shape[:2], 1, shape[2]), True)
     return outer, middle, inner
 
 
-@lru_cache(4096)
 def _looks_channels_last(shape: Shape, strides: Shape) -> bool:
     """PyTorch's `suggest_memory_format`: the strides rise from the channels outwards, and a tie means contiguous."""
-    if len(shape) not in (4, 5) or 0 in shape or strides[1] == 0:
+    if len(shape) not in (4, 5) or strides[1] == 0:
         return False
     least = 0
     for dim in reversed(channels_last(len(shape))):
@@ -152,8 +107,7 @@ def _looks_channels_last(shape: Shape, strides: Shape) -> bool:
     return True
 
 
-@lru_cache(4096)
-def _of_elementwise(shape: Shape, *operands: Layout) -> Shape:
+def _of_iterator(shape: Shape, *operands: Layout) -> Shape:
     """PyTorch's `TensorIterator`: the order of the first operand that can tell two dimensions apart."""
     rank = len(shape)
     if all(own_shape == shape for own_shape, _ in operands):

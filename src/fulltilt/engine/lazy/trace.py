@@ -1,216 +1,245 @@
-"""The calls that have been deferred, and the running of them."""
+"""The mode through which the engine sees a model's calls, and all that happens when the record is not enough.
 
-import threading
-import weakref
+Its base class, in csrc/python/matcher.cpp, defers each call that the record has, and calls the methods here otherwise.
+"""
+
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
+from contextvars import copy_context
 from functools import partial
-from typing import Any, Protocol
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from fulltilt.engine import arithmetic, context, internals
-from fulltilt.engine.fallback import notice
-from fulltilt.engine.lazy import fusion, values
-from fulltilt.engine.lazy.nodes import Fused, Node, may_change, writes
-from fulltilt.engine.lazy.values import Value
-from fulltilt.engine.lazy.views import View
-from fulltilt.engine.ops.pointwise import Chain
+from fulltilt import _native
+from fulltilt.engine import arithmetic, context, extension, internals
+from fulltilt.engine.fallback import NO_KERNEL
+from fulltilt.engine.graph.symbols import Scope
+from fulltilt.engine.lazy import calls, opened, placeholders, programs, readers
+from fulltilt.engine.lazy.calls import Arguments, Function, Keywords
+from fulltilt.engine.lazy.observing import observer
+from fulltilt.engine.lazy.pacing import Tally
+from fulltilt.engine.lazy.pieces import Run
+from fulltilt.engine.lazy.programs import Program
+from fulltilt.engine.lazy.recording import History, Recorder
+from fulltilt.engine.nested import tensors_in
 from fulltilt.engine.sharding import shard
-from fulltilt.errors import describe
 
+Result = TypeVar("Result")
 
-class Observer(Protocol):
-    """Sees all the work that a model's calls turn into."""
+LARGEST_RECORD = 60_000  # in nodes and steps, of a few kilobytes each. Then the record starts anew.
 
-    def label(self, func: object) -> object:
-        """Called as the model makes a call, which may run later."""
-
-    def run_kernel(self, labels: Sequence[Any], kernel: str, work: Callable[[], Any], inputs: object) -> Any: ...
-
-    def run_fallback(self, labels: Sequence[Any], reason: str, work: Callable[[], Any], inputs: object) -> Any: ...
-
-
-observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+_OWN_PROBES = (
+    arithmetic.is_fast.get,
+    partial(getattr, shard, "current"),
+    partial(getattr, extension, "kernels"),
+    internals.function_mode_count,
+)
+_TRAITS = calls.traits() | dict.fromkeys(opened.CALLS, _native.Trait.is_opened.value)
+for _number, (_func, _) in enumerate(readers.READERS[1:], 1):
+    _TRAITS[_func] = _TRAITS.get(_func, calls.default_traits(_func)) | _number << _native.TRAIT_BITS
+_native.use_calls(_TRAITS, context.PROBES + _OWN_PROBES, torch.is_grad_enabled, placeholders.prototype)
 
 
 class Choices:
-    """What fusion went by. A checkpoint's second run goes by the same, so that it saves the same tensors.
+    """Where a checkpoint's first run flushed, and what it held. The second does the same, so that it saves the same."""
 
-    Only calls with a gradient are counted, since the first run may also fill a cache.
+    def __init__(self, first: "Choices | None" = None) -> None:
+        self.is_replay = first is not None
+        self.held: dict[int, tuple[int, ...]] = first.held if first else {}  # by the count of calls so far
+        self.start = 0
+
+
+class Trace(_native.Matcher):
+    """The calls that have been deferred, and the record of earlier ones.
+
+    Nothing that could change a deferred call's inputs, or read its results, may run before `flush`.
     """
 
-    def __init__(self, earlier: "Choices | None" = None) -> None:
-        self.is_replay = earlier is not None
-        self.flushes: set[int] = earlier.flushes if earlier else set()
-        self._held: dict[int, bool] = earlier._held if earlier else {}
-
-    def is_held(self, value: Value) -> bool:
-        return self._held.setdefault(value.serial, value.is_held()) if value.serial else value.is_held()
-
-
-class Trace:
-    """Nothing that could change a deferred call's inputs, or read its results, may run before `flush`."""
-
-    def __init__(self, choices: Choices | None = None) -> None:
-        self.observer = observer.get()
-        self.lock = threading.RLock()  # another thread may be handed a placeholder
-        self.has_convolved = self.has_pending_writes = False
-        # If not, a result that the model holds is materialized before anything reads it.
-        self.keeps_layouts = values.can_swap()
-        self.hooks = internals.saved_tensor_hooks()
+    def __init__(self) -> None:
+        super().__init__()
+        self.hooks: object = None  # those on saved tensors under which it was entered
+        self.choices: Choices | None = None
+        self.reason: str | None = None  # why PyTorch has to run whatever is called now
+        self.sets_no_defaults = True
         self.forwarders: list[Tensor] = []
-        self._is_held = choices.is_held if choices else Value.is_held
-        self._choices, self._serial = choices, 0
-        self._nodes: list[Node] = []
-        self._values: list[weakref.ref[Value]] = []
+        self.tally = Tally()
+        self._recorder, self._roots = Recorder(), dict[object, _native.Entry]()
         self._context: tuple[Any, ...] = ()
-        self._reason: str | None = None
-        self._is_fast = False  # as the deferred calls were made
+        self._is_running = False  # a program, which may lead back here through a hook or a patch
+        self._is_fast, self._shard, self._all_reduce = False, shard.current, None
 
-    def fallback_reason(self) -> str | None:
-        """Why PyTorch has to run whatever is called now."""
-        if self._choices and self._choices.is_replay and self._serial in self._choices.flushes:
+    def change_context(self) -> None:
+        self.flush()
+        self._context, self._is_fast, self._shard = context.snapshot(), arithmetic.is_fast.get(), shard.current
+        self._all_reduce = (shared := shard.with_peers()) and shared.all_reduce_bytes  # type: ignore[assignment]
+        self.reason = context.fallback_reason()
+        # A checkpoint that we do not know would run these calls again without us, and expect the same.
+        if context.is_inside_autograd_function():
+            self.reason = "inside an autograd.Function"
+        elif internals.saved_tensor_hooks() != self.hooks:
+            self.reason = "under hooks on saved tensors"
+        elif not all(isinstance(mode, Trace) for mode in context.function_modes()):
+            self.reason = "PyTorch's calls are being traced"
+        self.sets_no_defaults = not internals.function_mode_count() and torch.get_default_dtype() is torch.float32
+        self.copy_of = placeholders.copy_under_dispatch_modes if internals.dispatch_mode_count() else attrgetter("data")
+        kernels, rows = extension.kernels, (shard.current_rows(), shared is None)
+        key = kernels, self._is_fast, arithmetic.wants_integers(), rows, self.hooks is None, self.sets_no_defaults
+        if key not in self._roots:
+            self._roots[key] = self.new_root()
+        self.use_root(None if self.reason else self._roots[key])
+
+    def leave_context(self) -> None:
+        """Lets go of the hooks and the peers that it was last used with."""
+        if self.hooks or self._shard:
+            self.hooks = self._shard = self._all_reduce = None
+            self._context = ()
+            self.forget_context()
+
+    def record(self, tokens: list[int], numbers: list[float]) -> None:
+        _unwatched(self._recorder.record, self, tokens, numbers)
+
+    def open(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        return opened.CALLS[func](self, *args, **kwargs)
+
+    def run_in_pytorch(self, func: Function, args: Arguments, kwargs: Keywords, reason: str | None) -> Any:
+        work = partial(func, *args, **kwargs)
+        if (watcher := observer.get()) is None:
+            return work()
+        reason = reason or self.reason or calls.why_unreadable(args) or NO_KERNEL
+        return watcher.run_fallback([watcher.label(func)], reason, work, (args, kwargs))
+
+    def settle(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        """For a call on placeholders that is not deferred. Returns its result, or NotImplemented once they are real."""
+        slot = self.slot_of(args[0]) if args else -1
+        if slot >= 0 and func in calls.TAKE_NO_VALUES and not any(map(self._is_own, tensors_in([args[1:], kwargs]))):
+            like = args[0]
+            layout = (like.shape, like.stride()) if calls.TAKE_NO_VALUES[func] else ((0,), (1,))
+            return self.run_in_pytorch(func, (torch.empty_strided(*layout, dtype=like.dtype, device="cpu"), *args[1:]), kwargs, None)
+        if slot >= 0 and func in calls.ONLY_LOOK and (found := self._run((_peeking, slot))) is not None:
+            return func(found[slot], *args[1:], **kwargs)
+        given = [each for each in tensors_in([args, kwargs]) if self._is_own(each)]
+        slots = tuple(map(self.slot_of, given))
+        if any(each.requires_grad for each in given) or self._run((_materializing, slots, self.held())) is None:
             self.flush()
-        if arithmetic.is_fast.get() != self._is_fast:
-            self.flush()
-            self._is_fast = not self._is_fast
-        if (now := context.snapshot()) != self._context:
-            self.flush()
-            self._context, self._reason = now, context.fallback_reason()
-            # A checkpoint that we do not know would run these calls again without us, and expect the same.
-            if context.is_inside_autograd_function():
-                self._reason = "inside an autograd.Function"
-            elif internals.saved_tensor_hooks() != self.hooks:
-                self._reason = "under hooks on saved tensors"
-            if self._reason:
-                self.materialize_all()
-        return self._reason
+        return NotImplemented
 
-    def value_of(self, tensor: object) -> Value | None:
-        value: Value | None = getattr(tensor, values.ATTRIBUTE, None) if isinstance(tensor, Tensor) else None
-        return value if value is not None and value.owner is self and not value.is_materialized else None
-
-    def new_value(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Value:
-        value = Value(self, shape, strides)
-        self._values.append(weakref.ref(value))
-        return value
-
-    def defer(self, node: Node) -> None:
-        for operand in node.inputs:
-            if type(operand) is Value:
-                operand.uses += 1
-        for output in node.outputs:
-            if output.requires_grad:
-                output.serial = self._serial = self._serial + 1
-        self.has_pending_writes = self.has_pending_writes or writes(node)
-        self._nodes.append(node)
+    def _is_own(self, tensor: Tensor) -> bool:
+        return self.slot_of(tensor) >= 0
 
     def flush(self) -> None:
-        if self._nodes:
-            if self._choices:
-                self._choices.flushes.add(self._serial)
-            self._in_own_context(self._run_nodes)
+        """Runs the deferred calls, and materializes every placeholder that the model still has."""
+        with self:
+            if self.position is not None and not self._is_running:
+                try:
+                    self._run((_flushing, held := self.held(), self._also_held(held) if self.choices else ()))
+                finally:
+                    self._start_again()
 
-    def materialize(self, value: Value) -> None:
-        with self.lock:
-            self.flush()
-            if value.is_materialized:
-                return
-            if not value.is_computed():
-                raise RuntimeError("This tensor was never computed, because the forward pass failed before it was.")
-            self._in_own_context(partial(self._materialize, value))
-
-    def materialize_all(self) -> None:
-        with self.lock:
+    def backward(self, slot: int) -> Tensor | None:
+        """A flush and `backward()` in one plan. Returns the loss, or None if autograd has to do it and nothing is done."""
+        with self:
+            if self.hooks or torch.is_anomaly_enabled() or context.snapshot() != self._context:
+                return None
+            found: Any = ()
             try:
-                self.flush()
+                found = self._run((_stepping, self.held(), slot))
             finally:
-                held = [value for reference in self._values if (value := reference()) and value.is_held()]
-                self._values = [weakref.ref(value) for value in held if not value.is_computed()]
-                for value in held:
-                    if value.is_held() and value.is_computed():
-                        self.materialize(value)
+                if found is not None:
+                    self._start_again()
+            return None if found is None else found[slot]
 
-    def _in_own_context(self, work: Callable[[], None]) -> None:
-        if context.snapshot()[1:] == self._context[1:] and not self._reason:
-            with internals.without_function_modes():
-                if torch.is_grad_enabled() == self._context[0]:
-                    return work()
-                with torch.set_grad_enabled(self._context[0]):
-                    return work()
+    def _start_again(self) -> None:
+        self.restart()
+        if self._recorder.size > LARGEST_RECORD:
+            self._recorder, self._roots = Recorder(), {}
+            self.forget_record()
 
-        def with_own_modes() -> None:
-            with torch.inference_mode(self._context[1]), torch.set_grad_enabled(self._context[0]):
-                work()
+    def choose(self, choices: Choices | None) -> None:
+        """From now on, which must be just after a flush."""
+        self.choices, self.flush_after = choices, -1
+        if choices is not None and choices.is_replay:
+            so_far = self.deferred - choices.start
+            self.flush_after = choices.start + min((count for count in choices.held if count > so_far), default=-1)
 
-        # The model has since entered some context. Whichever it is, a new thread is outside it.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(with_own_modes).result()
+    def _also_held(self, held: tuple[int, ...]) -> tuple[int, ...]:
+        assert self.choices is not None
+        earlier = self.choices.held.setdefault(self.deferred - self.choices.start, held)
+        self.choose(self.choices)
+        return earlier if earlier != held else ()
 
-    def _materialize(self, value: Value) -> None:
-        if self.observer is None or not value.needs_copy():
-            value.materialize()
-        else:
-            labels, kernel = [self.observer.label("copy")], "change to PyTorch's layout"
-            self.observer.run_kernel(labels, kernel, value.materialize, value.tensor)
-
-    def can_recover_from(self, error: Exception) -> bool:
-        """Hooks and other workers raise errors of their own, and have already seen the op that failed."""
-        return not (isinstance(error, MemoryError) or self.hooks or shard.with_peers())
-
-    def _run_nodes(self) -> None:
-        nodes, self._nodes, self.has_pending_writes = self._nodes, [], False  # after an error, the rest are dropped
-        groups = fusion.fuse(nodes, self._is_held)[::-1]
-        del nodes  # so that each result is freed as soon as its last reader has run
-        with arithmetic.fast(self._is_fast):
-            while groups:
-                self._run(groups.pop())
-
-    def _run(self, fused: Fused) -> None:
-        op, inputs, nodes, copied, keeps_output, first_result = fused
-        outputs = nodes[-1].outputs
-        if type(op) is View:
-            results = self._observed(nodes, None, "a view", partial(op.take, inputs[0], outputs), inputs[0].tensor)
-            for output, result in zip(outputs, results, strict=True):
-                output.tensor = result
-            return
-        tensors = [operand.tensor if type(operand) is Value else operand for operand in inputs]
-        (output,) = outputs
-        if output.requires_grad:
-            for place in op.recomputes_from(tensors) if type(op) is Chain else copied:
-                if tensors[place] is not None and may_change(inputs[place], self._is_held):
-                    tensors[place] = tensors[place].clone()
+    def _run(self, key: tuple[Any, ...]) -> list[Any] | None:
+        """Runs the program that `key` describes, unless there is none. Returns the tensors in the slots."""
+        self._is_running = True
         try:
-            if self.observer is None:
-                result = op(*tensors)
-            else:
-                reason = op.fallback_reason(*tensors)
-                result = self._observed(nodes, op.describe(*tensors), reason, partial(op, *tensors), tensors)
-        except Exception as error:
-            if not self.can_recover_from(error):
-                raise
-            result = op.reference(*tensors)
-            report_fault(error)
-        if first_result is not None:
-            first_result.tensor, result = result
-        is_exposed = keeps_output and output.requires_grad and may_change(output, self._is_held)
-        output.tensor = result.clone() if is_exposed else result
-        if not self.keeps_layouts and output.is_held():
-            output.materialize()
+            if context.snapshot() == self._context:
+                with internals.without_function_modes():
+                    return self._run_here(key)
+            # The model has since entered some context. Whichever it is, a new thread is outside it.
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(copy_context().run, torch.inference_mode(self._context[0])(self._run_here), key).result()
+        finally:
+            self._is_running = False
 
-    def _observed(
-        self, nodes: list[Node], kernel: Any, reason: str | None, work: Callable[[], Any], inputs: Any
-    ) -> Any:
-        if self.observer is None:
-            return work()
-        labels = [node.label for node in nodes]
-        if reason:
-            return self.observer.run_fallback(labels, reason, work, inputs)
-        return self.observer.run_kernel(labels, kernel, work, inputs)
+    def _run_here(self, key: tuple[Any, ...]) -> list[Any] | None:
+        call = self.position
+        for calculation, program in call.programs.get(key, ()):  # noqa: B007
+            if (numbers := self.evaluate(calculation)) is not None:
+                break
+        else:
+            calculation, program = compiled = _unwatched(self._compile, *key)
+            call.programs.setdefault(key, []).insert(0, compiled)
+            numbers = self.evaluate(calculation)
+        tensors = self.tensors()
+        if program is None or not all(internals.is_plain_leaf(tensors[slot]) for slot in program.leaves):
+            return None
+        self.tally.add(program, numbers, call.path)
+        run = Run(numbers, self.variables, self._shard, self._all_reduce, self.hooks is not None)
+        if program.needs_grad_mode and not torch.is_grad_enabled():
+            with torch.enable_grad():
+                return program.run(self, run, tensors)  # type: ignore[no-any-return]
+        return program.run(self, run, tensors)  # type: ignore[no-any-return]
+
+    def _compile(self, make: Callable[..., Program | None], *slots: Any) -> tuple[_native.Calculation, Program | None]:
+        history = self._recorder.history(self.position)
+        with Scope(self.variables).active() as scope, arithmetic.fast(self._is_fast), shard.working_on(self._shard):
+            program = make(history, *slots)
+        self._recorder.size += 1 if program is None else program.size
+        return scope.calculation(), program
 
 
-def report_fault(error: Exception) -> None:
-    notice("fault", f"the engine failed on a layer ({describe(error)}), so PyTorch runs it. Please report this.")
+def _flushing(history: History, held: Sequence[int], also: Sequence[int]) -> Program:
+    values = history.values
+    extra = [values[slot] for slot in also if slot < len(values) and values[slot].node is not None]
+    return programs.flushing(history.nodes, history.slots, [values[slot] for slot in held], extra)
+
+
+def _stepping(history: History, held: Sequence[int], loss: int) -> Program | None:
+    return programs.stepping(history.nodes, history.slots, [history.values[slot] for slot in held], history.values[loss])
+
+
+def _peeking(history: History, slot: int) -> Program | None:
+    return programs.peeking(history.nodes, history.slots, [history.values[slot]], ())
+
+
+def _materializing(history: History, slots: Sequence[int], held: Sequence[int]) -> Program | None:
+    """Along with all that shares their memory."""
+    roots = {history.values[slot].root for slot in slots}
+    family = [value for slot in held if (value := history.values[slot]).root in roots]
+    if any(value.requires_grad for value in family):
+        return None
+    return programs.peeking(history.nodes, history.slots, family, family)
+
+
+def _unwatched(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Without the hook that looks out for C++ extensions, or any other that would slow our own Python down."""
+    if (hook := sys.getprofile()) is None or not getattr(hook, "watches_foreign_calls", False):
+        return function(*arguments)
+    sys.setprofile(None)
+    try:
+        return function(*arguments)
+    finally:
+        sys.setprofile(hook)

@@ -4,103 +4,66 @@ The activation is applied to each block of the product while that is in cache. I
 gradient through the activation and sums it for the bias.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
-from fulltilt import _native
-from fulltilt._native import Norm, Pool
-from fulltilt.engine import extension
-from fulltilt.engine.ops import layout
+from fulltilt._native import Kernel, Norm, Pool
+from fulltilt.engine.graph.shapes import Shape
+from fulltilt.engine.graph.values import Node
 from fulltilt.engine.ops.activations import Activation
-from fulltilt.engine.ops.base import (
-    Gradients,
-    KernelFunction,
-    Op,
-    address,
-    applier,
-    needs_reference,
-    reference_gradients,
-)
+from fulltilt.engine.ops.base import Context, Layer
+from fulltilt.engine.ops.formulas import activating
 from fulltilt.engine.ops.geometry import Axis
-from fulltilt.engine.ops.layout import Shape
-from fulltilt.engine.ops.product import Plan, Product, product_gradients, save_operands
+from fulltilt.engine.ops.product import Multiplication, Product
+from fulltilt.engine.plans import steps
+from fulltilt.engine.plans.arrays import Array, empty
+from fulltilt.engine.plans.steps import Written
 
 
-@dataclass(frozen=True)
-class Activated(Op):
+@dataclass(frozen=True, eq=False)
+class Activated(Layer):
     """Called as the product is, which must be a plain matrix product."""
 
     product: Product
     activation: Activation
 
-    def __call__(self, x: Tensor, /, *parameters: Any) -> Tensor:
-        x, weight, bias, plan = self.product.prepare(x, *parameters)
-        output: Tensor = _activate_product(x, weight, bias, plan, self.planned(_Gate, plan.pixels, plan.channels))[0]
+    def output_shape(self, *inputs: Any) -> Shape:
+        return self.product.output_shape(*inputs)
+
+    def forward(self, ctx: Context, *inputs: Any) -> Any:
+        x, weight, bias = inputs
+        work, activation = self.product.prepare(x, weight), self.activation
+        if work.methods.in_bfloat16:
+            product = work.result(bias)
+            output = steps.compute(activating(activation).write, product)
+        else:
+            output = work.empty_result()
+            product = work.empty_result() if any(ctx.needs_input_grad) and not activation.keeps_output else output
+            arrays = work.x, work.weight, bias and steps.arranged(bias), Written(product), Written(output)
+            steps.call(Kernel.convolve_and_activate, work.shape, work.methods.to_targets, activation.fields(), arrays)
+        ctx.saved = work, output if activation.keeps_output else product
         return output
 
-    def reference(self, x: Tensor, /, *parameters: Any) -> Tensor:
-        return self.activation.reference(self.product.reference(x, *parameters))
+    def backward(self, ctx: Context, *upstream: Any) -> Sequence[Array | None]:
+        work: Multiplication = ctx.saved[0]
+        kept, activation, pixels, channels = ctx.saved[1], self.activation, work.sizes.pixels, work.sizes.channels
+        gated, of_bias = work.empty_result(), empty((channels,)) if ctx.needs_input_grad[2] else None
+        gate = pixels, channels, Norm.none, channels, 0.0, 0.0, activation.fields(), Pool.none, Axis(), Axis(), False
+        tensors = kept, [None] * 6, kept if activation.keeps_output else None, None, None, False
+        gradients = steps.arranged(upstream[0], work.sizes.order), Written(gated), None, None, Written(of_bias)
+        steps.call(Kernel.epilogue_backward, gate, tensors, gradients)
+        return work.gradients(ctx.needs_input_grad, gated, of_bias)
 
-    def output_shape(self, x: Tensor, /, *parameters: Any) -> Shape:
-        return self.product.output_shape(x, *parameters)
+    def in_primitives(self, *inputs: Any) -> Any:
+        product = self.product.in_primitives(*inputs)
+        return product and activating(self.activation)(product)
 
-    def describe(self, x: Tensor, /, *parameters: Any) -> str:
-        return f"{self.product.describe(x, *parameters)}, with its activation"
+    def reference(self, *inputs: Any) -> Any:
+        return self.activation.reference(self.product.reference(*inputs))
 
+    def describe(self, *inputs: Any) -> str:
+        return f"{self.product.describe(*inputs)}, with its activation"
 
-class _Gate:
-    """The activation as each pass's kernel takes it."""
-
-    def __init__(self, op: Activated, pixels: int, channels: int) -> None:
-        self.activation, self.forward, pixel = op.activation, op.activation.native(), Axis().native()
-        self.backward = _native.Epilogue(
-            pixels, channels, Norm.none, channels, 0.0, 0.0, self.forward, Pool.none, pixel, pixel, False
-        )
-
-
-class _ActivateProduct(KernelFunction):
-    """If the backward pass reads the product itself, that is a second result, so that it can be differentiated."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, plan: Plan, gate: _Gate) -> tuple[Tensor, ...]:
-        output = layout.empty(*plan.output)
-        keeps_product = not gate.activation.keeps_output and any(ctx.needs_input_grad)
-        kept = layout.empty(*plan.output) if keeps_product else output
-        if plan.in_bfloat16:
-            plan.slide(x, weight, bias, kept, backward=False)
-            output.copy_(gate.activation.reference(kept))
-        else:
-            extension.kernels.convolve_and_activate(
-                plan.shape, plan.forward, gate.forward, *map(address, (x, weight, bias, kept, output))
-            )
-        save_operands(ctx, x, weight, plan, kept)
-        ctx.gate = gate
-        ctx.set_materialize_grads(False)
-        return (output, kept) if keeps_product else (output,)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor | None, of_product: Tensor | None = None) -> Gradients:
-        x, weight, kept = ctx.saved_tensors
-        plan, activation, of_bias = ctx.plan, ctx.gate.activation, None
-        if upstream is None:
-            gated = of_product
-        elif of_product is None and not needs_reference(upstream):
-            kept, upstream = layout.arranged(kept, plan.order), layout.arranged(upstream, plan.order)
-            gated = layout.empty(*plan.output)
-            of_bias = layout.empty((plan.channels,), (1,)) if ctx.needs_input_grad[2] else None
-            output = kept.data_ptr() if activation.keeps_output else 0
-            tensors = kept.data_ptr(), 0, 0, 0, 0, 0, 0, output, 0, 0
-            gradients = upstream.data_ptr(), 0, gated.data_ptr(), 0, address(of_bias)
-            extension.kernels.epilogue_backward(ctx.gate.backward, tensors, gradients, None)
-        elif activation.keeps_output:
-            gated = activation.reference_backward(kept, upstream)
-        else:
-            (gated,) = reference_gradients(activation.reference, [kept], [True], upstream)
-            assert gated is not None
-            gated = gated if of_product is None else of_product + gated
-        return (None,) * 5 if gated is None else (*product_gradients(ctx, x, weight, gated, of_bias), None, None)
-
-
-_activate_product = applier(_ActivateProduct)
+    def cost(self, node: Node) -> int:
+        return self.product.cost(node)

@@ -1,31 +1,32 @@
 """Scaled dot-product attention, in tiles."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fulltilt import _native
-from fulltilt.engine import arithmetic, extension
-from fulltilt.engine.fallback import TOO_SMALL, WRONG_SHAPES, require
-from fulltilt.engine.ops import layout
-from fulltilt.engine.ops.base import Gradients, KernelFunction, Op, applier, needs_reference, reference_gradients
-from fulltilt.engine.ops.layout import Shape
+from fulltilt._native import Kernel
+from fulltilt.engine import arithmetic
+from fulltilt.engine.fallback import WRONG_SHAPES, require
+from fulltilt.engine.graph.shapes import Shape, broadcast_shape, order_of, replaced
+from fulltilt.engine.graph.symbols import fixed
+from fulltilt.engine.graph.values import Node
+from fulltilt.engine.ops.base import Context, Layer, kept_by_pytorch
 from fulltilt.engine.ops.methods import IN_INTEGERS, pays_to_round
-from fulltilt.engine.ops.pointwise import broadcast_shape
-from fulltilt.engine.ops.program import broadcast_strides
-from fulltilt.engine.sharding import shard
-
-FEWEST_SCORES = 16_384
-FEWEST_QUERIES = 4  # fewer do not pay for packing the keys
+from fulltilt.engine.plans import steps
+from fulltilt.engine.plans.arrays import Array, empty
+from fulltilt.engine.plans.single import run_now
+from fulltilt.engine.plans.steps import Changed, Written
+from fulltilt.engine.sharding.shard import Shard
 
 _HEADS_INSIDE = (0, 2, 1, 3)  # the order in which a model then joins the heads
 
 
-@dataclass(frozen=True)
-class Attention(Op):
+@dataclass(frozen=True, eq=False)
+class Attention(Layer):
     """Called with the query, key and value, a bias and a mask of the scores, and the dropout's seed; None if absent.
 
     Each of the first three is (batch, heads, length, depth), or has no heads.
@@ -38,181 +39,112 @@ class Attention(Op):
     fill: float = -math.inf
     empty_rows_are_zero: bool = True  # a plain softmax gives NaN for a query that sees no key
     key_is_transposed: bool = False
+    rows: Shard | None = None  # as for `Dropout`
 
-    def __call__(self, query: Tensor, /, *others: Any) -> Tensor:
-        *tensors, seed = self._with_heads(query, *others)
-        scores = (*tensors[0].shape[:3], tensors[1].shape[2])
-        tensors[:3] = map(_with_dense_rows, tensors[:3])
-        for at in (3, 4):
-            if tensors[at] is not None and tensors[at].shape[3] < scores[3]:
-                tensors[at] = tensors[at].expand(*tensors[at].shape[:3], scores[3])
-            if tensors[at] is not None and tensors[at].stride(3) != 1:
-                tensors[at] = tensors[at].contiguous()
-        output: Tensor = _attend(*tensors, self, seed or 0)
-        return output if query.dim() == 4 else output.squeeze(1)
+    def output_shape(self, *inputs: Any) -> Shape:
+        query, key, value, *of_scores = (each and each.shape for each in inputs[:5])
+        require(len(query) == len(key) == len(value) in (3, 4), "no kernel for this many dimensions")
+        keys, depth = key[-2:][:: -1 if self.key_is_transposed else 1]
+        require(key[:-2] == value[:-2] and (keys, depth) == (value[-2], query[-1]), WRONG_SHAPES)
+        require(query[0] == key[0] and query[-3] % key[-3] == 0, "the keys are broadcast")
+        scores = (*query[:-1], keys)
+        require(all(each is None or broadcast_shape(scores, each) == scores for each in of_scores), WRONG_SHAPES)
+        return (*query[:-1], value[-1])
 
-    def _with_heads(self, query: Tensor, key: Tensor, value: Tensor, bias: Any, mask: Any, seed: Any) -> list[Any]:
+    def forward(self, ctx: Context, *inputs: Any) -> Any:
+        query, key, value, bias, mask, seed = inputs
         rank, key = query.dim(), key.transpose(-1, -2) if self.key_is_transposed else key
+        if self.empty_rows_are_zero and rank == 4 and not (self.dropout or bias) and query.shape[3] == value.shape[3]:
+            kept_by_pytorch(*(each for each in (query, key, value) if each.strides[3] == 1))  # by its tiled kernel
+        operands = [_with_dense_rows(_with_heads(each, rank)) for each in (query, key, value)]
+        (batch, heads, queries, depth), (_, key_heads, keys, value_depth) = operands[0].shape, operands[2].shape
+        scores = batch, heads, queries, keys
+        operands += [each and _over_scores(_with_heads(each, rank), scores) for each in (bias, mask)]
+        fields = (
+            (batch, heads, key_heads, queries, keys, depth, value_depth),
+            (self.scale, self.fill, self.causal, self.mask_hides, self.empty_rows_are_zero),
+            (self.dropout, seed, self._first_sample(batch), _is_in_integers(query, value)),
+        )
+        output, statistics = empty((*scores[:3], value_depth), _HEADS_INSIDE), empty((*scores[:3], 2))
+        results = Written(output), output.strides[:3], Written(statistics)
+        steps.call(Kernel.attention_forward, fields, list(map(_rows, operands)), results)
+        ctx.saved = fields, operands, output, statistics, bias
+        return steps.reshaped(output, (*query.shape[:-1], value_depth))
 
-        def widened(tensor: Tensor | None) -> Tensor | None:
-            if tensor is None or tensor.dim() == 4:
-                return tensor
-            tensor = tensor[(None,) * (rank - tensor.dim())]
-            return tensor if rank == 4 else tensor.unsqueeze(1)
+    def backward(self, ctx: Context, *upstream: Any) -> Sequence[Array | None]:
+        (fields, operands, output, statistics, bias), rank = ctx.saved, upstream[0].dim()
+        gradients = [empty(each.shape, (*order_of(each.shape[:3], each.strides[:3]), 3)) for each in operands[:3]]
+        results: list[Any] = [(Written(each), each.strides[:3]) for each in gradients]
+        of_bias = of_scores = empty(operands[3].shape) if ctx.needs_input_grad[3] else None
+        if of_scores is not None:
+            marked = Changed(steps.store(0.0, of_scores)) if self.causal else Written(of_scores)
+            results.append((marked, of_scores.strides[:3]))
+        tensors = [*map(_rows, (*operands, output)), statistics]
+        of_output = _rows(_with_dense_rows(_with_heads(upstream[0], rank)))
+        steps.call(Kernel.attention_backward, fields, tensors, of_output, [*results, _rows(None)][:4])
+        if of_scores is not None:
+            repeated = [dim for dim, size in enumerate(_with_heads(bias, rank).shape) if size != of_scores.shape[dim]]
+            of_bias = steps.reshaped(steps.total(of_scores, repeated) if repeated else of_scores, bias.shape)
+        of_query, of_key, of_value = (
+            each if rank == 4 else steps.reshaped(each, replaced(each.shape, 1)) for each in gradients
+        )
+        return of_query, of_key.transpose(-1, -2) if self.key_is_transposed else of_key, of_value, of_bias, None, None
 
-        return [*map(widened, (query, key, value, bias, mask)), seed]
+    def reference(self, *inputs: Any) -> Any:
+        query, key, value, bias, mask, seed = inputs
+        if query.dim() == 4:
+            key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+        scores = query @ (key if self.key_is_transposed else key.mT) * fixed(self.scale)
+        scores = scores if bias is None else scores + bias
+        scores = scores if mask is None else scores.masked_fill(mask if self.mask_hides else ~mask, fixed(self.fill))
+        if self.causal:
+            later = torch.ones(scores.shape[-2:], dtype=torch.bool, device="cpu").triu(1)
+            scores = scores.masked_fill(later, -math.inf)
+        is_empty = (scores == -math.inf).all(-1, keepdim=True) & self.empty_rows_are_zero
+        weights = scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0)
+        return (weights if seed is None else weights * self._dropout_factors(scores.shape, seed)) @ value
 
-    def reference(self, query: Tensor, /, *others: Any) -> Tensor:
-        *tensors, seed = self._with_heads(query, *others)
-        output = _in_pytorch(self, _describe(self, tensors[0], tensors[2], seed or 0), *tensors)
-        return output if query.dim() == 4 else output.squeeze(1)
+    def describe(self, *inputs: Any) -> str:
+        return "attention in tiles" + f", partly{IN_INTEGERS}" * _is_in_integers(inputs[0], inputs[2])
 
-    def output_shape(self, query: Tensor, /, *others: Any) -> Shape:
-        shapes = (None if each is None else each.shape for each in (query, *others[:4]))
-        return self.planned(_output_shape, *shapes)
+    def cost(self, node: Node) -> int:
+        query, _, value = (each.shape for each in node.inputs[:3])
+        per_query: int = value[-2] * (query[-1] + value[-1] + 16)
+        return math.prod(query[:-1], start=per_query)
 
-    def pays(self, query: Tensor, /, *others: Any, beside_kernels: bool) -> bool:
-        """With dropout it goes by the whole batch, so that every shard draws its mask in the same way."""
-        queries, keys = query.shape[-2], others[1].shape[-2]
-        samples = _first_sample_and_count(len(query))[1] if self.dropout else query.shape[0]
-        return queries >= FEWEST_QUERIES and samples * math.prod(query.shape[1:-1]) * keys >= FEWEST_SCORES
+    def _first_sample(self, batch: int) -> int:
+        """In the whole batch. A sample may have several entries, as it has when heads or windows are folded in."""
+        return 0 if self.rows is None or batch % self.rows.rows else batch // self.rows.rows * self.rows.start
 
-    def describe(self, x: Tensor, /, *others: Any) -> str:
-        return "attention in tiles" + f", partly{IN_INTEGERS}" * _is_in_integers(x, others[1])
-
-
-def _output_shape(op: Attention, query: Shape, key: Shape, value: Shape, *of_scores: Shape | None) -> Shape:
-    require(len(query) == len(key) == len(value) in (3, 4), "no kernel for this many dimensions")
-    require(0 not in (*query, *key, *value), TOO_SMALL)
-    keys, depth = key[-2:][:: -1 if op.key_is_transposed else 1]
-    require(key[:-2] == value[:-2] and (keys, depth) == (value[-2], query[-1]), WRONG_SHAPES)
-    require(query[0] == key[0] and query[-3] % key[-3] == 0, "the keys are broadcast")
-    scores = (*query[:-1], keys)
-    require(all(each is None or broadcast_shape(scores, each) == scores for each in of_scores), WRONG_SHAPES)
-    return (*query[:-1], value[-1])
-
-
-def _with_dense_rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(3) == 1 else layout.rearranged(tensor, layout.contiguous(4))
-
-
-def _first_sample_and_count(batch: int) -> tuple[int, int]:
-    """In the whole batch. A sample may have several entries, as it has when heads or windows are folded in."""
-    if (rows := shard.current) is None or batch % rows.rows:
-        return 0, batch
-    return batch // rows.rows * rows.start, batch // rows.rows * rows.batch_size
+    def _dropout_factors(self, scores: Shape, seed: Tensor) -> Tensor:
+        """Even attention to the rows of an identity matrix shows the kernel's mask."""
+        (*outer, queries, keys), probability = scores, fixed(self.dropout)
+        identity = torch.eye(keys, dtype=torch.float32, device="cpu")
+        query, key = (identity.new_zeros(*outer, length, 1) for length in (queries, keys))
+        even = Attention(0.0, probability, rows=self.rows)
+        shown: Tensor = run_now(even, query, key, identity.expand(*outer, keys, keys), None, None, seed)
+        return (shown > 0).float() / (1 - float(probability))
 
 
-def _is_in_integers(query: Tensor, value: Tensor) -> bool:
+def _is_in_integers(query: Any, value: Any) -> bool:
     return arithmetic.wants_integers() and pays_to_round(query.shape[-2], query.shape[-1], value.shape[-2])
 
 
-def _describe(op: Attention, query: Tensor, value: Tensor, seed: int) -> list[Any]:
-    """The fields of the kernel's `Attention`."""
-    (batch, heads, queries, depth), (_, key_heads, keys, value_depth) = query.shape, value.shape
-    flags = op.causal, op.mask_hides, op.empty_rows_are_zero
-    first = _first_sample_and_count(batch)[0]
-    return [
-        batch,
-        heads,
-        key_heads,
-        queries,
-        keys,
-        depth,
-        value_depth,
-        op.scale,
-        op.fill,
-        *flags,
-        op.dropout,
-        seed,
-        first,
-        _is_in_integers(query, value),
-    ]
+def _with_heads(x: Array, rank: int) -> Array:
+    """With four dimensions. `rank` is the query's."""
+    shape = (1,) * (rank - x.dim()) + x.shape
+    return x if x.dim() == 4 else steps.reshaped(x, shape if rank == 4 else (shape[0], 1, *shape[1:]))
 
 
-def _rows(*tensors: Tensor | None) -> list[int]:
-    fields: list[int] = []
-    for tensor in tensors:
-        if tensor is None:
-            fields += 0, 0, 0, 0
-        else:
-            fields += tensor.data_ptr(), *broadcast_strides((2, 2, 2), *_clamped(tensor))
-    return fields
+def _with_dense_rows(x: Array) -> Array:
+    return x if x.strides[3] == 1 else steps.arranged(x)
 
 
-def _clamped(tensor: Tensor) -> tuple[Shape, Shape]:
-    return tuple(min(size, 2) for size in tensor.shape[:3]), tensor.stride()[:3]
+def _over_scores(x: Array, scores: Shape) -> Array:
+    """The kernels repeat only whole rows."""
+    return _with_dense_rows(x.expand((*x.shape[:3], scores[3]))).expand(scores)
 
 
-def _run_forward(fields: list[Any], *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
-    batch, heads, _, queries, _, _, value_depth = fields[:7]
-    output = layout.empty_in((batch, heads, queries, value_depth), _HEADS_INSIDE)
-    statistics = layout.empty_in((batch * heads * queries, 2))
-    extension.kernels.attention_forward(_native.Attention(*fields), [*_rows(*tensors, output), statistics.data_ptr()])
-    return output, statistics
-
-
-class _Attend(KernelFunction):
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Any, mask: Any, op: Attention, seed: int
-    ) -> Tensor:
-        ctx.op, ctx.fields = op, _describe(op, query, value, seed)
-        output, statistics = _run_forward(ctx.fields, query, key, value, bias, mask)
-        ctx.save_for_backward(query, key, value, bias, mask, output, statistics)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Gradients:
-        *inputs, output, statistics = ctx.saved_tensors
-        needed = ctx.needs_input_grad[:5]
-        if needs_reference(upstream):
-            found = reference_gradients(
-                lambda *given: _in_pytorch(ctx.op, ctx.fields, *given), inputs, needed, upstream
-            )
-            return *found, None, None
-        # Hooks on saved tensors may hand them back in another layout.
-        tensors = [
-            each if each is None or each.stride(3) == 1 else each.contiguous() for each in (*inputs, output, upstream)
-        ]
-        gradients: list[Any] = [layout.empty_in(each.shape, _order_like(each)) for each in tensors[:3]]
-        scores = (*inputs[0].shape[:3], inputs[1].shape[2])
-        of_bias = layout.empty_in(scores) if needed[3] else None
-        if of_bias is not None and ctx.op.causal:
-            of_bias.zero_()
-        extension.kernels.attention_backward(
-            _native.Attention(*ctx.fields),
-            [*_rows(*tensors[:6]), statistics.data_ptr()],
-            _rows(tensors[6], *gradients, of_bias),
-        )
-        return *gradients, None if of_bias is None else of_bias.sum_to_size(inputs[3].shape), None, None, None
-
-
-_attend = applier(_Attend)
-
-
-def _order_like(tensor: Tensor) -> layout.Order:
-    return (*layout.order_of(tensor.shape[:3], tensor.stride()[:3]), 3)
-
-
-def _in_pytorch(
-    op: Attention, fields: list[Any], query: Tensor, key: Tensor, value: Tensor, bias: Any, mask: Any
-) -> Tensor:
-    key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
-    scores = query @ key.transpose(2, 3) * op.scale
-    scores = scores if bias is None else scores + bias
-    scores = scores if mask is None else scores.masked_fill(mask if op.mask_hides else ~mask, op.fill)
-    if op.causal:
-        scores = scores.masked_fill(torch.ones(scores.shape[2:], dtype=torch.bool).triu(1), -math.inf)
-    is_empty = (scores == -math.inf).all(3, keepdim=True) & op.empty_rows_are_zero
-    weights = scores.masked_fill(is_empty, 0).softmax(3).masked_fill(is_empty, 0)
-    return (weights * _dropout_factors(fields) if op.dropout else weights) @ value
-
-
-def _dropout_factors(fields: list[Any]) -> Tensor:
-    """Even attention to the rows of an identity matrix shows the kernel's mask."""
-    batch, heads, _, queries, keys = fields[:5]
-    even = [batch, heads, 1, queries, keys, 1, keys, 0.0, 0.0, False, False, False, *fields[-4:-1], False]
-    query, key = (torch.zeros(1, 1, length, 1, dtype=torch.float32) for length in (queries, keys))
-    shown, _ = _run_forward(even, query, key, torch.eye(keys, dtype=torch.float32)[None, None], None, None)
-    return (shown > 0).float() / (1 - float(fields[-4]))
+def _rows(x: Array | None) -> tuple[Array | None, Shape]:
+    """The `Rows` of csrc/api.h."""
+    return x, (0, 0, 0) if x is None else x.strides[:3]

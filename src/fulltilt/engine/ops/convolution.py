@@ -4,22 +4,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fulltilt.engine import extension
-from fulltilt.engine.fallback import TOO_SMALL, WRONG_SHAPES, require
-from fulltilt.engine.ops import layout
+from fulltilt.engine.fallback import WRONG_SHAPES, require
+from fulltilt.engine.graph.shapes import Shape, channels_last
+from fulltilt.engine.ops.base import kept_by_pytorch
 from fulltilt.engine.ops.copies import Margins, Pad
 from fulltilt.engine.ops.geometry import Axis, as_plane, reach, slide
-from fulltilt.engine.ops.layout import Shape
 from fulltilt.engine.ops.methods import Problem, has_narrow_groups
 from fulltilt.engine.ops.product import Product, Sizes
+from fulltilt.engine.plans.arrays import Array
 
 NARROWEST_GROUP = 24
 FEWEST_STRIDED_CHANNELS = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Convolve(Product):
     stride: Shape
     padding: Shape | str  # or "same"
@@ -28,8 +28,8 @@ class Convolve(Product):
     output_padding: Shape | None = None  # set for a transposed convolution
     margins: Margins = ()  # further zeros around the input of one that is not transposed
 
-    def reference(self, x: Tensor, /, *parameters: Any) -> Tensor:
-        weight, bias = parameters
+    def reference(self, *inputs: Any) -> Any:
+        x, weight, bias = inputs
         x = Pad(self.margins).reference(x) if self.margins else x
         # oneDNN corrupts memory on some channels-last images: those of one column, or of few channels under a stride.
         x, flat = x.contiguous(), len(self.stride) == 1
@@ -40,19 +40,22 @@ class Convolve(Product):
         return spread(x, weight, bias, self.stride, self.padding, self.output_padding, self.groups, self.dilation)
 
     def is_plain_matrix_product(self, weight_shape: Shape) -> bool:
-        return self.groups == 1 and self.output_padding is None and max(weight_shape[2:]) == 1
+        return self.groups == 1 and self.output_padding is None and all(size == 1 for size in weight_shape[2:])
 
-    def measure(self, input_shape: Shape, weight_shape: Shape, differentiated: bool) -> Sizes:
-        require(len(weight_shape) == len(self.stride) + 2 and min(weight_shape) > 0, WRONG_SHAPES)
+    def note_kept(self, x: Array, weight: Array) -> None:
+        pads_a_copy = self.margins or (self.padding == "same" and any(size % 2 == 0 for size in weight.shape[2:]))
+        kept_by_pytorch(None if pads_a_copy else x, weight)
+
+    def measure(self, input_shape: Shape, weight_shape: Shape, differentiated: bool = False) -> Sizes:
+        require(len(weight_shape) == len(self.stride) + 2, WRONG_SHAPES)
         require(len(input_shape) == len(weight_shape), "the input has no batch dimension")
         (batch, channels, *lengths), (filters, sources, *taps) = input_shape, weight_shape
         transposed = self.output_padding is not None
         expected, produced = (filters, sources * self.groups) if transposed else (sources * self.groups, filters)
         axes = [self._axis(dim, length, taps[dim]) for dim, length in enumerate(lengths)]
         require(channels == expected and filters % self.groups == 0, WRONG_SHAPES)
-        require(all(min(axis.input, axis.output) >= 1 for axis in axes), WRONG_SHAPES)
+        require(all(axis.input >= 1 and axis.output >= 1 for axis in axes), WRONG_SHAPES)
         problem = Problem(batch, self.groups, sources, filters // self.groups, *as_plane(axes))
-        require(problem.multiplications() > 0, TOO_SMALL)
         if not has_narrow_groups(problem, extension.kernels.lanes):
             is_wide = self.groups == 1 or min(problem.sources, problem.targets) >= NARROWEST_GROUP
             require(is_wide, "its groups are too narrow to gain")
@@ -60,7 +63,7 @@ class Convolve(Product):
             reason = "spreading a strided filter over so few channels would waste the vectors"
             require(not spreads or sources >= FEWEST_STRIDED_CHANNELS, reason)
         output = (batch, produced, *(axis.input if transposed else axis.output for axis in axes))
-        return Sizes(problem, output, layout.channels_last(len(output)), transposed)
+        return Sizes(problem, output, channels_last(len(output)), transposed)
 
     def _axis(self, dim: int, length: int, taps: int) -> Axis:
         before, after = self.margins[dim] if self.margins else (0, 0)

@@ -1,137 +1,132 @@
 """Ops that only move values. They keep the memory order that the kernels work in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
-from fulltilt.engine.fallback import TOO_SMALL, WRONG_SHAPES, require
-from fulltilt.engine.ops import layout
-from fulltilt.engine.ops.base import Gradients, KernelFunction, Op, applier
-from fulltilt.engine.ops.layout import Order, Shape
-
-FEWEST_VALUES = 16_384
+from fulltilt.engine.fallback import WRONG_SHAPES, require
+from fulltilt.engine.graph.shapes import Order, Shape, contiguous, replaced
+from fulltilt.engine.graph.symbols import fixed
+from fulltilt.engine.graph.terms import load
+from fulltilt.engine.graph.values import Node
+from fulltilt.engine.ops.base import Context, Op
+from fulltilt.engine.ops.views import Slice
+from fulltilt.engine.plans import steps
+from fulltilt.engine.plans.arrays import Array, empty
 
 Margins = tuple[tuple[int, int], ...]  # before and after each of the last dimensions
 
 
-@dataclass(frozen=True)
-class Concatenate(Op):
-    dim: int
-
-    def __call__(self, x: Tensor, /, *others: Any) -> Tensor:
-        largest = max((x, *others), key=lambda part: 0 if 0 in part.stride() else part.numel())
-        order = layout.order_of(largest.shape, largest.stride())
-        output: Tensor = _concatenate(self.dim % x.dim(), order, x, *others)
-        return output
-
-    def reference(self, x: Tensor, /, *others: Any) -> Tensor:
-        return torch.cat([x, *others], self.dim)
-
-    def output_shape(self, x: Tensor, /, *others: Any) -> Shape:
-        return self.planned(_joined_shape, x.shape, *map(Tensor.size, others))
-
-    def pays(self, x: Tensor, /, *others: Any, beside_kernels: bool) -> bool:
-        return beside_kernels and sum(map(Tensor.numel, (x, *others))) >= FEWEST_VALUES
-
-    def describe(self, x: Tensor, /, *others: Any) -> str:
+class Copy(Op):
+    def describe(self, *inputs: Any) -> str:
         return "copy"
 
 
-def _joined_shape(op: Concatenate, first: Shape, *others: Shape) -> Shape:
-    require(-len(first) <= op.dim < len(first), WRONG_SHAPES)
-    dim, shapes = op.dim % len(first), (first, *others)
-    require(len({(len(shape), shape[:dim], shape[dim + 1 :]) for shape in shapes}) == 1, WRONG_SHAPES)
-    require(all(0 not in shape for shape in shapes), TOO_SMALL)
-    return (*first[:dim], sum(shape[dim] for shape in shapes), *first[dim + 1 :])
+def own_order(x: Array) -> Order:
+    """Contiguous if it repeats its values."""
+    return steps.leading_order(x.shape, [x])
 
 
-class _Concatenate(KernelFunction):
-    @staticmethod
-    def forward(ctx: Any, dim: int, order: Order, *parts: Tensor) -> Tensor:
-        ctx.dim, ctx.sizes = dim, [part.shape[dim] for part in parts]
-        ctx.orders = [order if 0 in part.stride() else layout.order_of(part.shape, part.stride()) for part in parts]
-        output = layout.empty_in((*parts[0].shape[:dim], sum(ctx.sizes), *parts[0].shape[dim + 1 :]), order)
-        # PyTorch copies many small parts in one call, but only those that are all in one of its formats.
-        if len(parts) > 2 and all(each == order for each in ctx.orders) and order == layout.channels_last(4):
-            return torch.cat(parts, dim, out=output)
-        for part, start in zip(parts, accumulate(ctx.sizes, initial=0), strict=False):
-            layout.copy(part, output.narrow(dim, start, part.shape[dim]))
-        return output
+@dataclass(frozen=True, eq=False)
+class Concatenate(Copy):
+    dim: int  # not negative
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Gradients:
-        own_order = layout.order_of(upstream.shape, upstream.stride())
-        parts = zip(upstream.split(ctx.sizes, ctx.dim), ctx.orders, strict=True)
-        return None, None, *(part if order == own_order else layout.gradient_in(part, order) for part, order in parts)
+    def output_shape(self, *inputs: Any) -> Shape:
+        first, dim = inputs[0], self.dim
+        require(all(part.dim() == first.dim() for part in inputs), WRONG_SHAPES)
+        require(all(replaced(part.shape, dim) == replaced(first.shape, dim) for part in inputs), WRONG_SHAPES)
+        return replaced(first.shape, dim, sum(part.shape[dim] for part in inputs))
+
+    def forward(self, ctx: Context, *inputs: Any) -> Any:
+        order = own_order(max(inputs, key=lambda part: 0 if part.repeats() else part.shape[self.dim]))
+        whole = empty(self.output_shape(*inputs), order)
+        for part, where in zip(inputs, self._slices(inputs), strict=True):
+            steps.store(load(steps.readable_in(part, part.shape, order)), where.take(whole), order)
+        return whole
+
+    def gradients(self, node: Node, needed: Sequence[bool], *upstream: Any) -> Sequence[Any]:
+        slices = zip(self._slices(node.inputs), needed, strict=True)
+        return [where(*upstream) if need else None for where, need in slices]
+
+    def reference(self, *inputs: Any) -> Any:
+        return torch.cat(inputs, self.dim)
+
+    def _slices(self, parts: Sequence[Any]) -> list[Slice]:
+        lengths = [part.shape[self.dim] for part in parts]
+        return [Slice(self.dim, *place) for place in zip(accumulate(lengths, initial=0), lengths, strict=False)]
 
 
-_concatenate = applier(_Concatenate)
-
-
-@dataclass(frozen=True)
-class Pad(Op):
+@dataclass(frozen=True, eq=False)
+class Pad(Copy):
     """With zeros."""
 
     margins: Margins
 
-    def __call__(self, x: Tensor, /, *others: Any) -> Tensor:
-        output: Tensor = _pad(x, self)
-        return output
+    def output_shape(self, *inputs: Any) -> Shape:
+        shape, count = inputs[0].shape, len(self.margins)
+        require(0 < count <= len(shape), WRONG_SHAPES)
+        last = zip(shape[-count:], self.margins, strict=True)
+        return (*shape[:-count], *(size + sum(margin) for size, margin in last))
 
-    def reference(self, x: Tensor, /, *others: Any) -> Tensor:
-        return F.pad(x, [width for margin in reversed(self.margins) for width in margin])
-
-    def output_shape(self, x: Tensor, /, *others: Any) -> Shape:
-        require(0 not in x.shape and 0 < len(self.margins) <= x.dim(), WRONG_SHAPES)
-        last = zip(x.shape[-len(self.margins) :], self.margins, strict=True)
-        return (*x.shape[: -len(self.margins)], *(size + sum(margin) for size, margin in last))
-
-    def pays(self, x: Tensor, /, *others: Any, beside_kernels: bool) -> bool:
-        return beside_kernels or x.numel() >= FEWEST_VALUES
-
-    def describe(self, x: Tensor, /, *others: Any) -> str:
-        return "copy"
-
-
-class _Pad(KernelFunction):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, op: Pad) -> Tensor:
-        output, inside = layout.empty_in(op.output_shape(x), layout.order_of(x.shape, x.stride())), []
-        for dim, (before, after) in enumerate(op.margins, -len(op.margins)):
-            inside.append(slice(before, before + x.shape[dim]))
-            for start, width in ((0, before), (inside[-1].stop, after)):
+    def forward(self, ctx: Context, *inputs: Any) -> Any:
+        (x,) = inputs
+        order = own_order(x)
+        whole = inside = empty(self.output_shape(x), order)
+        for dim, (before, after) in enumerate(self.margins, x.dim() - len(self.margins)):
+            for start, width in ((0, before), (before + x.shape[dim], after)):
                 if width:
-                    output.narrow(dim, start, width).zero_()
-        ctx.inside = (..., *inside)
-        layout.copy(x, output[ctx.inside])
-        return output
+                    steps.store(0.0, inside.narrow(dim, start, width), order)
+            inside = inside.narrow(dim, before, x.shape[dim])
+        steps.store(load(x), inside, order)
+        return whole
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Gradients:
-        return upstream[ctx.inside], None
+    def gradients(self, node: Node, needed: Sequence[bool], *upstream: Any) -> Sequence[Any]:
+        shape, (inside,) = node.inputs[0].shape, upstream
+        for dim, (before, _) in enumerate(self.margins, len(shape) - len(self.margins)):
+            inside = Slice(dim, before, shape[dim])(inside)
+        return [inside]
+
+    def reference(self, *inputs: Any) -> Any:
+        return F.pad(inputs[0], [width for margin in reversed(fixed(self.margins)) for width in margin])
 
 
-_pad = applier(_Pad)
-
-
-@dataclass(frozen=True)
-class Compact(Op):
+class Compact(Copy):
     """What `contiguous` does, except that the two halves of a channel shuffle stay innermost."""
 
-    def __call__(self, x: Tensor, /, *others: Any) -> Tensor:
-        order = layout.order_of(x.shape, x.stride())
+    def outputs(self, *inputs: Any) -> list[tuple[Shape, torch.dtype]]:
+        return [(inputs[0].shape, inputs[0].dtype)]
+
+    def forward(self, ctx: Context, *inputs: Any) -> Any:
+        (x,) = inputs
+        order = own_order(x)
         is_shuffle = x.dim() > 3 and sorted(order[-2:]) == [1, 2]
-        return layout.copy_in(x, (*order[:-2], 1, 2) if is_shuffle else layout.contiguous(x.dim()))
+        order = (*order[:-2], 1, 2) if is_shuffle else contiguous(x.dim())
+        # PyTorch would keep the copy, so the model is free to change its own tensor.
+        return steps.copied_into(x, order) if x.buffer.is_input else steps.arranged(x, order)
 
-    def reference(self, x: Tensor, /, *others: Any) -> Tensor:
-        return x.clone(memory_format=torch.contiguous_format)
+    def gradients(self, node: Node, needed: Sequence[bool], *upstream: Any) -> Sequence[Any]:
+        return [ArrangeLike()(*node.inputs, *upstream)]
 
-    def output_shape(self, x: Tensor, /, *others: Any) -> Shape:
-        return x.shape
+    def reference(self, *inputs: Any) -> Any:
+        return inputs[0].clone(memory_format=torch.contiguous_format)
 
-    def describe(self, x: Tensor, /, *others: Any) -> str:
-        return "copy"
+
+class ArrangeLike(Copy):
+    """Gives its second input the memory order of its first. A gradient can then pass back through the same views."""
+
+    def passes_gradients(self, *inputs: Any) -> bool:
+        return super().passes_gradients(*inputs[1:])
+
+    def forward(self, ctx: Context, *inputs: Any) -> Any:
+        like, x = inputs
+        return x if like.repeats() else steps.arranged(x, like.order())
+
+    def gradients(self, node: Node, needed: Sequence[bool], *upstream: Any) -> Sequence[Any]:
+        return [None, *upstream]
+
+    def reference(self, *inputs: Any) -> Any:
+        return inputs[1]

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fulltilt import _native
-
 
 class Axis(NamedTuple):
     """A window that slides along one spatial axis. Padding after the input follows from the output's length."""
@@ -15,9 +13,6 @@ class Axis(NamedTuple):
     stride: int = 1
     padding: int = 0
     dilation: int = 1
-
-    def native(self) -> _native.Axis:
-        return _native.Axis(*self)
 
 
 def reach(taps: int, dilation: int) -> int:

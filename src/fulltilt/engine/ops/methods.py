@@ -42,9 +42,9 @@ class Method(NamedTuple):
     y: Tile = UNTRANSFORMED
     x: Tile = UNTRANSFORMED
 
-    def native(self, checks_magnitudes: bool = False, in_integers: bool = False) -> _native.Method:
-        tiles = _native.Tile(*self.y), _native.Tile(*self.x)
-        return _native.Method(self.algorithm, *tiles, checks_magnitudes, in_integers)
+    def native(self, checks_magnitudes: bool = False, in_integers: bool = False) -> tuple[object, ...]:
+        """The fields of the kernels' `Method`."""
+        return self.algorithm, *self.y, *self.x, checks_magnitudes, in_integers
 
     def __str__(self) -> str:
         if self.algorithm != _native.Algorithm.winograd:

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fulltilt._native import Pool
+from fulltilt.engine.graph.shapes import Shape
 from fulltilt.engine.ops.geometry import Axis, slide
-from fulltilt.engine.ops.layout import Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,9 +24,6 @@ class WindowPool:
         settings = zip(lengths, self.size, self.stride, self.padding, self.dilation, strict=True)
         return [slide(*along, round_up=self.round_up) for along in settings]
 
-    def output_shape(self, pooled: Shape) -> Shape:
-        return pooled
-
     def reference(self, x: Tensor) -> Tensor:
         if self.kind == Pool.max:
             pick: Callable[..., Tensor] = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[len(self.size) - 1]
@@ -39,7 +36,6 @@ class WindowPool:
 class AdaptivePool:
     kind: Pool
     size: Shape
-    squeeze: bool = False  # as a mean over all pixels does
 
     def axes(self, lengths: Shape) -> list[Axis] | None:
         """None if the windows differ in size."""
@@ -48,12 +44,7 @@ class AdaptivePool:
             return None
         return [Axis(length, size, length // size, length // size) for length, size in pairs]
 
-    def output_shape(self, pooled: Shape) -> Shape:
-        return pooled[:2] if self.squeeze else pooled
-
     def reference(self, x: Tensor) -> Tensor:
-        if self.squeeze:
-            return x.mean(tuple(range(2, x.dim())))
         pools: tuple[Callable[..., Tensor], ...] = (F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d)
         if self.kind == Pool.max:
             pools = (F.adaptive_max_pool1d, F.adaptive_max_pool2d, F.adaptive_max_pool3d)

@@ -1,185 +1,150 @@
 """Layer norm and RMS norm, alone or with the residual sum and the dropout that come before them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
-from fulltilt import _native
-from fulltilt.engine import extension
-from fulltilt.engine.fallback import TOO_SMALL, WRONG_SHAPES, require
-from fulltilt.engine.ops import layout
-from fulltilt.engine.ops.base import (
-    Gradients,
-    KernelFunction,
-    Op,
-    address,
-    applier,
-    needs_reference,
-    reference_gradients,
-)
-from fulltilt.engine.ops.layout import Shape
-from fulltilt.engine.ops.pointwise import dropping
-from fulltilt.engine.sharding import shard
+from fulltilt._native import Kernel
+from fulltilt.engine.fallback import WRONG_SHAPES, require
+from fulltilt.engine.graph.shapes import Shape
+from fulltilt.engine.graph.symbols import fixed
+from fulltilt.engine.ops import formulas
+from fulltilt.engine.ops.base import Context, Layer, kept_by_pytorch
+from fulltilt.engine.ops.dropout import Dropout
+from fulltilt.engine.ops.reductions import Sum
+from fulltilt.engine.plans import steps
+from fulltilt.engine.plans.arrays import Array, empty
+from fulltilt.engine.plans.steps import Written
 
-FEWEST_VALUES = 65_536
-
-_NO_DROPOUT = _native.RowDropout(0.0, 0, 0, 1, 0)
+_NO_DROPOUT = 0.0, None, 0, 1, 0  # as the kernels' `RowDropout`
 
 
-@dataclass(frozen=True)
-class RowNorm(Op):
+@dataclass(frozen=True, eq=False)
+class RowNorm(Layer):
     """Called with the input, the weight and the bias; None if absent."""
 
     row: Shape
     epsilon: float
     centres: bool
 
-    def __call__(self, x: Tensor, /, *parameters: Any) -> Tensor:
-        output: Tensor = _apply_norm(layout.rearranged(x, layout.contiguous(x.dim())), *parameters, self)
-        return output
-
-    def reference(self, x: Tensor, /, *parameters: Any) -> Tensor:
-        if self.centres:
-            return F.layer_norm(x, self.row, *parameters, eps=self.epsilon)  # type: ignore[misc]
-        normalised = x * torch.rsqrt(x.square().mean(tuple(range(-len(self.row), 0)), keepdim=True) + self.epsilon)
-        return normalised if parameters[0] is None else normalised * parameters[0]
-
-    def output_shape(self, x: Tensor, /, *parameters: Any) -> Shape:
-        shape = x.shape
+    def output_shape(self, *inputs: Any) -> Shape:
+        shape: Shape = inputs[0].shape
         require(self.row and shape[-len(self.row) :] == self.row, WRONG_SHAPES)
-        require(
-            all(each is None or (each.shape == self.row and each.is_contiguous()) for each in parameters), WRONG_SHAPES
-        )
-        require(0 not in shape, TOO_SMALL)
+        require(all(each is None or each.shape == self.row for each in inputs[1:]), WRONG_SHAPES)
         return shape
 
-    def pays(self, x: Tensor, /, *others: Any, beside_kernels: bool) -> bool:
-        return beside_kernels or x.numel() >= FEWEST_VALUES
+    def forward(self, ctx: Context, *inputs: Any) -> Any:
+        x, weight, bias = inputs
+        kept_by_pytorch(x if self.centres or ctx.needs_input_grad[0] else None)
+        ctx.saved = _Normalising(self, x, None, weight, bias, _NO_DROPOUT)
+        return ctx.saved.output
 
-    def describe(self, x: Tensor, /, *others: Any) -> str:
+    def backward(self, ctx: Context, *upstream: Any) -> Sequence[Array | None]:
+        work: _Normalising = ctx.saved
+        return work.gradients((*ctx.needs_input_grad, False), upstream[0], None)[:3]
+
+    def in_primitives(self, *inputs: Any) -> Any:
+        x, weight, bias = inputs
+        mean = Sum(tuple(range(x.dim() - len(self.row), x.dim())), is_mean=True)
+        x = formulas.DIFFERENCE(x, mean(x)) if self.centres else x
+        x = formulas.PRODUCT(x, formulas.INVERSE_ROOT(formulas.plus(self.epsilon)(mean(formulas.SQUARE(x)))))
+        x = x if weight is None else formulas.PRODUCT(x, weight)
+        return x if bias is None else formulas.SUM(x, bias)
+
+    def reference(self, *inputs: Any) -> Any:
+        (x, weight, bias), (row, epsilon) = inputs, fixed((self.row, self.epsilon))
+        if self.centres:
+            return F.layer_norm(x, row, weight, bias, epsilon)
+        normalised = x * torch.rsqrt(x.square().mean(tuple(range(-len(row), 0)), keepdim=True) + epsilon)
+        return normalised if weight is None else normalised * weight
+
+    def describe(self, *inputs: Any) -> str:
         return "layer norm" if self.centres else "RMS norm"
 
 
-def _describe_rows(op: RowNorm, shape: Shape) -> _native.RowNorm:
-    columns = math.prod(op.row)
-    return _native.RowNorm(math.prod(shape) // columns, columns, op.epsilon, op.centres)
-
-
-def _run_forward(
-    ctx: Any, x: Tensor, branch: Tensor | None, weight: Any, bias: Any, dropout: _native.RowDropout
-) -> tuple[Tensor, Tensor]:
-    ctx.rows, ctx.dropout = ctx.norm.planned(_describe_rows, x.shape), dropout
-    total, output = x if branch is None else layout.empty_in(x.shape), layout.empty_in(x.shape)
-    statistics = layout.empty_in((x.numel() // math.prod(ctx.norm.row), 2))
-    tensors = x, branch, weight, bias, total, output, statistics
-    extension.kernels.row_norm_forward(ctx.rows, dropout, list(map(address, tensors)))
-    ctx.save_for_backward(total, weight, statistics)
-    return total, output
-
-
-def _run_backward(ctx: Any, upstream: Tensor, of_sum: Tensor | None, needed: tuple[bool, ...]) -> Gradients:
-    """Those of the sum, the weight, the bias and the dropped branch, as far as they are `needed`."""
-    total, weight, statistics = ctx.saved_tensors
-    shape, row, order = total.shape, ctx.norm.row, layout.contiguous(total.dim())
-    total, upstream = layout.arranged(total, order), layout.arranged(upstream, order)
-    of_sum = None if of_sum is None else layout.arranged(of_sum, order)
-    gradients = tuple(
-        layout.empty_in(each) if need else None for each, need in zip((shape, row, row, shape), needed, strict=True)
-    )
-    tensors = 0, 0, address(weight), 0, total.data_ptr(), 0, statistics.data_ptr()
-    extension.kernels.row_norm_backward(
-        ctx.rows, ctx.dropout, tensors, list(map(address, (upstream, of_sum, *gradients)))
-    )
-    return gradients
-
-
-def _reference_backward(ctx: Any, upstream: Tensor, needed: tuple[bool, ...]) -> Gradients:
-    total, weight, _ = ctx.saved_tensors
-    bias = torch.zeros(ctx.norm.row, dtype=torch.float32, requires_grad=True) if needed[2] else None
-    return reference_gradients(ctx.norm.reference, (total, weight, bias), needed, upstream)
-
-
-class _Norm(KernelFunction):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, op: RowNorm) -> Tensor:
-        ctx.norm = op
-        return _run_forward(ctx, x, None, weight, bias, _NO_DROPOUT)[1]
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Gradients:
-        needed = ctx.needs_input_grad
-        if needs_reference(upstream):
-            return *_reference_backward(ctx, upstream, needed[:3]), None
-        return _run_backward(ctx, upstream, None, needed)
-
-
-_apply_norm = applier(_Norm)
-
-
-@dataclass(frozen=True)
-class ResidualNorm(Op):
+@dataclass(frozen=True, eq=False)
+class ResidualNorm(Layer):
     """Called with the input, a branch, the norm's weight and bias, and the seed of the branch's dropout, if it has one.
 
-    Its results are `input + dropout(branch)`, and the norm of that. The mask is the one that a chain would draw.
+    Its results are the norm of `input + dropout(branch)`, and that sum. The mask is the one that `Dropout` draws.
     """
 
     norm: RowNorm
-    dropout: float
+    dropout: Dropout | None = None
 
-    def __call__(self, x: Tensor, /, *others: Any) -> Any:
-        branch, weight, bias, seed = others
-        order = layout.contiguous(x.dim())
-        return _add_and_norm(layout.rearranged(x, order), layout.rearranged(branch, order), weight, bias, self, seed)
+    def outputs(self, *inputs: Any) -> list[tuple[Shape, torch.dtype]]:
+        return super().outputs(*inputs) * 2
 
-    def reference(self, x: Tensor, /, *others: Any) -> Any:
-        branch, weight, bias, seed = others
-        total = x + self.drop(branch, seed)
-        return total, self.norm.reference(total, weight, bias)
+    def output_shape(self, *inputs: Any) -> Shape:
+        x, branch, weight, bias, _ = inputs
+        require(x.shape == branch.shape, WRONG_SHAPES)
+        require(self._mask_runs(x.shape), "a shard holds only parts of rows")
+        return self.norm.output_shape(x, weight, bias)
 
-    def drop(self, branch: Tensor, seed: int) -> Tensor:
-        return dropping(self.dropout).reference(branch, seed) if self.dropout else branch
+    def forward(self, ctx: Context, *inputs: Any) -> Any:
+        x, branch, weight, bias, seed = inputs
+        dropout = (self.dropout.probability, seed, self._mask_runs(x.shape)) if self.dropout else _NO_DROPOUT
+        work = _Normalising(self.norm, x, branch, weight, bias, dropout)
+        ctx.saved = work, seed
+        return work.output, work.total
 
-    def output_shape(self, x: Tensor, /, *others: Any) -> Shape:
-        require(x.shape == others[0].shape, WRONG_SHAPES)
-        return self.norm.output_shape(x, *others[1:3])
+    def backward(self, ctx: Context, *upstream: Any) -> Sequence[Array | None]:
+        (work, seed), (of_output, of_sum) = ctx.saved, upstream
+        wants_x, wants_branch, wants_weight, wants_bias, _ = ctx.needs_input_grad
+        needed = wants_x or wants_branch, wants_weight, wants_bias, wants_branch and self.dropout is not None
+        if of_output is None:
+            of_x, dropped = of_sum, self.dropout and self.dropout.forward(ctx, of_sum, seed)
+            of_weight, of_bias = (steps.store(0.0, empty(self.norm.row)) for _ in range(2))
+        else:
+            of_x, of_weight, of_bias, dropped = work.gradients(needed, of_output, of_sum)
+        return of_x, dropped or of_x, of_weight, of_bias, None
 
-    def describe(self, x: Tensor, /, *others: Any) -> str:
-        return f"{self.norm.describe(x)} with the sum before it"
+    def in_primitives(self, *inputs: Any) -> Any:
+        x, branch, weight, bias, seed = inputs
+        total = formulas.SUM(x, self.dropout(branch, seed) if self.dropout else branch)
+        return self.norm.in_primitives(total, weight, bias), total
 
-    def mask_runs(self, shape: Shape) -> tuple[int, int, int] | None:
+    def reference(self, *inputs: Any) -> Any:
+        x, branch, weight, bias, seed = inputs
+        total = x + (self.dropout.reference(branch, seed) if self.dropout else branch)
+        return self.norm.reference(total, weight, bias), total
+
+    def describe(self, *inputs: Any) -> str:
+        return f"{self.norm.describe()} with the sum before it"
+
+    def _mask_runs(self, shape: Shape) -> tuple[int, int, int] | None:
         """Where the rows lie in the whole batch, as `RowDropout` has it. None if a shard holds only parts of rows."""
-        whole, first = shard.current.in_whole_batch(shape) if shard.current else (shape, 0)
+        part = self.dropout.rows if self.dropout else None
+        whole, first = part.in_whole_batch(shape) if part else (shape, 0)
         axis = next((dim for dim, size in enumerate(shape) if size != whole[dim]), 0)
         rows = len(shape) - len(self.norm.row)
         return (first, math.prod(shape[axis:rows]), math.prod(whole[axis:])) if whole[rows:] == shape[rows:] else None
 
 
-class _AddAndNorm(KernelFunction):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, branch: Tensor, weight: Any, bias: Any, op: ResidualNorm, seed: Any) -> Any:
-        ctx.op, ctx.norm, ctx.seed, ctx.shard = op, op.norm, seed, shard.current_rows()
-        runs = op.mask_runs(x.shape) if op.dropout else None
-        dropout = _native.RowDropout(op.dropout, seed, *runs) if runs else _NO_DROPOUT
-        total, output = _run_forward(ctx, x, branch, weight, bias, dropout)
-        ctx.set_materialize_grads(False)
-        return total, output
+class _Normalising:
+    """One use of either op. Making it adds the forward pass."""
 
-    @staticmethod
-    def backward(ctx: Any, of_sum: Tensor | None, upstream: Tensor | None) -> Gradients:
-        wants_x, wants_branch, *of_parameters = ctx.needs_input_grad[:4]
-        needed, drops = (wants_x or wants_branch, *of_parameters), wants_branch and ctx.op.dropout > 0
-        if upstream is not None and not any(needs_reference(each) for each in (upstream, of_sum) if each is not None):
-            of_x, of_weight, of_bias, dropped = _run_backward(ctx, upstream, of_sum, (*needed, drops))
-        else:
-            own, of_weight, of_bias = (None,) * 3 if upstream is None else _reference_backward(ctx, upstream, needed)
-            of_x = own if of_sum is None else of_sum if own is None else own + of_sum
-            with shard.working_on(ctx.shard):
-                dropped = ctx.op.drop(of_x, ctx.seed) if drops and of_x is not None else None
-        return of_x, dropped if drops else of_x, of_weight, of_bias, None, None
+    def __init__(self, norm: RowNorm, x: Array, branch: Any, weight: Any, bias: Any, dropout: tuple[Any, ...]) -> None:
+        x, (branch, weight, bias) = (
+            steps.arranged(x),
+            (each and steps.arranged(each) for each in (branch, weight, bias)),
+        )
+        rows = math.prod(x.shape[: -len(norm.row)])
+        self.fields = rows, math.prod(norm.row), norm.epsilon, norm.centres, dropout
+        self.row, self.weight, self.statistics = norm.row, weight, empty((rows, 2))
+        self.total, self.output = empty(x.shape) if branch else x, empty(x.shape)
+        results = Written(self.total) if branch else x, Written(self.output), Written(self.statistics)
+        steps.call(Kernel.row_norm_forward, self.fields, x, branch, weight, bias, results)
 
-
-_add_and_norm = applier(_AddAndNorm)
+    def gradients(self, needed: Sequence[bool], upstream: Array, of_sum: Array | None) -> list[Array | None]:
+        """Those of the sum, the weight, the bias and the dropped branch, as far as they are `needed`."""
+        shapes = self.total.shape, self.row, self.row, self.total.shape
+        results = [empty(shape) if need else None for shape, need in zip(shapes, needed, strict=True)]
+        tensors = None, None, self.weight, None, self.total, None, self.statistics
+        given = steps.arranged(upstream), of_sum and steps.arranged(of_sum)
+        steps.call(Kernel.row_norm_backward, self.fields, tensors, given, list(map(Written, results)))
+        return results

@@ -1,77 +1,49 @@
-"""The two ends of a language model: the embedding's gradient, and cross-entropy over many classes."""
+"""Cross-entropy over many classes, as a language model has."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor
 
-from fulltilt import _native
-from fulltilt.engine import extension
-from fulltilt.engine.ops import layout
-from fulltilt.engine.ops.base import Gradients, KernelFunction, address, applier, needs_reference, reference_gradients
-
-
-class _Embed(KernelFunction):
-    """PyTorch's gradient takes fresh memory for the whole table in each step, and most of its time is page faults."""
-
-    @staticmethod
-    def forward(ctx: Any, indices: Tensor, table: Tensor, padding: int | None) -> Tensor:
-        ctx.shape, ctx.padding = table.shape, padding
-        ctx.save_for_backward(indices)
-        return table.index_select(0, indices)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Gradients:
-        (indices,) = ctx.saved_tensors
-        if needs_reference(upstream):
-            gradient = upstream.new_zeros(ctx.shape).index_add(0, indices, upstream)
-        else:
-            gradient = layout.empty_in(ctx.shape).zero_().index_add_(0, indices, upstream)
-        if ctx.padding is not None:
-            gradient[ctx.padding] = 0
-        return None, gradient, None
+from fulltilt._native import Kernel
+from fulltilt.engine.fallback import WRONG_SHAPES, require
+from fulltilt.engine.graph.shapes import Shape
+from fulltilt.engine.graph.symbols import fixed
+from fulltilt.engine.ops.base import Context, Layer
+from fulltilt.engine.plans import steps
+from fulltilt.engine.plans.arrays import Array, empty
+from fulltilt.engine.plans.steps import Written
 
 
-embed = applier(_Embed)
+@dataclass(frozen=True, eq=False)
+class CrossEntropy(Layer):
+    """Called with rows of scores and their targets, which must be in range. Gives each row's loss, or 0 if ignored."""
 
+    ignored: int
+    smoothing: float
 
-class _CrossEntropy(KernelFunction):
-    """Each row's loss, and 0 for an ignored one. The targets must be in range."""
+    def output_shape(self, *inputs: Any) -> Shape:
+        scores, targets = inputs
+        require(scores.dim() == 2 and targets.shape == scores.shape[:1], WRONG_SHAPES)
+        return (scores.shape[0],)
 
-    @staticmethod
-    def forward(ctx: Any, scores: Tensor, targets: Tensor, ignored: int, smoothing: float) -> Tensor:
-        rows, classes = scores.shape
-        ctx.settings, ctx.loss = (ignored, smoothing), _native.CrossEntropy(rows, classes, ignored, smoothing)
-        losses, statistics = layout.empty_in((rows,)), layout.empty_in((rows, 2))
-        extension.kernels.cross_entropy_forward(ctx.loss, *map(address, (scores, targets, losses, statistics)))
-        ctx.save_for_backward(scores, targets, statistics)
+    def forward(self, ctx: Context, *inputs: Any) -> Any:
+        scores, targets = map(steps.arranged, inputs)
+        fields, rows = (*scores.shape, self.ignored, self.smoothing), scores.shape[0]
+        losses, statistics = empty((rows,)), empty((rows, 2))
+        steps.call(Kernel.cross_entropy_forward, fields, scores, targets, Written(losses), Written(statistics))
+        ctx.saved = fields, scores, targets, statistics
         return losses
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Gradients:
-        scores, targets, statistics = ctx.saved_tensors
-        if needs_reference(upstream):
-            ignored, smoothing = ctx.settings
+    def backward(self, ctx: Context, *upstream: Any) -> Sequence[Array | None]:
+        of_scores = empty(ctx.saved[1].shape)
+        steps.call(Kernel.cross_entropy_backward, ctx.saved, steps.arranged(*upstream), Written(of_scores))
+        return of_scores, None
 
-            def reference(given: Tensor) -> Tensor:
-                return F.cross_entropy(
-                    given, targets, ignore_index=ignored, reduction="none", label_smoothing=smoothing
-                )
+    def reference(self, *inputs: Any) -> Any:
+        (scores, targets), (ignored, smoothing) = inputs, fixed((self.ignored, self.smoothing))
+        return F.cross_entropy(scores, targets, ignore_index=ignored, reduction="none", label_smoothing=smoothing)
 
-            return *reference_gradients(reference, [scores], [True], upstream), None, None, None
-        tensors = scores.contiguous(), targets, statistics, upstream.contiguous(), layout.empty_in(scores.shape)
-        extension.kernels.cross_entropy_backward(ctx.loss, *map(address, tensors))
-        return tensors[-1], None, None, None
-
-
-_cross_entropy = applier(_CrossEntropy)
-
-
-def cross_entropy(scores: Tensor, targets: Tensor, ignored: int, smoothing: float) -> Tensor:
-    # A copy, because the kernel trusts the targets, and they could change in a way that autograd cannot see.
-    checked = targets.clone(memory_format=torch.contiguous_format)
-    # PyTorch saves only its own log-probabilities, so a model may change its scores before the backward pass.
-    arrange = layout.copy_in if scores.requires_grad and torch.is_grad_enabled() else layout.rearranged
-    losses: Tensor = _cross_entropy(arrange(scores, (0, 1)), checked, ignored, smoothing)
-    return losses
+    def describe(self, *inputs: Any) -> str:
+        return "cross-entropy"

@@ -1,27 +1,31 @@
 """3-D convolutions and pools, on the 2-D kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fulltilt.engine.fallback import WRONG_SHAPES, require
-from fulltilt.engine.ops import layout
-from fulltilt.engine.ops.base import Gradients, KernelFunction, Op, applier, is_channel_vector, needs_reference
+from fulltilt.engine.graph.shapes import Shape, channels_last
+from fulltilt.engine.graph.symbols import fixed
+from fulltilt.engine.graph.terms import Term, load
+from fulltilt.engine.graph.values import Node, Value
+from fulltilt.engine.ops.base import Context, Layer
 from fulltilt.engine.ops.convolution import Convolve
-from fulltilt.engine.ops.epilogue import FEWEST_VALUES, Epilogue
+from fulltilt.engine.ops.epilogue import ABSENT, Epilogue
 from fulltilt.engine.ops.geometry import Axis, slide
-from fulltilt.engine.ops.layout import Shape
 from fulltilt.engine.ops.pools import WindowPool
+from fulltilt.engine.plans import steps
+from fulltilt.engine.plans.arrays import Array, empty
 
 _SLICES = (0, 1, 4, 5, 2, 3)  # the order of (batch, depth, channel, tap, row, column) in which slices are channels-last
 
 
-@dataclass(frozen=True)
-class ConvolveVolume(Op):
+@dataclass(frozen=True, eq=False)
+class ConvolveVolume(Layer):
     """The 2-D convolution of slices in which each channel is followed by its neighbours in depth.
 
     PyTorch's weights are already in that order, and Winograd's algorithm comes with it.
@@ -32,58 +36,85 @@ class ConvolveVolume(Op):
     padding: int
     dilation: int
 
-    def __call__(self, x: Tensor, /, *parameters: Any) -> Tensor:
-        weight, bias = parameters
-        depth = self._depth(x.shape, weight.shape)
-        x = layout.rearranged(x, layout.channels_last(5))
-        is_plain = depth == Axis(depth.input, depth.input)
-        slices = x.transpose(1, 2) if is_plain else _unfold(x, depth).flatten(2, 3)
-        output = self.plane(slices.flatten(0, 1), weight.flatten(1, 2), bias)
-        joined: Tensor = _join(output, len(x))
-        return joined
+    def output_shape(self, *inputs: Any) -> Shape:
+        x, weight, bias = inputs
+        require(x.dim() == weight.dim() == 5, "the input has no batch dimension")
+        depth = self._depth(x, weight)
+        require(depth.output > 0, WRONG_SHAPES)
+        _, channels, *plane = self.plane.output_shape(*self._as_slices(x, weight), bias)
+        return (x.shape[0], channels, depth.output, *plane)
 
-    def reference(self, x: Tensor, /, *parameters: Any) -> Tensor:
+    def forward(self, ctx: Context, *inputs: Any) -> Any:
+        x, weight, bias = inputs
+        self.plane.note_kept(x, weight)
+        depth = self._depth(x, weight)
+        slices = _slices(x) if _is_plain(depth) else _unfold(steps.arranged(x, channels_last(5)), depth)
+        filters = steps.reshaped(weight, (weight.shape[0], weight.shape[1] * depth.taps, *weight.shape[3:]))
+        work = self.plane.prepare(slices, filters)
+        ctx.saved = work, depth, x.shape, weight.shape
+        return _volumes(work.result(bias), x.shape[0])
+
+    def backward(self, ctx: Context, *upstream: Any) -> Sequence[Array | None]:
+        work, depth, shape, weight_shape = ctx.saved
+        of_x, of_weight, of_bias = work.gradients(ctx.needs_input_grad, _slices(*upstream))
+        if of_x is not None:
+            of_x = _volumes(of_x, shape[0]) if _is_plain(depth) else _fold(of_x, depth, shape)
+        return of_x, of_weight and steps.reshaped(of_weight, weight_shape), of_bias
+
+    def reference(self, *inputs: Any) -> Any:
+        x, weight, bias = inputs
         plane: Any = self.plane
         settings = (self.stride, *plane.stride), (self.padding, *plane.padding), (self.dilation, *plane.dilation)
-        return torch.conv3d(x.contiguous(), parameters[0], parameters[1], *settings, plane.groups)
+        return torch.conv3d(x.contiguous(), weight, bias, *settings, plane.groups)
 
-    def output_shape(self, x: Tensor, /, *parameters: Any) -> Shape:
-        weight, bias = parameters
-        shape = self.planned(_output_shape, x.shape, weight.shape, x.requires_grad)
-        require(is_channel_vector(bias, shape[1]), WRONG_SHAPES)
-        return shape
+    def describe(self, *inputs: Any) -> str:
+        return f"slices by {self.plane.describe(*self._as_slices(*inputs[:2]), None)}"
 
-    def describe(self, x: Tensor, /, *others: Any) -> str:
-        weight = others[0]
-        shapes = _slice_shapes(self, x.shape, weight.shape)
-        slices, filters = (torch.empty(shape, device="meta") for shape in shapes)
-        return f"slices by {self.plane.describe(slices, filters)}"
+    def cost(self, node: Node) -> int:
+        slices, filters = self._as_slices(*node.inputs[:2])
+        return self.plane.measure(slices.shape, filters.shape).problem.multiplications()
 
-    def _depth(self, shape: Shape, weight_shape: Shape) -> Axis:
-        return slide(shape[2], weight_shape[2], self.stride, self.padding, self.dilation)
+    def _depth(self, x: Any, weight: Any) -> Axis:
+        return slide(fixed(x.shape[2]), fixed(weight.shape[2]), self.stride, self.padding, self.dilation)
 
-
-def _output_shape(op: ConvolveVolume, shape: Shape, weight_shape: Shape, differentiated: bool) -> Shape:
-    require(len(shape) == len(weight_shape) == 5, "the input has no batch dimension")
-    depth = op._depth(shape, weight_shape)
-    require(depth.output > 0 and depth.input > 0, WRONG_SHAPES)
-    _, channels, *plane = op.plane.measure(*_slice_shapes(op, shape, weight_shape), differentiated).output
-    return (shape[0], channels, depth.output, *plane)
+    def _as_slices(self, x: Value, weight: Value) -> tuple[Value, Value]:
+        """Stand-ins for the 2-D convolution's input and weight."""
+        (filters, sources, taps, *window), count = weight.shape, x.shape[0] * self._depth(x, weight).output
+        slices = Value((count, x.shape[1] * taps, *x.shape[3:]), x.dtype, x.requires_grad)
+        return slices, Value((filters, sources * taps, *window), x.dtype, weight.requires_grad)
 
 
-def _slice_shapes(op: ConvolveVolume, shape: Shape, weight_shape: Shape) -> tuple[Shape, Shape]:
-    """Those of the 2-D convolution's input and weight."""
-    (filters, sources, taps, *window), slices = weight_shape, shape[0] * op._depth(shape, weight_shape).output
-    return (slices, shape[1] * taps, *shape[3:]), (filters, sources * taps, *window)
-
-
-@dataclass(frozen=True)
-class PoolVolume(Op):
+@dataclass(frozen=True, eq=False)
+class PoolVolume(Layer):
     """Pools each slice, and then across the slices. In that order, the first of equal maxima wins, as in PyTorch."""
 
     pool: WindowPool
 
-    @cached_property
+    def output_shape(self, *inputs: Any) -> Shape:
+        shape = inputs[0].shape
+        axes = self.pool.axes(shape[2:])
+        require(all(axis.output > 0 and axis.input >= axis.taps for axis in axes), WRONG_SHAPES)
+        return (*shape[:2], *(axis.output for axis in axes))
+
+    def forward(self, ctx: Context, *inputs: Any) -> Any:
+        (x,), (within, across) = inputs, self._halves()
+        first, second = (Context((*ctx.needs_input_grad, *[False] * len(ABSENT))) for _ in range(2))
+        between = _volumes(within.forward(first, _slices(x), *ABSENT), x.shape[0])
+        ctx.saved = first, second, between.shape
+        return steps.reshaped(across.forward(second, _with_flat_slices(between), *ABSENT), self.output_shape(x))
+
+    def backward(self, ctx: Context, *upstream: Any) -> Sequence[Array | None]:
+        (first, second, shape), (within, across) = ctx.saved, self._halves()
+        of_between: Any = across.backward(second, _with_flat_slices(*upstream))[0]
+        of_slices: Any = within.backward(first, _slices(steps.reshaped(of_between, shape)))[0]
+        return [_volumes(of_slices, shape[0])]
+
+    def reference(self, *inputs: Any) -> Any:
+        return self.pool.reference(*inputs)
+
+    def describe(self, *inputs: Any) -> str:
+        return "2-D pools within the slices and across them"
+
     def _halves(self) -> tuple[Epilogue, Epilogue]:
         pool = self.pool
         size, stride, padding, dilation = pool.size, pool.stride, pool.padding, pool.dilation
@@ -91,72 +122,69 @@ class PoolVolume(Op):
         across = WindowPool(pool.kind, (size[0], 1), (stride[0], 1), (padding[0], 0), (dilation[0], 1), pool.round_up)
         return Epilogue(pool=within), Epilogue(pool=across)
 
-    def __call__(self, x: Tensor, /, *others: Any) -> Tensor:
-        (within, across), absent = self._halves, (None,) * 5
-        slices = within(layout.rearranged(x, layout.channels_last(5)).transpose(1, 2).flatten(0, 1), *absent)
-        pooled = across(slices.view(len(x), x.shape[2], x.shape[1], -1).transpose(1, 2), *absent)
-        return layout.reshaped(pooled, (*pooled.shape[:3], *slices.shape[2:]))
 
-    def reference(self, x: Tensor, /, *others: Any) -> Tensor:
-        return self.pool.reference(x)
-
-    def output_shape(self, x: Tensor, /, *others: Any) -> Shape:
-        axes = self.pool.axes(x.shape[2:])
-        fits = all(axis.output > 0 and axis.input >= axis.taps for axis in axes)
-        require(fits and 0 not in x.shape, WRONG_SHAPES)
-        return (*x.shape[:2], *(axis.output for axis in axes))
-
-    def pays(self, x: Tensor, /, *others: Any, beside_kernels: bool) -> bool:
-        return beside_kernels or x.numel() >= FEWEST_VALUES
-
-    def describe(self, x: Tensor, /, *others: Any) -> str:
-        return "2-D pools within the slices and across them"
+def _slices(volumes: Array) -> Array:
+    """As one batch of channels-last images."""
+    batch, channels, depth, *plane = volumes.shape
+    return steps.reshaped(steps.arranged(volumes, channels_last(5)).transpose(1, 2), (batch * depth, channels, *plane))
 
 
-def _taps(depth: Axis) -> Iterator[tuple[int, slice, slice]]:
-    """Each tap, with the outputs whose tap lies inside the volume, and the inputs that those read."""
+def _volumes(slices: Array, batch: int) -> Array:
+    return steps.reshaped(slices, (batch, slices.shape[0] // batch, *slices.shape[1:])).transpose(1, 2)
+
+
+def _with_flat_slices(volumes: Array) -> Array:
+    *outer, height, width = volumes.shape
+    return steps.reshaped(steps.arranged(volumes, channels_last(5)), (*outer, height * width))
+
+
+def _is_plain(depth: Axis) -> bool:
+    return depth == Axis(depth.input, depth.input)
+
+
+def _taps(depth: Axis) -> Iterator[tuple[int, int, int, int]]:
+    """Each tap, the first output for which it lies inside the volume, how many it does for, and the first's input."""
     for tap in range(depth.taps):
         offset = tap * depth.dilation - depth.padding
-        first = max(0, -(offset // depth.stride))
+        first = min(max(0, -(offset // depth.stride)), depth.output)
         count = max(0, min(depth.output, (depth.input - 1 - offset) // depth.stride + 1) - first)
-        start = first * depth.stride + offset
-        yield tap, slice(first, first + count), slice(start, start + count * depth.stride, depth.stride)
+        yield tap, first, count, first * depth.stride + offset
 
 
-class _Unfold(KernelFunction):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, depth: Axis) -> Tensor:
-        ctx.shape, ctx.depth = x.shape, depth
-        slices = layout.empty_in((len(x), depth.output, x.shape[1], depth.taps, *x.shape[3:]), _SLICES)
-        for tap, outputs, inputs in _taps(depth):
-            slices[:, : outputs.start, :, tap] = slices[:, outputs.stop :, :, tap] = 0
-            layout.copy(x.transpose(1, 2)[:, inputs], slices[:, outputs, :, tap])
-        return slices
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Gradients:
-        is_plain = not needs_reference(upstream)
-        gradient = (
-            layout.empty_in(ctx.shape, layout.channels_last(5)).zero_() if is_plain else upstream.new_zeros(ctx.shape)
-        )
-        for tap, outputs, inputs in _taps(ctx.depth):
-            # Not by indexing, which fails on a batch of gradients when it takes the whole depth.
-            reached = torch.ops.aten.slice(gradient, 2, inputs.start, inputs.stop, inputs.step)
-            reached.transpose(1, 2).add_(upstream[:, outputs, :, tap])
-        return gradient, None
+def _at_tap(unfolded: Array, tap: int) -> Array:
+    """As volumes."""
+    return steps.reshaped(unfolded.narrow(3, tap, 1), (*unfolded.shape[:3], *unfolded.shape[4:])).transpose(1, 2)
 
 
-class _Join(KernelFunction):
-    """From slices to volumes in the same memory. It is no view, so that the result can be given other strides."""
+def _unfold(x: Array, depth: Axis) -> Array:
+    (batch, channels, _, *plane), order = x.shape, channels_last(5)
+    unfolded = empty((batch, depth.output, channels, depth.taps, *plane), _SLICES)
+    for tap, first, count, start in _taps(depth):
+        target = _at_tap(unfolded, tap)
+        for outside, length in ((0, first), (first + count, depth.output - first - count)):
+            if length:
+                steps.store(0.0, target.narrow(2, outside, length), order)
+        if count:
+            steps.store(load(x.narrow(2, start, count, depth.stride)), target.narrow(2, first, count), order)
+    return steps.reshaped(unfolded, (batch * depth.output, channels * depth.taps, *plane))
 
-    @staticmethod
-    def forward(ctx: Any, slices: Tensor, batch: int) -> Tensor:
-        return slices.view(batch, -1, *slices.shape[1:]).transpose(1, 2).data
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Gradients:
-        by_slice = layout.gradient_in(upstream, layout.channels_last(5)).transpose(1, 2)
-        return by_slice.reshape(-1, *by_slice.shape[2:]), None
-
-
-_unfold, _join = applier(_Unfold), applier(_Join)
+def _fold(slices: Array, depth: Axis, shape: Shape) -> Array:
+    """The gradient of `_unfold`: each slice of the input sums the taps that read it."""
+    (batch, channels, _, *plane), order = shape, channels_last(5)
+    unfolded = steps.reshaped(slices, (batch, depth.output, channels, depth.taps, *plane))
+    total = empty(shape, order)
+    for phase in range(min(depth.stride, depth.input)):
+        places = range(phase, depth.input, depth.stride)
+        # Where in this phase each tap begins and ends. Between two such cuts, the same taps add up.
+        spans = [
+            (start // depth.stride, start // depth.stride + count, _at_tap(unfolded, tap).narrow(2, first, count))
+            for tap, first, count, start in _taps(depth)
+            if count and start % depth.stride == phase
+        ]
+        cuts = sorted({0, len(places), *(cut for span in spans for cut in span[:2])})
+        for begin, end in pairwise(cuts):
+            parts = [load(part.narrow(2, begin - low, end - begin)) for low, high, part in spans if low <= begin < high]
+            target = total.narrow(2, places[begin], end - begin, depth.stride)
+            steps.store(reduce(Term.__add__, parts) if parts else 0.0, target, order)
+    return total

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fulltilt.engine.ops.base import KernelFunction, applier
+from fulltilt.engine.functions import KernelFunction, applier
 from fulltilt.engine.sharding.shard import Peers
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}

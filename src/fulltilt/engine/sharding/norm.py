@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fulltilt.engine import internals
-from fulltilt.engine.ops.base import KernelFunction, applier
+from fulltilt.engine.functions import KernelFunction, applier
 from fulltilt.engine.sharding import shard as sharding
 from fulltilt.engine.sharding.device_norm import normalise_on_device
 from fulltilt.engine.sharding.shard import Peers

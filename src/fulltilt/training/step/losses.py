@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fulltilt.engine.internals import tree_flatten, tree_unflatten
-from fulltilt.engine.ops.base import applier
+from fulltilt.engine.functions import applier
 from fulltilt.engine.sharding.shard import Peers, Shard
 from fulltilt.training.batches.batch import Batch, leaves_of, map_leaves
 from fulltilt.training.step.calling import logits_of, own_loss

@@ -33,6 +33,7 @@ class Reading:
     """What a reader may know of the trace, and what it asks for besides nodes."""
 
     nodes: Sequence[Node]  # those of earlier calls
+    sets_no_defaults: bool = True  # whether a new tensor is float32 and on the CPU unless the call says otherwise
     errands: list[Errand] = field(default_factory=list)
     overwritten: tuple[Value, Value] | None = None
 
@@ -111,3 +112,10 @@ def plain_sizes(value: Any, dimensions: int, least: int = 1) -> tuple[int, ...]:
 def dimension(dim: Any, rank: int) -> int:
     require(is_integer(dim) and -rank <= dim < rank, WRONG_SHAPES)
     return int(dim) % rank
+
+
+def sizes_of(given: Sequence[Any]) -> tuple[int, ...]:
+    """From `f(2, 3)` or `f((2, 3))`. They may be symbols."""
+    sizes = tuple(given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given)
+    require(given and all(map(is_integer, sizes)), "no kernel for these sizes")
+    return sizes

@@ -4,54 +4,98 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from fulltilt.engine.fallback import NO_KERNEL, WRONG_SHAPES, require
+from fulltilt.engine.graph.shapes import replaced
+from fulltilt.engine.graph.symbols import is_integer
+from fulltilt.engine.graph.values import Value
+from fulltilt.engine.lazy import strides
 from fulltilt.engine.lazy.calls import spellings
-from fulltilt.engine.lazy.readers.stage import Spellings, Stage, plain_number, plain_sizes, shared
+from fulltilt.engine.lazy.readers.arguments import Spellings, dimension, number, plain_number, require_floats
 from fulltilt.engine.ops.copies import Concatenate, Pad
 from fulltilt.engine.ops.upsampling import Upsample
+from fulltilt.engine.ops.views import Reshape, unsqueeze
 
 
-def _concatenation(tensors: Any, dim: Any = 0) -> Stage:
-    require(type(dim) is int and type(tensors) in (list, tuple) and tensors, NO_KERNEL)
+def _parts(tensors: Any) -> list[Value]:
+    require(type(tensors) in (list, tuple) and tensors, NO_KERNEL)
+    for part in tensors:
+        require_floats(part)
+    return list(tensors)
+
+
+def _concatenation(tensors: Any, dim: Any = 0) -> Value:
+    require(type(tensors) in (list, tuple), NO_KERNEL)
     # PyTorch skips an empty vector, which is what a transformer's cache starts from.
-    parts = tuple(
-        part for part in tensors if part.shape != (0,) or part.dtype is not torch.float32 or part.requires_grad
-    )
-    require(parts, NO_KERNEL)
-    return Stage(shared(Concatenate, dim), parts)
+    parts = _parts([x for x in tensors if x.shape != (0,) or x.dtype is not torch.float32 or x.requires_grad])
+    result: Value = Concatenate(dimension(dim, parts[0].dim()))(*parts)
+    if len(parts) == len(tensors):
+        result.strides = strides.of_concatenation(result.shape, parts)
+    return result
 
 
-def _padding(input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Stage:
-    require(mode == "constant" and (value is None or plain_number(value) == 0), "it pads with more than zeros")
-    widths = plain_sizes(pad, len(pad), least=0)
-    margins = tuple(zip(widths[::2], widths[1::2], strict=True))[::-1]
-    require(any(widths), "it pads nothing")
-    return Stage(shared(Pad, margins), (input,))
+def _stack(tensors: Any, dim: Any = 0) -> Value:
+    parts = _parts(tensors)
+    shape, dim = parts[0].shape, dimension(dim, parts[0].dim() + 1)
+    require(all(part.shape == shape for part in parts), WRONG_SHAPES)
+    result: Value
+    if dim < len(shape):  # as PyTorch does it, which settles the strides
+        result = Reshape(replaced(shape, dim, len(parts), shape[dim]))(_concatenation(parts, dim))
+    else:
+        result = Concatenate(dim)(*(unsqueeze(part, dim) for part in parts))
+        widened = [Value((*shape, 1), part.dtype, False, (*part.strides, 1)) for part in parts]
+        result.strides = strides.of_concatenation(result.shape, widened)
+    return result
+
+
+def _hstack(tensors: Any) -> Value:
+    parts = [part if part.dim() else unsqueeze(part, 0) for part in _parts(tensors)]
+    return _concatenation(parts, 0 if parts[0].dim() == 1 else 1)
+
+
+def _vstack(tensors: Any) -> Value:
+    return _concatenation([x if x.dim() > 1 else Reshape((1, x.numel()))(x) for x in _parts(tensors)])
+
+
+def _padding(input: Value, pad: Any, mode: str = "constant", value: Any = None) -> Value:
+    require_floats(input)
+    require(mode == "constant" and (value is None or number(value) == 0), "it pads with more than zeros")
+    require(len(pad) % 2 == 0 and all(is_integer(width) and width >= 0 for width in pad), "no kernel for these sizes")
+    require(any(pad), "it pads nothing")
+    result: Value = Pad(tuple(zip(pad[::2], pad[1::2], strict=True))[::-1])(input)
+    result.strides = strides.in_inputs_format(result.shape, input)
+    return result
 
 
 def _interpolation(
-    input: Tensor,
+    input: Value,
     size: Any = None,
     scale_factor: Any = None,
     mode: str = "nearest",
     align_corners: Any = None,
     recompute_scale_factor: Any = None,
     antialias: bool = False,
-) -> Stage:
+) -> Value:
+    require_floats(input)
     require(mode in ("nearest", "nearest-exact") and align_corners is None and not antialias, NO_KERNEL)
     lengths, given = input.shape[2:], size if scale_factor is None else scale_factor
     given = given if isinstance(given, tuple | list) else [given] * len(lengths)
-    require(1 <= len(given) == len(lengths) <= 3 and 0 not in lengths, WRONG_SHAPES)
-    require(size is None or (scale_factor is None and not recompute_scale_factor), WRONG_SHAPES)
-    factors = given if size is None else list(map(int.__truediv__, plain_sizes(given, len(given)), lengths))
-    require(all(plain_number(factor) >= 1 and factor % 1 == 0 for factor in factors), "its factors are not whole")
-    return Stage(shared(Upsample, tuple(map(int, factors))), (input,))
+    require(1 <= len(given) == len(lengths) <= 3, WRONG_SHAPES)
+    if size is not None:
+        require(scale_factor is None and not recompute_scale_factor and all(map(is_integer, given)), WRONG_SHAPES)
+        given = [wanted / length for wanted, length in zip(given, lengths, strict=True)]
+    factors = list(map(plain_number, given))
+    require(all(factor >= 1 and factor % 1 == 0 for factor in factors), "its factors are not whole")
+    result: Value = Upsample(tuple(map(int, factors)))(input)
+    result.strides = strides.in_inputs_format(result.shape, input)
+    return result
 
 
 SPELLINGS: Spellings = [
     (_concatenation, spellings("cat", "concat")),
+    (_stack, [torch.stack]),
+    (_hstack, [torch.hstack]),
+    (_vstack, [torch.vstack]),
     (_padding, [F.pad]),
     (_interpolation, [F.interpolate]),
 ]

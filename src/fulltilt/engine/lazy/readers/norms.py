@@ -4,31 +4,27 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from fulltilt._native import Norm
-from fulltilt.engine.fallback import require
-from fulltilt.engine.lazy.readers.stage import (
-    Spellings,
-    Stage,
-    first_if,
-    frozen,
-    is_deferred,
-    plain_number,
-    plain_sizes,
-    shared,
-)
+from fulltilt.engine.fallback import NO_KERNEL, require
+from fulltilt.engine.graph.symbols import is_integer
+from fulltilt.engine.graph.values import Value
+from fulltilt.engine.lazy import strides
+from fulltilt.engine.lazy.readers.arguments import Spellings, is_deferred, number, plain_sizes, require_floats
+from fulltilt.engine.ops.epilogue import Epilogue
 from fulltilt.engine.ops.norms import Normalisation
 from fulltilt.engine.ops.row_norm import RowNorm
 
 
-def _norm(kind: Norm, eps: Any, momentum: Any = 0.0, groups: Any = None) -> Normalisation:
-    require(plain_number(eps) > 0, "its epsilon is not positive")
-    return Normalisation(kind, eps, plain_number(momentum), None if groups is None else plain_sizes(groups, 1)[0])
+def _normalise(norm: Normalisation, x: Value, weight: Any, bias: Any, mean: Any = None, variance: Any = None) -> Value:
+    require_floats(x, weight, bias, mean, variance)
+    require(norm.epsilon > 0, "its epsilon is not positive")
+    result: Value = Epilogue(norm)(x, weight, bias, mean, variance, None)
+    return result
 
 
 def _batch_norm(
-    input: Tensor,
+    input: Value,
     running_mean: Any,
     running_var: Any,
     weight: Any = None,
@@ -36,25 +32,29 @@ def _batch_norm(
     training: Any = False,
     momentum: Any = 0.1,
     eps: Any = 1e-5,
-) -> Stage:
-    if running_mean is None or running_var is None:
-        require(running_mean is running_var and training, "statistics are missing")
-        # As when a network standardises its weights.
-        require(input.shape[0] > 1 or is_deferred(input), "one sample does not pay for two changes of layout")
-    else:
-        require(not (running_mean.requires_grad or running_var.requires_grad), "its statistics need a gradient")
-    norm = shared(_norm, Norm.batch if plain_number(training) else Norm.running, eps, momentum)
-    return Stage(norm, (input, weight, bias, running_mean, running_var))
+) -> Value:
+    require(isinstance(training, bool), NO_KERNEL)
+    statistics, momentum = [each for each in (running_mean, running_var) if each is not None], number(momentum)
+    require(len(statistics) == 2 or (training and not statistics), "statistics are missing")
+    require(not any(each.requires_grad for each in statistics), "its statistics need a gradient")
+    moves = training and bool(statistics)
+    require(not (moves and any(map(is_deferred, statistics))), "its statistics are not computed yet")
+    norm = Normalisation(Norm.batch if training else Norm.running, number(eps), momentum if moves else None)
+    result = _normalise(norm, input, weight, bias, running_mean, running_var)
+    result.strides = strides.of_batch_norm(result.shape, input)
+    return result
 
 
-def _group_norm(input: Tensor, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Stage:
-    norm = shared(_norm, Norm.group, eps, 0.0, plain_number(num_groups))
-    is_dense = input.is_contiguous() or input.is_contiguous(memory_format=torch.channels_last)
-    return Stage(norm, (input, weight, bias, None, None), copied=first_if(not is_dense))
+def _group_norm(input: Value, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Value:
+    require(is_integer(num_groups), NO_KERNEL)
+    norm = Normalisation(Norm.group, number(eps), groups=plain_sizes(num_groups, 1)[0])
+    result = _normalise(norm, input, weight, bias)
+    result.strides = strides.in_inputs_format(result.shape, input)
+    return result
 
 
 def _instance_norm(
-    input: Tensor,
+    input: Value,
     running_mean: Any = None,
     running_var: Any = None,
     weight: Any = None,
@@ -62,25 +62,26 @@ def _instance_norm(
     use_input_stats: Any = True,
     momentum: Any = 0.1,
     eps: Any = 1e-5,
-) -> Stage:
+) -> Value:
     require(running_mean is None and running_var is None and use_input_stats is True, "it tracks running statistics")
-    norm = shared(_norm, Norm.group, eps)
-    return Stage(norm, (input, weight, bias, None, None), copied=first_if(not input.is_contiguous()))
+    return _normalise(Normalisation(Norm.group, number(eps)), input, weight, bias)
 
 
-def _row(normalized_shape: Any) -> tuple[int, ...]:
-    return plain_sizes(tuple(normalized_shape), len(normalized_shape))
+def _row_norm(x: Value, row: Any, weight: Any, bias: Any, eps: Any, centres: bool) -> Value:
+    require_floats(x, weight, bias)
+    require(isinstance(row, tuple | list) and all(map(is_integer, row)), NO_KERNEL)
+    result: Value = RowNorm(tuple(row), number(eps), centres)(x, weight, bias)
+    return result
 
 
-def _layer_norm(input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Stage:
-    op = shared(RowNorm, shared(_row, *frozen(normalized_shape)), plain_number(eps), True)
-    return Stage(op, (input, weight, bias))
+def _layer_norm(input: Value, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Value:
+    return _row_norm(input, normalized_shape, weight, bias, eps, True)
 
 
-def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Stage:
+def _rms_norm(input: Value, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Value:
     require(input.is_contiguous(), "its input is not contiguous")
-    epsilon = torch.finfo(torch.float32).eps if eps is None else plain_number(eps)
-    return Stage(shared(RowNorm, shared(_row, *frozen(normalized_shape)), epsilon, False), (input, weight, None))
+    epsilon = torch.finfo(torch.float32).eps if eps is None else eps
+    return _row_norm(input, normalized_shape, weight, None, epsilon, False)
 
 
 SPELLINGS: Spellings = [

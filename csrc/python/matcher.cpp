@@ -1,0 +1,352 @@
+// The torch function mode that sees each call of a model, and matches it against the record.
+//
+// A call that matches takes no Python of ours. Anything else goes to a method of the subclass in lazy/trace.py.
+#include <nanobind/stl/optional.h>
+
+#include <algorithm>
+#include <chrono>
+#include <deque>
+#include <thread>
+
+#include "python/entry.h"
+
+namespace fulltilt {
+namespace {
+
+constexpr int kMostSlots = 8192;  // in one trace, which bounds the size of a plan
+
+// What is known of a function. Its number in the table of readers comes above these bits.
+enum Trait {
+  kAnswersItself = 1,     // a placeholder does, since the call asks for nothing but its layout
+  kChangesNothing = 2,    // unless it is told to by a keyword
+  kTouchesOnlyItsArguments = 4,
+  kIsOpened = 8,          // the subclass takes it as a whole
+  kTraitBits = 4,
+};
+
+struct {
+  nb::handle traits, probes, is_grad_enabled, prototype;
+} shared;
+
+// Recursive. It needs no atomics, since it is used under the GIL.
+class Lock {
+ public:
+  void lock() {
+    while (depth_ && owner_ != std::this_thread::get_id()) {
+      const nb::gil_scoped_release released;
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
+    }
+    owner_ = std::this_thread::get_id();
+    ++depth_;
+  }
+  void unlock() { --depth_; }
+
+ private:
+  std::thread::id owner_;
+  int depth_ = 0;
+};
+
+struct Locked {
+  explicit Locked(Lock& lock) : lock(lock) { lock.lock(); }
+  ~Locked() { lock.unlock(); }
+  Lock& lock;
+};
+
+nb::object checked(PyObject* result) { return result ? nb::steal(result) : throw nb::python_error(); }
+
+// Whether `test` holds for some tensor among the arguments.
+template <class Test>
+bool any_tensor(nb::handle argument, const Test& test) {
+  PyObject* const object = argument.ptr();
+  if (is_tensor(argument)) return test(argument);
+  if (const bool is_tuple = PyTuple_Check(object); is_tuple || PyList_Check(object)) {
+    for (Py_ssize_t at = 0; at < (is_tuple ? PyTuple_Size(object) : PyList_Size(object)); ++at) {
+      if (any_tensor(is_tuple ? PyTuple_GetItem(object, at) : PyList_GetItem(object, at), test)) return true;
+    }
+  } else if (PyDict_Check(object)) {
+    PyObject *name, *value;
+    for (Py_ssize_t at = 0; PyDict_Next(object, &at, &name, &value);) {
+      if (any_tensor(value, test)) return true;
+    }
+  }
+  return false;
+}
+
+struct Call {
+  nb::handle function, args, kwargs;  // the last may be null
+
+  nb::object run() const { return checked(PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr())); }
+  nb::object keywords() const { return kwargs.is_valid() ? nb::borrow(kwargs) : nb::dict(); }
+  bool is_told_to_write() const {
+    if (!kwargs.is_valid()) return false;
+    PyObject* const in_place = PyDict_GetItem(kwargs.ptr(), FULLTILT_NAME_OF("inplace").ptr());
+    return PyDict_GetItem(kwargs.ptr(), FULLTILT_NAME_OF("out").ptr()) || (in_place && in_place != Py_False);
+  }
+  template <class Test>
+  bool has_tensor(const Test& test) const {
+    return any_tensor(args, test) || (kwargs.is_valid() && any_tensor(kwargs, test));
+  }
+};
+
+long traits_of(nb::handle function) {
+  if (PyObject* traits = PyDict_GetItem(shared.traits.ptr(), function.ptr())) return PyLong_AsLong(traits);
+  const bool is_in_c = PyCFunction_Check(function.ptr()) || Py_TYPE(function.ptr()) == &PyMethodDescr_Type;
+  return is_in_c ? kTouchesOnlyItsArguments : 0;
+}
+
+class Matcher : public Slots {
+ public:
+  nb::object handle(const Call& call) {
+    const long traits = traits_of(call.function);
+    if (traits & kAnswersItself) return call.run();
+    if (traits & kIsOpened) {
+      nb::object result = self().attr(FULLTILT_NAME_OF("open"))(call.function, call.args, call.keywords());
+      if (!result.is(Py_NotImplemented)) return result;
+    }
+    nb::object reason = nb::none();
+    {
+      const Locked locked(lock);
+      if (const int reader = static_cast<int>(traits >> kTraitBits)) {
+        if (nb::object result = try_to_defer(reader, call, reason); result.is_valid()) return result;
+      }
+      if (size() && call.has_tensor([&](nb::handle tensor) { return slot_of(tensor) >= 0; })) {
+        nb::object result = self().attr(FULLTILT_NAME_OF("settle"))(call.function, call.args, call.keywords());
+        if (!result.is(Py_NotImplemented)) return result;
+      }
+      if (size() && !can_go_first(traits, call)) flush();
+    }
+    ++passed;
+    if (!is_observed) return call.run();
+    return self().attr("run_in_pytorch")(call.function, call.args, call.keywords(), reason);
+  }
+
+  void check_context() {
+    bool has_changed = false;
+    const auto count = static_cast<std::size_t>(PyTuple_Size(shared.probes.ptr()));
+    context_.resize(count);
+    for (std::size_t at = 0; at < count; ++at) {
+      nb::object now = checked(PyObject_CallNoArgs(PyTuple_GetItem(shared.probes.ptr(), at)));
+      if (now.is(context_[at]) || (context_[at].is_valid() && now.equal(context_[at]))) continue;
+      context_[at] = std::move(now);
+      has_changed = true;
+    }
+    if (!has_changed) return;
+    try {
+      self().attr("change_context")();
+    } catch (...) {
+      context_.clear();
+      throw;
+    }
+  }
+
+  void forget_context() { context_.clear(); }
+
+  // Forgets the deferred calls.
+  void restart() {
+    position = root;
+    variables.clear();
+    truncate(0);
+  }
+
+  Entry* new_root() { return &entries_.emplace_back(Entry{{}, {}, Calculation({}), {}, {}, {}, {}, {}}); }
+
+  // For the call that is being recorded.
+  void add_entry(nb::object note, std::vector<int> varying, const Calculation& calculation, std::optional<Deferral> deferral) {
+    entries_.push_back({signature_, std::move(varying), calculation, std::move(deferral), std::move(note), {}, {}, {}});
+    position->children.push_back(&entries_.back());
+  }
+
+  void forget_record() {
+    root = nullptr;
+    restart();
+    entries_.clear();
+    context_.clear();
+  }
+
+  Lock lock;
+  Entry *root = nullptr, *position = nullptr;  // without a root, PyTorch runs every call
+  std::vector<double> variables;
+  nb::object copy_of;  // makes a placeholder from a prototype
+  bool is_observed = false;
+  Index deferred = 0, passed = 0, flush_after = -1;  // counts of calls
+
+ private:
+  nb::object self() { return nb::find(this); }
+  void flush() { self().attr(FULLTILT_NAME_OF("flush"))(); }
+
+  // Whether a call on real tensors may run before the calls that have been deferred.
+  bool can_go_first(long traits, const Call& call) const {
+    if (!(traits & (kChangesNothing | kTouchesOnlyItsArguments))) return false;
+    const bool only_reads = traits & kChangesNothing && !call.is_told_to_write();
+    return !call.has_tensor([&](nb::handle tensor) {
+      return !is_plain_tensor(tensor) || (only_reads ? has_writes() && writes(tensor) : reads(tensor));
+    });
+  }
+
+  // The result, or null.
+  nb::object try_to_defer(int reader, const Call& call, nb::object& reason) {
+    check_context();
+    if (deferred == flush_after || size() >= kMostSlots) flush();
+    if (!root) return {};
+    const int old_size = size();
+    const std::size_t old_variables = variables.size();
+    const auto undo = [&] { truncate(old_size), variables.resize(old_variables); };
+    const bool is_grad_enabled = shared.is_grad_enabled().is(Py_True);
+    Entry* entry = nullptr;
+    bool must_flush = false;
+    try {
+      const auto outcome = signature_.read(reader, is_grad_enabled, call.args, call.kwargs, *this);
+      must_flush = outcome == Signature::Outcome::must_flush;
+      Numbers numbers;
+      if (outcome == Signature::Outcome::read && !(entry = find_entry(numbers))) {
+        self().attr("record")(signature_.tokens, signature_.numbers);
+        entry = find_entry(numbers);
+      }
+      if (entry && entry->deferral) {
+        // What a call changes must not have been read before, since plans keep no order among the reads.
+        const auto was_read = [&](int slot) { return slot < old_size || !is_sole_reader(slot); };
+        const bool is_entangled = std::ranges::any_of(entry->deferral->written, was_read);
+        must_flush = is_entangled && old_size;
+        if (!is_entangled && run_errands(*entry->deferral, *numbers)) return defer(*entry, numbers, old_size);
+      }
+    } catch (...) {
+      if (position != entry && size() >= old_size) undo();
+      throw;
+    }
+    undo();
+    if (must_flush) return flush(), try_to_defer(reader, call, reason);
+    if (entry && !entry->deferral) reason = entry->note;
+    return {};
+  }
+
+  // Adds its variables to the trace's.
+  Entry* find_entry(Numbers& numbers) {
+    const std::size_t old_variables = variables.size();
+    auto& children = position->children;
+    for (auto child = children.rbegin(); child != children.rend(); ++child) {
+      Entry* const entry = *child;
+      if (!entry->has_signature(signature_)) continue;
+      for (const int at : entry->varying) variables.push_back(signature_.numbers[at]);
+      if ((numbers = entry->calculation.evaluate(variables))) return entry;
+      variables.resize(old_variables);
+    }
+    return nullptr;
+  }
+
+  bool run_errands(const Deferral& deferral, const std::vector<double>& numbers) {
+    for (const auto& [function, slots, lines, makes_tensor] : deferral.errands) {
+      const auto args = nb::steal<nb::tuple>(PyTuple_New(std::ssize(slots) + std::ssize(lines)));
+      Py_ssize_t at = 0;
+      for (const int slot : slots) PyTuple_SetItem(args.ptr(), at++, tensor(slot).inc_ref().ptr());
+      for (const int line : lines) PyTuple_SetItem(args.ptr(), at++, PyFloat_FromDouble(numbers[line]));
+      const nb::object result = Call{function, args, {}}.run();
+      int slot;
+      TensorView view;
+      if (makes_tensor ? admit(result, slot, view) != Admission::added : !PyObject_IsTrue(result.ptr())) return false;
+    }
+    return true;
+  }
+
+  nb::object defer(Entry& entry, const Numbers& numbers, int old_size) {
+    const Deferral& deferral = *entry.deferral;
+    if (entry.numbers != numbers) {
+      std::vector<nb::object> prototypes;
+      for (const auto& [lines, needs_gradient] : deferral.outputs) {
+        const Port port(lines, *numbers);
+        prototypes.push_back(shared.prototype(static_cast<int>(port.element), as_tuple(port.shape), as_tuple(port.strides)));
+      }
+      entry.prototypes = std::move(prototypes), entry.numbers = numbers;
+    }
+    bool must_flush = false;
+    for (const int slot : deferral.written) must_flush |= note_write(slot);
+    must_flush |= copy_exposed(old_size);
+    for (std::size_t at = 0; at < deferral.outputs.size(); ++at) {
+      nb::object placeholder = deferral.overwritten < 0 ? copy_of(entry.prototypes[at]) : take(deferral.overwritten);
+      if (std::get<1>(deferral.outputs[at])) nb::setattr(placeholder, FULLTILT_NAME_OF("requires_grad"), Py_True);
+      add_placeholder(std::move(placeholder));
+    }
+    position = &entry;
+    ++deferred;
+    nb::object result;
+    if (deferral.container.is_none()) {
+      result = nb::borrow(tensor(deferral.results[0]));
+    } else {
+      nb::list results;
+      for (const int slot : deferral.results) results.append(tensor(slot));
+      result = deferral.container(results);
+    }
+    if (must_flush) flush();
+    return result;
+  }
+
+  std::deque<Entry> entries_;
+  Signature signature_;
+  std::vector<nb::object> context_;  // what the probes last gave
+};
+
+}  // namespace
+
+void bind_matcher(nb::module_& m) {
+  nb::enum_<Token>(m, "Token", nb::is_arithmetic())
+      .value("slot", Token::slot)
+      .value("new_tensor", Token::new_tensor)
+      .value("integer", Token::integer)
+      .value("real", Token::real)
+      .value("object", Token::object)
+      .value("tuple", Token::tuple)
+      .value("list", Token::list)
+      .value("slice", Token::slice);
+  nb::enum_<Trait>(m, "Trait", nb::is_arithmetic())
+      .value("answers_itself", kAnswersItself)
+      .value("changes_nothing", kChangesNothing)
+      .value("touches_only_its_arguments", kTouchesOnlyItsArguments)
+      .value("is_opened", kIsOpened);
+  m.attr("TRAIT_BITS") = static_cast<int>(kTraitBits);
+  m.def("use_argument_types", use_argument_types);
+  m.def("use_calls", [](nb::dict traits, nb::tuple probes, nb::object is_grad_enabled, nb::object prototype) {
+    shared = {traits.release(), probes.release(), is_grad_enabled.release(), prototype.release()};
+  });
+  m.def("trace_of", [](nb::handle tensor) -> nb::object {
+    Slots* const owner = Slots::owner_of(tensor);
+    return owner ? nb::find(static_cast<Matcher*>(owner)) : nb::none();
+  }, nb::arg().none());
+
+  nb::class_<Entry>(m, "Entry");
+  nb::class_<Deferral>(m, "Deferral")
+      .def(nb::init<std::vector<Errand>, std::vector<int>, std::vector<std::tuple<PortLines, bool>>, int, std::vector<int>, nb::object>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  const auto handle = [](Matcher& self, nb::handle function, nb::handle, nb::handle args, nb::handle kwargs) {
+    return self.handle({function, args, kwargs.is_none() ? nb::handle() : kwargs});
+  };
+  nb::class_<Matcher>(m, "Matcher")
+      .def(nb::init<>())
+      .def("__torch_function__", handle, nb::arg(), nb::arg(), nb::arg() = nb::tuple(), nb::arg().none() = nb::none())
+      .def("__enter__", [](Matcher& self) { self.lock.lock(); })
+      .def("__exit__", [](Matcher& self, nb::args) { self.lock.unlock(); })
+      .def("check_context", &Matcher::check_context)
+      .def("forget_context", &Matcher::forget_context)
+      .def("restart", &Matcher::restart)
+      .def("forget_record", &Matcher::forget_record)
+      .def("new_root", &Matcher::new_root, nb::rv_policy::reference)
+      .def("use_root", [](Matcher& self, Entry* root) { self.position = self.root = root; }, nb::arg().none())
+      .def("add_entry", &Matcher::add_entry, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def_prop_ro("position", [](const Matcher& self) { return self.position != self.root ? self.position->note : nb::none(); })
+      .def_ro("variables", &Matcher::variables)
+      .def_rw("copy_of", &Matcher::copy_of)
+      .def_rw("is_observed", &Matcher::is_observed)
+      .def_rw("deferred", &Matcher::deferred)
+      .def_rw("passed", &Matcher::passed)
+      .def_rw("flush_after", &Matcher::flush_after)
+      .def("evaluate", [](Matcher& self, Calculation& calculation) -> std::optional<Results> {
+        if (Numbers numbers = calculation.evaluate(self.variables)) return Results{std::move(numbers)};
+        return std::nullopt;
+      })
+      .def("slot_of", [](const Matcher& self, nb::handle tensor) { return self.slot_of(tensor); }, nb::arg().none())
+      .def("tensor", [](const Matcher& self, int slot) { return nb::borrow(self.tensor(slot)); })
+      .def("take", [](Matcher& self, int slot) { return self.take(slot); })
+      .def("held", [](const Matcher& self) { return self.held(); })
+      .def("tensors", [](const Matcher& self) { return self.tensors(); })
+      .def("addresses", [](const Matcher& self) { return self.addresses(); });
+}
+
+}  // namespace fulltilt

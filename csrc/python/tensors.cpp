@@ -1,0 +1,174 @@
+#include "python/tensors.h"
+
+#include <nanobind/stl/array.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "runtime/dlpack.h"
+
+namespace fulltilt {
+namespace {
+
+// An AtenTensorHandle points at a tensor, which is one pointer: the one that Python shows as `_cdata`.
+using Handle = void* const*;
+
+struct Interface {
+  std::int32_t (*get_layout)(Handle, std::int32_t*);
+  std::int32_t (*get_device_type)(Handle, std::int32_t*);
+  std::int32_t (*get_dtype)(Handle, std::int32_t*);
+  std::int32_t (*get_dim)(Handle, Index*);
+  std::int32_t (*get_sizes)(Handle, Index**);
+  std::int32_t (*get_strides)(Handle, Index**);
+  std::int32_t (*get_data_ptr)(Handle, void**);
+  std::int32_t (*layout_strided)();
+  std::int32_t (*device_type_cpu)();
+  std::int32_t (*dtypes[3])();  // by `Element`
+};
+
+// The references are never given back, since tensors may be freed while the process exits.
+struct {
+  Interface c;
+  nb::handle tensor, parameter, pointer_name, from_dlpack, makers[3];
+} torch;
+
+void* pointer_of(nb::handle tensor) { return PyLong_AsVoidPtr(nb::getattr(tensor, torch.pointer_name).ptr()); }
+
+bool is_strided_on_cpu(Handle handle) {
+  std::int32_t layout, device;
+  torch.c.get_layout(handle, &layout);
+  torch.c.get_device_type(handle, &device);
+  return layout == torch.c.layout_strided() && device == torch.c.device_type_cpu();
+}
+
+std::optional<TensorView> view_through(Handle handle) {
+  std::int32_t dtype;
+  torch.c.get_dtype(handle, &dtype);
+  const auto* known = std::ranges::find_if(torch.c.dtypes, [=](auto code) { return code() == dtype; });
+  Index rank, *shape, *strides;
+  void* data;
+  if (known == std::end(torch.c.dtypes) || torch.c.get_dim(handle, &rank) || torch.c.get_sizes(handle, &shape) ||
+      torch.c.get_strides(handle, &strides) || torch.c.get_data_ptr(handle, &data)) {
+    return std::nullopt;
+  }
+  const auto size = static_cast<std::size_t>(rank);
+  return TensorView{static_cast<Element>(known - torch.c.dtypes), {shape, size}, {strides, size}, static_cast<std::byte*>(data)};
+}
+
+}  // namespace
+
+Index TensorView::count() const {
+  Index count = 1;
+  for (const Index size : shape) count *= size;
+  return count;
+}
+
+Index TensorView::span() const {
+  Index span = 1;
+  for (std::size_t dim = 0; dim < shape.size(); ++dim) span += (shape[dim] - 1) * strides[dim];
+  return span;
+}
+
+bool TensorView::is_dense() const {
+  // From the innermost outwards, each dimension must step over all those before it.
+  const Index total = count();
+  for (Index step = 1; step < total;) {
+    std::size_t dim = 0;
+    while (dim < shape.size() && (shape[dim] == 1 || strides[dim] != step)) ++dim;
+    if (dim == shape.size()) return false;
+    step *= shape[dim];
+  }
+  return true;
+}
+
+bool TensorView::lies_as(std::span<const Index> other_shape, std::span<const Index> other_strides) const {
+  if (!std::ranges::equal(shape, other_shape)) return false;
+  for (std::size_t dim = 0; dim < shape.size(); ++dim) {
+    if (shape[dim] > 1 && strides[dim] != other_strides[dim]) return false;
+  }
+  return true;
+}
+
+bool is_tensor(nb::handle object) { return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor.ptr())); }
+bool is_parameter(nb::handle object) { return object.type().is(torch.parameter); }
+bool is_plain_tensor(nb::handle object) { return object.type().is(torch.tensor) || is_parameter(object); }
+
+std::optional<TensorView> view_of_weight(nb::handle tensor) {
+  if (!is_plain_tensor(tensor)) return std::nullopt;
+  void* const pointer = pointer_of(tensor);
+  return is_strided_on_cpu(&pointer) ? view_through(&pointer) : std::nullopt;
+}
+
+nb::object storage_of(nb::handle tensor) {
+  PyObject* storage = PyObject_CallMethodObjArgs(tensor.ptr(), FULLTILT_NAME_OF("untyped_storage").ptr(), nullptr);
+  if (!storage) {
+    if (!PyErr_ExceptionMatches(PyExc_RuntimeError)) throw nb::python_error();
+    PyErr_Clear();
+  }
+  return nb::steal(storage);
+}
+
+std::optional<TensorView> view_of(nb::handle object, nb::object& storage) {
+  if (!is_plain_tensor(object)) return std::nullopt;
+  void* const pointer = pointer_of(object);
+  if (!is_strided_on_cpu(&pointer) || !(storage = storage_of(object)).is_valid()) return std::nullopt;
+  if (!is_parameter(object) && (nb::getattr(object, FULLTILT_NAME_OF("is_nested")).is(Py_True) ||
+                                object.attr(FULLTILT_NAME_OF("is_neg"))().is(Py_True))) {
+    return std::nullopt;
+  }
+  const auto view = view_through(&pointer);
+  return view && view->data && view->count() ? view : std::nullopt;
+}
+
+nb::tuple as_tuple(std::span<const Index> sizes) {
+  auto tuple = nb::steal<nb::tuple>(PyTuple_New(std::ssize(sizes)));
+  for (Py_ssize_t at = 0; at < std::ssize(sizes); ++at) PyTuple_SetItem(tuple.ptr(), at, PyLong_FromLongLong(sizes[at]));
+  return tuple;
+}
+
+nb::object new_tensor(Element element, nb::handle shape, nb::handle strides) {
+  return torch.makers[static_cast<int>(element)](shape, strides);
+}
+
+// Written out because nanobind's arrays take several Python calls to reach PyTorch, and the GIL to free.
+nb::object new_large_tensor(std::span<const Index> shape, std::span<const Index> strides) {
+  static constexpr const char* kUnclaimed = "dltensor";  // whoever takes the tensor renames the capsule
+  return torch.from_dlpack(nb::steal(PyCapsule_New(new ArenaTensor(shape, strides), kUnclaimed, [](PyObject* capsule) {
+    if (PyCapsule_IsValid(capsule, kUnclaimed))
+      delete static_cast<ArenaTensor*>(PyCapsule_GetPointer(capsule, kUnclaimed));
+  })));
+}
+
+void bind_tensors(nb::module_& m) {
+  using Functions = std::array<std::uintptr_t, sizeof(Interface) / sizeof(std::uintptr_t)>;
+  m.def("use_torch", [](Functions functions, nb::object tensor, nb::object parameter, nb::object pointer_name,
+                        nb::object from_dlpack, std::array<nb::object, 3> makers) {
+    torch = {std::bit_cast<Interface>(functions),
+             tensor.release(),
+             parameter.release(),
+             pointer_name.release(),
+             from_dlpack.release(),
+             {makers[0].release(), makers[1].release(), makers[2].release()}};
+  });
+  m.def("is_float_array", [](nb::handle object) {
+    nb::object storage;
+    const auto view = view_of(object, storage);
+    return view && view->element == Element::float32;
+  }, nb::arg().none());
+  // Whether each value of an int64 tensor is `ignored`, or from `least` to below `limit`.
+  m.def("is_in_range", [](nb::handle tensor, double least, double limit, double ignored) {
+    const TensorView view = *view_of_weight(tensor);
+    const auto fits = [&](const auto& fits, const Index* values, std::size_t dim) -> bool {
+      const bool is_last = dim + 1 >= view.shape.size();
+      const Index size = view.shape.empty() ? 1 : view.shape[dim], stride = view.shape.empty() ? 0 : view.strides[dim];
+      for (Index at = 0; at < (stride ? size : 1); ++at, values += stride) {
+        const auto value = static_cast<double>(*values);
+        if (!(is_last ? (least <= value && value < limit) || value == ignored : fits(fits, values, dim + 1))) return false;
+      }
+      return true;
+    };
+    return fits(fits, reinterpret_cast<const Index*>(view.data), 0);
+  });
+}
+
+}  // namespace fulltilt

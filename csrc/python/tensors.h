@@ -1,0 +1,61 @@
+// What the extension knows of PyTorch. It links nothing: Python hands over the functions of the stable C interface.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+#include <span>
+
+#include "api.h"
+
+namespace nb = nanobind;
+
+namespace fulltilt {
+
+enum class Element { float32, boolean, int64 };
+
+constexpr Index bytes_of(Element element) { return element == Element::float32 ? 4 : element == Element::int64 ? 8 : 1; }
+
+// Values in this process's memory. The spans last until the tensor's shape changes.
+struct TensorView {
+  Element element;
+  std::span<const Index> shape, strides;
+  std::byte* data;
+
+  Index count() const;
+  Index span() const;  // the number of places from the first value to the last
+  bool is_dense() const;
+  // Strides count only where a size is over 1.
+  bool lies_as(std::span<const Index> other_shape, std::span<const Index> other_strides) const;
+};
+
+bool is_tensor(nb::handle object);
+bool is_plain_tensor(nb::handle object);  // a Tensor or a Parameter, and no subclass
+bool is_parameter(nb::handle object);
+
+// For a weight, its gradient or its optimizer's state, which nothing can have wrapped.
+std::optional<TensorView> view_of_weight(nb::handle tensor);
+// For any object. Sparse, nested, batched and negated tensors have no view.
+std::optional<TensorView> view_of(nb::handle object, nb::object& storage);
+// Null if it has none.
+nb::object storage_of(nb::handle tensor);
+
+nb::tuple as_tuple(std::span<const Index> sizes);
+nb::object new_tensor(Element element, nb::handle shape, nb::handle strides);
+// From the arena, and float32.
+nb::object new_large_tensor(std::span<const Index> shape, std::span<const Index> strides);
+
+// A Python string that is made once.
+#define FULLTILT_NAME_OF(text)                                    \
+  [] {                                                            \
+    static PyObject* const name = PyUnicode_InternFromString(text); \
+    return nb::handle(name);                                      \
+  }()
+
+void bind_tensors(nb::module_&);
+void bind_plans(nb::module_&);
+void bind_matcher(nb::module_&);
+void bind_updates(nb::module_&, nb::class_<Kernels>&);
+void bind_patches(nb::module_&);
+
+}  // namespace fulltilt

@@ -1,0 +1,253 @@
+"""A program computes some of a trace's values, and hands them to the model. It is compiled once, and then replayed."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulltilt.engine import internals
+from fulltilt.engine.functions import KernelFunction, applier
+from fulltilt.engine.graph.symbols import line_of
+from fulltilt.engine.graph.values import Graph, Node, Value, inputs_of, leading_to
+from fulltilt.engine.lazy import fusion, partition, placeholders
+from fulltilt.engine.lazy.observing import observer, plan_of
+from fulltilt.engine.lazy.pieces import Piece, Run, gradient_strides
+from fulltilt.engine.ops import formulas
+from fulltilt.engine.ops.base import Layer
+from fulltilt.engine.ops.convolution import Convolve
+from fulltilt.engine.ops.volume import ConvolveVolume
+from fulltilt.engine.ops.differentiating import differentiate
+from fulltilt.engine.ops.matmul import MatMul
+from fulltilt.engine.ops.product import Product
+from fulltilt.engine.ops.reductions import Softmax
+from fulltilt.engine.plans.lowering import Lowering
+from fulltilt.engine.plans.scheduling import joined, needed_from_before, pruned, with_recomputation
+from fulltilt.engine.sharding import shard
+
+# In multiplications. A value that costs more is not computed on the side, since the flush will compute it again.
+MOST_TO_PEEK, COST_OF_A_STEP = 4_000_000, 20_000
+
+
+@dataclass(frozen=True, eq=False)
+class RealView:
+    """Makes a view that the model holds, of the real tensor whose memory it has to share."""
+
+    shape: list[int]  # lines, like the next two
+    strides: list[int]
+    offset: int
+    detaches: bool
+    changes = ()
+    size = 1
+
+    def run(self, run: Run, tensors: Sequence[Tensor], memory: Sequence[Any]) -> list[Tensor]:
+        (source,), numbers = tensors, run.numbers
+        shape, strides = ([int(numbers[line]) for line in lines] for lines in (self.shape, self.strides))
+        start = source.storage_offset() + int(numbers[self.offset])
+        return [(source.detach() if self.detaches else source).as_strided(shape, strides, start)]
+
+
+class WholeStep:
+    """The forward and the backward pass in one plan, which leaves the gradients in `grad` without autograd."""
+
+    def __init__(self, nodes: Sequence[Node], loss: Value, outputs: Sequence[Value], spent: Collection[Value]) -> None:
+        self.inputs, self.outputs = inputs_of(nodes), outputs
+        with Graph(False).active() as backward:
+            seed = formulas.Fill(loss.shape, 1.0)()
+            gradients = differentiate(nodes, {loss: seed}, [each for each in self.inputs if each.requires_grad])
+        self.leaves = [self.inputs.index(value) for value in gradients]
+        self._spent = [place for place, value in enumerate(outputs) if value in spent]
+        lowering = Lowering(backward.nodes)
+        inputs = [lowering.add_input(value) for value in self.inputs]
+        first, second = lowering.lower(nodes), lowering.lower(backward.nodes)
+        made = [lowering.deliver(value, value.strides, first) for value in outputs]
+        own = {array.buffer for array in made}
+        made += [lowering.deliver(g, gradient_strides(lowering.arrays[value]), second) for value, g in gradients.items()]
+        wanted = {array.buffer for array in made}
+        second = pruned(second, wanted)
+        second = with_recomputation(pruned(first, wanted.union(*(step.reads for step in second))), wanted, second)
+        stored = own.union(wanted, needed_from_before(second))
+        scheduled = joined(pruned(first, stored), stored) + joined(second, wanted)
+        self._plan, self.size = plan_of(scheduled, inputs, made), len(first) + len(second)
+
+    def run(self, run: Run, tensors: Sequence[Tensor], memory: Sequence[Any]) -> list[Tensor]:
+        made: list[Tensor] = self._plan.run(run.numbers, memory, run.all_reduce, None)
+        for place, gradient in zip(self.leaves, made[len(self.outputs) :], strict=True):
+            leaf = tensors[place]
+            if (earlier := leaf.grad) is None:
+                leaf.grad = gradient
+            else:
+                with torch.no_grad():
+                    leaf.grad = gradient + earlier if earlier.is_sparse else earlier.add_(gradient)
+        if self._spent:
+            _spend(_ANCHOR, [made[place] for place in self._spent])
+        return made
+
+
+class _Spent(KernelFunction):
+    """Stands for a graph that a backward pass has freed."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> None:
+        raise RuntimeError(
+            "Trying to backward through the graph a second time, after the first backward pass has freed its saved "
+            "tensors. Give that one retain_graph=True."
+        )
+
+
+_spend = applier(_Spent)
+with internals.without_function_modes(), internals.without_dispatch_modes(), torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+class Program:
+    """`slots` has each value that the trace has a tensor or a placeholder for. Those in `held` are materialized."""
+
+    def __init__(self, slots: dict[Value, int], held: Collection[Value]) -> None:
+        self._places, self._held, self._slots = dict(slots), set(held), len(slots)
+        self._stages: list[tuple[Any, list[int], list[tuple[int, bool]]]] = []
+        self.needs_grad_mode = any(value.requires_grad for value in held)
+        self.leaves: list[int] = []  # the slots whose `grad` it sets
+        self.size = 0
+        self.cost = line_of(0)
+        self.fixed_sizes = 0  # a digest of the sizes that it has to be compiled again for
+
+    def add(self, stage: Any, inputs: Sequence[Value], outputs: Sequence[Value], hidden: Collection[Value] = ()) -> None:
+        materialized = self._held.difference(hidden)
+        places = [(self._places.setdefault(each, len(self._places)), each in materialized) for each in outputs]
+        self._stages.append((stage, [self._places[value] for value in inputs], places))
+        self.size += stage.size
+
+    def run(self, trace: Any, run: Run, tensors: list[Any]) -> list[Any]:
+        """Returns `tensors`, which now has a tensor in the slot of each value that was computed."""
+        memory = trace.addresses()
+        tensors += (more := [None] * (len(self._places) - self._slots))
+        memory += more
+        for stage, inputs, outputs in self._stages:
+            made = stage.run(run, [tensors[place] for place in inputs], [memory[place] for place in inputs])
+            for (place, is_held), tensor in zip(outputs, made, strict=False):
+                if is_held:
+                    placeholders.materialize(placeholder := trace.take(place), tensor, trace.forwarders)
+                    tensor = placeholder
+                tensors[place] = memory[place] = tensor
+                if type(stage) is RealView and type(start := memory[inputs[0]]) is int:  # it may be that of a copy
+                    memory[place] = start + int(run.numbers[stage.offset]) * tensor.element_size()
+        return tensors
+
+
+def flushing(nodes: Sequence[Node], slots: dict[Value, int], held: Sequence[Value], also: Sequence[Value]) -> Program:
+    """Materializes all that is held. `also` is computed too, though the model has let go of it."""
+    program = Program(slots, held)
+    exposed, views = _with_bases([*dict.fromkeys([*held, *also])])
+    # The readers of a view that has a gradient of its own must come after the real one.
+    real = {view.output: view for view in views if view.output.requires_grad}
+    nodes = [real.get(node.output, node) for node in nodes]
+    nodes = _fused(leading_to(nodes, list(exposed), with_writes=True), exposed, program)
+    leads_to = partition.destinations(nodes, exposed)
+    runs, hidden = partition.cut(nodes, leads_to, RealView), dict[Value, Any]()
+    made = {value for value in exposed if value.requires_grad or all(value is not view.output for view in views)}
+    for run, outputs in zip(runs, partition.outputs_of(runs, made), strict=True):
+        if type(run[0].op) is RealView:
+            program.add(run[0].op, run[0].inputs, run[0].outputs)
+        else:
+            _add_piece(program, run, outputs, leads_to, made, hidden)
+    for view in views:
+        if view.output not in real:
+            program.add(view.op, view.inputs, view.outputs)
+    return program
+
+
+def _add_piece(
+    program: Program, nodes: Any, outputs: Any, tracked: Collection[Value], exposed: Collection[Value], hidden: Any
+) -> None:
+    piece = Piece(nodes, outputs, tracked, exposed, hidden)
+    hidden.update((value, each) for value, each in zip(piece.outputs, piece.strides, strict=True) if value not in exposed)
+    program.add(piece, piece.inputs, piece.outputs, hidden)
+
+
+def peeking(nodes: Sequence[Node], slots: dict[Value, int], wanted: Sequence[Value], held: Sequence[Value]) -> Any:
+    """Computes `wanted` without a gradient, and leaves the trace as it is. None if that would cost too much.
+
+    Those that are `held` are materialized, so they must need no gradient.
+    """
+    program = Program(slots, held)
+    exposed, views = _with_bases(wanted) if held else (dict.fromkeys(wanted), [])
+    outputs = [value for value in exposed if all(value is not view.output for view in views)]
+    nodes = leading_to(nodes, outputs)
+    if sum(node.op.cost(node) + COST_OF_A_STEP for node in nodes) > MOST_TO_PEEK:
+        return None
+    if shard.with_peers() and any(isinstance(node.op, Layer) for node in nodes):  # it might send them a message
+        return None
+    nodes = [replace(node, inputs=node.op.without_changes(node.inputs)) for node in nodes]
+    if outputs:
+        _add_piece(program, _fused(nodes, outputs, program), outputs, (), outputs if held else (), {})
+    for view in views:
+        program.add(view.op, view.inputs, view.outputs)
+    return program
+
+
+def stepping(nodes: Sequence[Node], slots: dict[Value, int], held: Sequence[Value], loss: Value) -> Program | None:
+    """A flush, and the backward pass from `loss`. None if only autograd can do that, or does it in less memory."""
+    program = Program(slots, held)
+    exposed, views = _with_bases([*dict.fromkeys([*held, loss])])
+    outputs = [value for value in exposed if all(value is not view.output for view in views)]
+    spent = [value for value in outputs if value.requires_grad and (value is not loss or loss in held)]
+    if loss.numel() != 1 or not loss.requires_grad or not _freed_by(nodes, loss).issuperset(spent):
+        return None
+    nodes = leading_to(nodes, [*outputs, loss], with_writes=True)
+    if sum(map(partition.size_of, nodes)) > partition.MOST_VALUES:
+        return None
+    step = WholeStep(_fused(nodes, [*outputs, loss], program), loss, outputs, spent)
+    program.add(step, step.inputs, step.outputs)
+    program.leaves = [slots[step.inputs[place]] for place in step.leaves]
+    for view in views:
+        program.add(view.op, view.inputs, view.outputs)
+    return program
+
+
+def _freed_by(nodes: Sequence[Node], loss: Value) -> set[Value]:
+    """The values from which PyTorch surely could not go backward again, once it has done so from `loss`."""
+    on_path, freed = partition.destinations(nodes, [loss]), set[Value]()
+    for node in nodes:
+        saves = isinstance(node.op, MatMul | Product | Softmax) or node.op is formulas.PRODUCT
+        if saves or not freed.isdisjoint(node.reads()):
+            freed.update(output for output in node.outputs if output in on_path)
+    return freed
+
+
+def _fused(nodes: list[Node], held: Collection[Value], program: Program) -> list[Node]:
+    nodes = fusion.fuse(nodes, set(held))
+    program.cost = line_of(sum(node.op.cost(node) for node in nodes if type(node.op) is not RealView))
+    convolved = [node.output.numel() for node in nodes if isinstance(node.op, Convolve | ConvolveVolume)]
+    program.fixed_sizes = int(sum(convolved))
+    if (watcher := observer.get()) is not None:
+        watcher.note_nodes([node for node in nodes if type(node.op) is not RealView])
+    return nodes
+
+
+def _with_bases(held: Sequence[Value]) -> tuple[dict[Value, None], list[Node]]:
+    """The values that become real tensors, and the nodes that make those among them that have to be views."""
+    families: dict[Value, list[Value]] = defaultdict(list)
+    for value in held:
+        families[value.root].append(value)
+    exposed, views = dict.fromkeys(held), []
+    for root, members in families.items():
+        if root.node is not None and len(members) == 1 and members[0].is_in(members[0].order()):
+            continue  # nothing else is left that could share its memory
+        if root.node is not None:
+            exposed[root] = None
+        for view in members:
+            source: Any = view
+            while source is not root and (source is view or source not in members):
+                source = source.node.inputs[0]
+            if view is not root:
+                lines = list(map(line_of, view.shape)), list(map(line_of, view.strides))
+                op = RealView(*lines, line_of(view.offset - source.offset), not view.requires_grad)
+                views.append(Node(op, (source,), (view,)))
+    return exposed, views
