@@ -20,7 +20,7 @@ def test_without_the_extension_pytorch_trains_and_one_notice_says_so(python):
 
 
 def test_the_switch_forces_an_instruction_set(python):
-    assert python("-c", TRAIN, FULLTILT_ISA="portable").out.startswith("Kernels: portable")
+    assert python("-c", TRAIN, FULLTILT_ISA="portable").out.splitlines()[1].startswith("Kernels: portable")
 
 
 def test_the_switch_turns_the_kernels_off(python):

@@ -1,5 +1,6 @@
-"""How `explain` and the tests see the work that a model's calls turn into."""
+"""How `explain`, the benchmarks and the tests see the work that a model's calls turn into."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
@@ -25,10 +26,30 @@ class Observer(Protocol):
     def run_fallback(self, labels: Sequence[Any], reason: str, work: Callable[[], Any], inputs: object) -> Any: ...
 
 
+class Stopwatch:
+    """Adds up the time in the plans that were made while it was set. Unlike an observer, it lets them replay."""
+
+    seconds = 0.0
+
+
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+stopwatch: ContextVar[Stopwatch | None] = ContextVar("stopwatch", default=None)
+# While it is set, every other runner leaves its calls alone, and learns nothing from them.
+sole_runner: ContextVar[object] = ContextVar("sole_runner", default=None)
 
 
 class _TimedPlan:
+    def __init__(self, plan: _native.Plan, watch: Stopwatch) -> None:
+        self._run, self._watch = plan.run, watch
+
+    def run(self, *arguments: Any) -> list[Any]:
+        start = time.perf_counter()
+        outputs = self._run(*arguments)
+        self._watch.seconds += time.perf_counter() - start
+        return outputs
+
+
+class _ObservedPlan:
     def __init__(self, plan: _native.Plan, steps: Sequence[Call | Loop], watcher: Observer) -> None:
         self._plan, self._watcher = plan, watcher
         parts: list[Any] = [step.passes if isinstance(step, Loop) else [step] for step in steps]
@@ -44,6 +65,8 @@ class _TimedPlan:
 def plan_of(
     steps: Sequence[Call | Loop], inputs: Sequence[Array], outputs: Sequence[Array], within: Within | None = None
 ) -> Any:
-    """The assembled plan, which reports to the observer if there is one."""
-    plan, watcher = assemble(steps, inputs, outputs, within), observer.get()
-    return plan if watcher is None else _TimedPlan(plan, steps, watcher)
+    """The assembled plan, which reports to the observer or the stopwatch if there is one."""
+    plan = assemble(steps, inputs, outputs, within)
+    if (watcher := observer.get()) is not None:
+        return _ObservedPlan(plan, steps, watcher)
+    return plan if (watch := stopwatch.get()) is None else _TimedPlan(plan, watch)
