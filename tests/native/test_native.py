@@ -57,14 +57,20 @@ def test_neon_under_emulation(tmp_path):
 OLDER_PROCESSOR = """
 from array import array
 from fulltilt import _native as n
-axis, tile = n.Axis(8, 6, 3, 1, 0, 1), n.Tile(6, 3)
+numbers = n.Calculation([(n.Arithmetic.constant, line, 0) for line in range(21)]).evaluate([])
+axis, tile = (8, 6, 3, 1, 0, 1), (6, 3)
+X, W, Y, NONE = (0, 0), (1, 0), (2, 0), (-1, 0)
 for kernels in n.usable_kernels():
     for algorithm in (n.Algorithm.direct, n.Algorithm.winograd):
         x, w, y = array("f", [1] * 64 * 20), array("f", [1] * 9 * 400), array("f", [0] * 36 * 20)
-        shape, method = n.Convolution(1, 20, 20, 1, axis, axis, False), n.Method(algorithm, tile, tile, True, False)
-        x_at, w_at, y_at = (values.buffer_info()[0] for values in (x, w, y))
-        kernels.convolve(shape, method, x_at, w_at, 0, y_at)
-        kernels.weight_gradient(shape, method, y_at, x_at, w_at)
+        shape, method = (1, 20, 20, 1, *axis, *axis, 0), (algorithm.value, *tile, *tile, 1, 0)
+        words = [(-1, line) for line in shape + method]
+        steps = [
+            (n.Kernel.convolve.value, [*words, X, W, NONE, Y, NONE]),
+            (n.Kernel.weight_gradient.value, [*words, Y, X, W, NONE]),
+        ]
+        plan = n.Plan(kernels, [(0, [], [])] * 3, [], [], steps, print)
+        plan.run(numbers, [values.buffer_info()[0] for values in (x, w, y)], None, None)
         assert all(abs(value - 180 * 36) < 0.1 for value in w)
     print(kernels.name)
 """
