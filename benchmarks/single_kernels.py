@@ -15,15 +15,18 @@ from torch import Tensor
 
 from fulltilt._native import Norm, Pool
 from fulltilt.engine import extension
-from fulltilt.engine.ops import layout
+from fulltilt.engine.graph.shapes import channels_last
+from fulltilt.engine.graph.symbols import Scope
+from fulltilt.engine.graph.values import Graph, Value
+from fulltilt.engine.lazy.pieces import Piece, Run
 from fulltilt.engine.ops.activations import RELU
 from fulltilt.engine.ops.base import Op
 from fulltilt.engine.ops.convolution import Convolve
+from fulltilt.engine.ops.dropout import Dropout
 from fulltilt.engine.ops.epilogue import Epilogue
 from fulltilt.engine.ops.linear import Linear
 from fulltilt.engine.ops.methods import choose_method, count_multiplications
 from fulltilt.engine.ops.norms import Normalisation
-from fulltilt.engine.ops.pointwise import dropping
 from fulltilt.engine.ops.pools import WindowPool
 from fulltilt.engine.ops.product import Product
 from fulltilt.engine.update import update
@@ -41,11 +44,22 @@ def best_seconds(run: Callable[[], object]) -> float:
 
 
 def activations(*shape: int) -> Tensor:
-    return layout.copied_into(torch.randn(shape), layout.channels_last(len(shape)))
+    return torch.empty_permuted(shape, channels_last(len(shape))).normal_()
+
+
+def compiled(op: Op, *inputs: Tensor | None) -> Callable[[], Tensor]:
+    """Runs the op's plan on these inputs. Its result stays in the kernels' layout."""
+    values = [None if x is None else Value(x.shape, x.dtype, x.requires_grad, x.stride()) for x in inputs]
+    with Scope([]).active() as scope, Graph(True).active() as graph:
+        output = op(*values)
+        piece = Piece(graph.nodes[:], [output], [output] * output.requires_grad, [], {})
+    given = [x for x in inputs if x is not None]
+    run = Run(scope.calculation().evaluate([]), [], None, None, False)
+    return lambda: piece.run(run, given, given)[0]
 
 
 def checked(op: Op, *inputs: Tensor | None) -> Tensor:
-    output = op(*inputs)
+    output = compiled(op, *inputs)()
     torch.testing.assert_close(output, op.reference(*inputs), rtol=1e-3, atol=1e-4 * float(output.detach().abs().max()))
     return output
 
@@ -58,12 +72,12 @@ def product_cases(name: str, op: Product, x: Tensor, weight: Tensor, first_layer
     problem = op.measure(x.shape, weight.shape, False).problem
     work = count_multiplications(problem, choose_method(problem, extension.kernels.lanes))
     floats = x.numel() + weight.numel() + checked(op, x, weight, None).numel()
-    yield f"{name}: forward", partial(op, x, weight, None), work, floats
+    yield f"{name}: forward", compiled(op, x, weight, None), work, floats
     if not first_layer:
         leaf = x.detach().requires_grad_()
-        yield f"{name}: input gradient", backward(op(leaf, weight, None), leaf), work, floats
+        yield f"{name}: input gradient", backward(compiled(op, leaf, weight, None)(), leaf), work, floats
     leaf = weight.detach().requires_grad_()
-    yield f"{name}: weight gradient", backward(op(x, leaf, None), leaf), work, floats
+    yield f"{name}: weight gradient", backward(compiled(op, x, leaf, None)(), leaf), work, floats
 
 
 def convolution_cases(name: str, shape: tuple[int, ...], filters: tuple[int, ...], stride: int = 1) -> Iterator[Case]:
@@ -77,7 +91,7 @@ def epilogue_cases(name: str, epilogue: Epilogue, shape: tuple[int, ...]) -> Ite
     inputs = x, torch.ones(shape[1]), torch.zeros(shape[1]), None, None, None
     output = checked(epilogue, *inputs)
     # The statistics need a pass of their own, in each direction.
-    yield f"{name}: forward", partial(epilogue, *inputs), 0, 2 * x.numel() + output.numel()
+    yield f"{name}: forward", compiled(epilogue, *inputs), 0, 2 * x.numel() + output.numel()
     yield f"{name}: backward", backward(output, x), 0, 2 * x.numel() + 3 * output.numel()
 
 
@@ -98,14 +112,14 @@ def cases() -> Iterator[Case]:
         "Batch norm + ReLU + max pool", Epilogue(norm, activation=RELU, pool=pool), (128, 64, 32, 32)
     )
     weights = torch.nn.Parameter(torch.randn(8_000_000))
-    yield "Dropout", partial(dropping(0.5), weights.detach(), 0), 0, 2 * weights.numel()
+    yield "Dropout", compiled(Dropout(0.5), weights.detach(), torch.tensor(0)), 0, 2 * weights.numel()
     weights.grad = torch.randn_like(weights)
     yield "Adam", partial(update, torch.optim.Adam([weights])), 0, 7 * weights.numel()
 
 
 def main() -> None:
     print(describe_machine(), end="\n\n")
-    square = partial(Convolve((1,), (0,), (1,), 1), activations(1, 256, 8192), torch.randn(256, 256, 1), None)
+    square = compiled(Convolve((1,), (0,), (1,), 1), activations(1, 256, 8192), torch.randn(256, 256, 1), None)
     large = activations(1000, 64_000)
     print_row("Kernel", "ms", "Floor, ms", "Set by", "Share of the floor's speed", heading=True)
     for name, run, multiplications, floats in cases():

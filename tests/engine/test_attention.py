@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import Call, accelerated_and_exact, assert_close, check_function, check_pass, on_kernels
+from compare import Call, accelerated_and_exact, assert_close, check_function, check_pass, logged, on_kernels
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -144,7 +144,7 @@ def test_the_hand_written_form(form, shape):
     mask[:, 4] = False  # so that the fifth query sees nothing in the filled form, and then attends evenly
     tensors = [torch.randn(each, requires_grad=True) for each in (shape, shape, shape, (21, 21))]
     log = check_function(attention, *tensors, mask)
-    assert log.kernels == [f"matmul+{FORMS[form][1]}softmax+matmul", "contiguous"]
+    assert log.kernels == [f"matmul+{FORMS[form][1]}softmax+matmul"]
 
 
 def test_a_bias_that_comes_from_a_norm():
@@ -173,6 +173,35 @@ def test_a_plain_softmax_over_no_keys_is_nan():
     assert torch.equal(found.isnan(), attention(x).isnan())
 
 
+MASKINGS = {
+    "masked_fill": lambda scores, mask: scores.masked_fill(~mask, -math.inf),
+    "where": lambda scores, mask: torch.where(mask, scores, -math.inf),
+    "add": lambda scores, mask: scores + torch.zeros(mask.shape).masked_fill(~mask, -math.inf),
+}
+
+
+@pytest.mark.parametrize("length", [5, 100, 300])
+@pytest.mark.parametrize("masking", MASKINGS)
+@pytest.mark.parametrize("cleans", [False, True])
+def test_a_wholly_masked_row_has_nan_just_where_pytorch_does(masking, length, cleans):
+    def attention(query, key, value, bias):
+        scores = query @ key.mT / 3 if masking == "add" else query @ key.mT / 3 + bias
+        return MASKINGS[masking](scores, mask).softmax(-1) @ value
+
+    def results(call):
+        output = call(*tensors)
+        loss = (output.nan_to_num() if cleans else output).square().sum()
+        return output, *torch.autograd.grad(loss, tensors, materialize_grads=True)
+
+    mask = torch.ones(length, length, dtype=torch.bool).tril()
+    mask[2] = False
+    tensors = [*(heads(2, 2, length, 8) for _ in range(3)), torch.randn(length, length, requires_grad=True)]
+    with logged() as log:
+        found = results(on_engine(nn.Identity(), attention))
+    assert len(log.kernels) == 1
+    torch.testing.assert_close(found, results(attention), rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
 @pytest.mark.parametrize("need_weights", [False, True])
 def test_multihead_attention(need_weights):
     padding = torch.arange(9) >= torch.tensor([[9], [5], [7]])
@@ -191,7 +220,7 @@ def test_multihead_attention(need_weights):
 
 def test_multihead_attention_gives_the_weights_to_a_model_that_reads_them():
     model = Call(lambda x, attention: attention(x, x, x)[1], nn.MultiheadAttention(16, 2, bias=False))
-    assert "mean" in dict(check_pass(*accelerated_and_exact(model), torch.randn(9, 3, 16), None).fallbacks)
+    assert check_pass(*accelerated_and_exact(model), torch.randn(9, 3, 16), None).ops[-2:] == ["softmax", "mean"]
 
 
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor")

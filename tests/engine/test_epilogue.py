@@ -1,14 +1,17 @@
 """Norm, residual, activation and pooling against float64, in every combination that is fused."""
 
+from functools import partial
+
 import pytest
 import torch
-from compare import assert_close, check_op, in_float64
+from compare import assert_close, call_op, check_op, in_float64
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from fulltilt._native import ActivationKind, Norm, Pool
 from fulltilt.engine.ops.activations import RELU, Activation
 from fulltilt.engine.ops.epilogue import Epilogue
+from fulltilt.engine.ops.formulas import activating
 from fulltilt.engine.ops.norms import Normalisation
 from fulltilt.engine.ops.pools import AdaptivePool, WindowPool
 
@@ -28,14 +31,14 @@ ACTIVATIONS = [
 ]
 NO_PARAMETERS = (None,) * 5
 MAX_POOL = WindowPool(Pool.max, (2, 2), (2, 2), (0, 0), (1, 1), False)
+EACH_PIXEL = WindowPool(Pool.average, (1, 1), (1, 1), (0, 0), (1, 1), False)  # leaves an activation as it is
 
 
 @st.composite
 def pools(draw, lengths):
     if draw(st.booleans()):
         size = tuple(draw(st.sampled_from([d for d in (1, 2, 3) if length % d == 0])) for length in lengths)
-        kind = draw(st.sampled_from([Pool.max, Pool.average]))
-        return AdaptivePool(kind, size, squeeze=kind == Pool.average and max(size) == 1 and draw(st.booleans()))
+        return AdaptivePool(draw(st.sampled_from([Pool.max, Pool.average])), size)
     kind = draw(st.sampled_from([Pool.max, Pool.max, Pool.average, Pool.average_without_padding]))
     size = tuple(draw(st.integers(1, 4)) for _ in lengths)
     stride = tuple(draw(st.integers(1, 3)) for _ in lengths)
@@ -53,18 +56,18 @@ def epilogues(draw):
     torch.manual_seed(draw(st.integers(0, 1000)))
     kind = draw(st.sampled_from([None, Norm.batch, Norm.batch, Norm.running, *[Norm.group] * bool(lengths)]))
     groups = draw(st.sampled_from([None, *(g for g in (1, 2, 3) if channels % g == 0)])) if kind == Norm.group else None
-    norm = kind and Normalisation(kind, 1e-3, 0.3, groups)
+    tracked = kind == Norm.running or (kind == Norm.batch and draw(st.booleans()))
+    norm = kind and Normalisation(kind, 1e-3, 0.3 if tracked else None, groups)
     activation = draw(st.sampled_from([None, *ACTIVATIONS]))
-    adds = (activation.keeps_output if activation else bool(norm)) and draw(st.booleans())
+    adds = bool(norm) and (not activation or activation.keeps_output) and draw(st.booleans())
     pool = draw(st.none() | pools(lengths)) if lengths and not adds else None
-    assume(norm or activation or pool)
+    assume(norm or pool)
     pool_first = bool(activation and pool and pool.kind == Pool.max) and draw(st.booleans())
 
     def leaf(*size):
         return torch.randn(size).requires_grad_(draw(st.integers(0, 4)) < 4)
 
     affine = (leaf(channels), leaf(channels)) if norm and draw(st.integers(0, 3)) < 3 else (None, None)
-    tracked = kind == Norm.running or (kind == Norm.batch and draw(st.booleans()))
     running = (torch.randn(channels), torch.rand(channels) + 0.5) if tracked else (None, None)
     return (
         Epilogue(norm, adds, activation, pool, pool_first),
@@ -86,7 +89,7 @@ def test_second_derivatives(case):
     epilogue, *inputs = case
     assume(inputs[0].requires_grad)
     exact_inputs = [in_float64(tensor) for tensor in inputs]
-    for run, given_inputs in ((epilogue, inputs), (epilogue.reference, exact_inputs)):
+    for run, given_inputs in ((partial(call_op, epilogue), inputs), (epilogue.reference, exact_inputs)):
         output = run(*given_inputs)
         torch.manual_seed(1)
         (slope,) = torch.autograd.grad(
@@ -102,21 +105,29 @@ def test_second_derivatives(case):
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda activation: activation.kind.name)
 def test_activations_are_accurate_over_their_whole_range(activation):
     for scale in (1e-6, 1e-2, 1, 6, 200):
-        check_op(Epilogue(activation=activation), (torch.randn(3, 1001) * scale).requires_grad_(), *NO_PARAMETERS)
+        x = torch.randn(3, 1001, 1, 1) * scale
+        check_op(activating(activation), x.clone().requires_grad_())
+        check_op(Epilogue(activation=activation, pool=EACH_PIXEL), x.requires_grad_(), *NO_PARAMETERS)
 
 
-@pytest.mark.parametrize("pool", [None, MAX_POOL], ids=["alone", "pooled"])
+def activated(activation, pool, x):
+    """The op and its inputs."""
+    return (Epilogue(activation=activation, pool=pool), x, *NO_PARAMETERS) if pool else (activating(activation), x)
+
+
+@pytest.mark.parametrize("pool", [None, EACH_PIXEL, MAX_POOL], ids=["alone", "averaged", "picked"])
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda activation: activation.kind.name)
 def test_nan_is_never_hidden(activation, pool):
     x = torch.randn(2, 5, 4, 4)
     x[0, 1, 0, 0] = x[1, 2, 3, 3] = float("nan")
-    epilogue = Epilogue(activation=activation, pool=pool)
-    assert torch.equal(epilogue(x, *NO_PARAMETERS).isnan(), epilogue.reference(x, *NO_PARAMETERS).isnan())
+    op, *inputs = activated(activation, pool, x)
+    assert torch.equal(call_op(op, *inputs).isnan(), op.reference(*inputs).isnan())
 
 
-def test_infinity_passes_through_relu_with_its_gradient():
+@pytest.mark.parametrize("pool", [None, EACH_PIXEL], ids=["alone", "averaged"])
+def test_infinity_passes_through_relu_with_its_gradient(pool):
     x = torch.tensor([[float("inf"), float("-inf")]], requires_grad=True)
-    output = Epilogue(activation=RELU)(x, *NO_PARAMETERS)
+    output = call_op(*activated(RELU, pool, x.view(1, 2, 1, 1))).view(1, 2)
     output.backward(torch.ones(1, 2))
     assert (output.tolist(), x.grad.tolist()) == ([[float("inf"), 0]], [[1, 0]])
 

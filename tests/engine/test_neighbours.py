@@ -35,7 +35,7 @@ def test_a_linear_layer_with_its_activation(rows, inputs, outputs, activation, f
     tensors = torch.randn(rows, inputs), torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs)
     tensors = [each.requires_grad_(at not in frozen) for at, each in enumerate(tensors)]
     log = check_function(lambda *given: activation(F.linear(*given)), *tensors, twice=twice)
-    assert log.kernels == [f"linear+{activation.__name__.strip('_')}"]
+    assert log.ops == [f"linear+{activation.__name__.strip('_')}"]
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_a_linear_layer_with_its_activation(rows, inputs, outputs, activation, f
 )
 def test_only_a_convolution_of_one_tap_takes_its_activation(taps, stride, ops):
     log = check_function(lambda x, w: F.silu(F.conv2d(x, w, None, stride)), leaf(3, 9, 7, 6), leaf(21, 9, taps, taps))
-    assert log.kernels == ops.split()
+    assert log.ops == ops.split()
 
 
 def test_a_product_that_the_model_keeps_is_not_skipped():
@@ -51,7 +51,7 @@ def test_a_product_that_the_model_keeps_is_not_skipped():
         product = F.linear(x, weight)
         return F.gelu(product), product
 
-    assert check_function(layer, leaf(9, 5), leaf(7, 5)).kernels == ["linear", "gelu"]
+    assert check_function(layer, leaf(9, 5), leaf(7, 5)).ops == ["linear", "gelu"]
 
 
 def pre_norm(x, branch, weight, bias, dropout=0.0):
@@ -68,7 +68,7 @@ def post_norm(x, branch, weight, bias, dropout=0.0):
 @pytest.mark.parametrize("width", [3, 21, 1100])
 def test_a_norm_with_the_sum_before_it(block, width, twice):
     inputs = leaf(4, 5, width), leaf(5, 4, width).transpose(0, 1), leaf(width), leaf(width)
-    assert check_function(block, *inputs, twice=twice).kernels[0] == "add+layer_norm"
+    assert check_function(block, *inputs, twice=twice).ops[0] == "add+layer_norm"
 
 
 def test_heads_that_part_at_a_sum_can_be_differentiated_one_by_one():
@@ -103,7 +103,7 @@ def test_a_norm_drops_what_a_chain_would(block, create_graph):
     torch.manual_seed(1)
     with logged() as log:
         found = run(block, *inputs, 0.3)
-    assert log.kernels[0] == "dropout+add+layer_norm"
+    assert log.ops[0] == "dropout+add+layer_norm"
     exact = block(inputs[0], inputs[1] * factors, *inputs[2:])
     gradients = (torch.autograd.grad(each, inputs, upstream, create_graph=create_graph) for each in (found, exact))
     for pair in [(found, exact), *zip(*gradients, strict=True)]:
@@ -181,7 +181,7 @@ def test_rotary_embedding(halves, depth, learnt, twice):
 
     tables = torch.randn(2, 1, 7, depth), torch.randn(7, depth).requires_grad_(learnt)
     log = check_function(rotate, leaf(2, 7, 3, depth), *tables, twice=twice)
-    assert (len(log.kernels) == 2) == (halves in ("slices", "chunks") and not learnt)
+    assert (len(log.ops) == 2) == (halves in ("slices", "chunks") and not learnt)
 
 
 @settings(max_examples=60)
@@ -194,7 +194,7 @@ def test_zeros_around_an_image_join_its_convolution(pad, data):
         return F.conv2d(F.pad(x, pad), weight, None, stride, padding, 1, groups)
 
     log = check_function(layer, leaf(2, 16, 9, 12), leaf(16, 16 // groups, taps, taps), twice=twice)
-    assert log.kernels == ["pad+conv2d"]
+    assert log.ops == ["pad+conv2d"]
 
 
 def test_a_cache_that_is_filled_once_does_not_part_a_checkpoints_runs():
@@ -208,7 +208,7 @@ def test_a_cache_that_is_filled_once_does_not_part_a_checkpoints_runs():
         return x * cache[0]
 
     log = check_function(partial(checkpoint, layer, use_reentrant=False), leaf(3, 5, 40), leaf(7, 5, 3))
-    assert "pad+conv1d" in log.kernels
+    assert "pad+conv1d" in log.ops
 
 
 def test_a_causal_convolution_survives_a_change_of_its_input():
@@ -224,7 +224,7 @@ def test_a_causal_convolution_survives_a_change_of_its_input():
 @both_orders
 @pytest.mark.parametrize("pad", [(1, 2), (0, 0, 3, 0), (1, 0, 0, 1, 2, 2, 0, 1)])
 def test_padding_alone(pad, twice):
-    assert check_function(lambda x: F.pad(x, pad), leaf(2, 9, 5, 4).movedim(3, 1), twice=twice).kernels == ["pad"]
+    assert check_function(lambda x: F.pad(x, pad), leaf(2, 9, 5, 4).movedim(3, 1), twice=twice).ops == ["pad"]
 
 
 @both_orders
@@ -247,9 +247,9 @@ def test_upsampling(lengths, factors, reader, ops, twice):
         return reader(F.interpolate(coarse.tanh(), fine.shape[2:]), fine)
 
     fine = leaf(2, 19, *map(int.__mul__, lengths, factors))
-    assert check_function(block, leaf(2, 19, *lengths), fine, twice=twice).kernels == ["tanh", *ops.split()]
+    assert check_function(block, leaf(2, 19, *lengths), fine, twice=twice).ops == ["tanh", *ops.split()]
 
 
 @pytest.mark.parametrize("options", [{"scale_factor": 1.5}, {"size": 7}, {"scale_factor": 2, "mode": "bilinear"}])
 def test_other_resampling_is_left_to_pytorch(options):
-    assert check_function(lambda x: F.interpolate(x.tanh(), **options), leaf(2, 3, 4, 4)).kernels == ["tanh"]
+    assert check_function(lambda x: F.interpolate(x.tanh(), **options), leaf(2, 3, 4, 4)).ops == ["tanh"]

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from compare import assert_close, check_op
+from compare import assert_close, call_op, check_op
 from hypothesis import given, reject
 from hypothesis import strategies as st
 
@@ -130,7 +130,7 @@ def test_a_value_that_is_not_finite_reaches_just_the_outputs_that_it_should(pois
     x[1, 3, 5, 6] = poison
     convolve = Convolve((1, 1), (1, 1), (1, 1), 1)
     assert "Winograd" in convolve.describe(x, weight, None)
-    assert torch.equal(convolve(x, weight, None).isfinite(), convolve.reference(x, weight, None).isfinite())
+    assert torch.equal(call_op(convolve, x, weight, None).isfinite(), convolve.reference(x, weight, None).isfinite())
 
 
 @pytest.mark.parametrize("padding", [-9999.0, 1e30, 3000.0, 200.0, 0.0])
@@ -145,7 +145,7 @@ def test_huge_padding_does_not_blur_the_steps_before_it(shape, transposed, chann
     x[1:, channels, ..., valid + 2 :] = padding
     assert "Winograd" in convolve.describe(x, weight, None)
     exact_weight = weight.detach().double().requires_grad_()
-    found = convolve(x, weight, None)[..., :valid]
+    found = call_op(convolve, x, weight, None)[..., :valid]
     exact = convolve.reference(x.double(), exact_weight, None)[..., :valid]
     assert_close(found, exact, 1e-4)
     upstream = torch.randn(found.shape)
@@ -156,5 +156,13 @@ def test_huge_padding_does_not_blur_the_steps_before_it(shape, transposed, chann
 def test_samples_of_very_different_sizes_keep_winograd():
     x = torch.randn(3, 32, 12, 12) * torch.tensor([1e-6, 1.0, 1e6]).view(3, 1, 1, 1)
     x[:, :, :5] = 0
-    output = Convolve((1, 1), (1, 1), (1, 1), 1)(x, leaf(32, 32, 3, 3), None)
-    assert not output.grad_fn.went_direct
+    convolve, weight = Convolve((1, 1), (1, 1), (1, 1), 1), leaf(32, 32, 3, 3)
+
+    def goes_direct():
+        with mock.patch.object(product, "choose_method", return_value=methods.DIRECT):
+            direct = call_op(convolve, x, weight, None)
+        return torch.equal(call_op(convolve, x, weight, None), direct)
+
+    assert not goes_direct()
+    x[1, :, -1] = 1e30
+    assert goes_direct()

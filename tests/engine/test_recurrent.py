@@ -46,7 +46,7 @@ def test_values_and_gradients(kind, sizes, choices):
     states = [torch.randn(layers * (1 + both_ways), batch, size, requires_grad=True) for _ in range(2)]
     with torch.backends.mkldnn.flags(enabled=not twice):
         log = check_function(run, x, *states, *layer.parameters(), twice=twice and steps < 10, scale=1.0)
-    assert log.kernels == [kind]
+    assert log.kernels == [kind] * layers
 
 
 def test_frozen_weights_get_no_gradient_and_evaluation_needs_none():
@@ -55,7 +55,7 @@ def test_frozen_weights_get_no_gradient_and_evaluation_needs_none():
     model = ft.accelerate(copy.deepcopy(plain))
     model(x)[0].mul_(2).sum().backward()
     assert [name for name, each in model.named_parameters() if each.grad is None] == ["weight_hh_l0"]
-    with torch.inference_mode(), on_kernels("gru"):
+    with torch.inference_mode(), on_kernels("gru gru"):
         assert_close(model(x)[0], plain(x)[0])
 
 
@@ -64,7 +64,7 @@ def test_dropout_between_layers_gives_a_shard_its_own_rows():
 
     def output(rows):
         torch.manual_seed(0)
-        with working_on(Shard(rows.start, len(rows), 7)), on_kernels("lstm"):
+        with working_on(Shard(rows.start, len(rows), 7)), on_kernels("lstm lstm lstm"):
             return model(x[:, rows.start : rows.stop])[0]
 
     whole = output(range(7))

@@ -65,7 +65,7 @@ def test_what_only_looks_like_an_rms_norm():
 def test_embedding(padding, twice):
     indices = torch.randint(7, (4, 30)).t()
     log = check_function(lambda table: F.embedding(indices, table, padding).sin(), leaf(7, 19), twice=twice)
-    assert log.kernels == ["embedding"]
+    assert log.ops == ["embedding", "sin"]
 
 
 @given(

@@ -59,6 +59,10 @@ CALLS = {
     "doubles": lambda x: (x * torch.ones(x.shape[-1], dtype=torch.float64)).float(),
     "cat": lambda x: torch.cat([x, x.tanh()], 1),
     "mixed cat": lambda x: torch.cat([x, torch.ones(x.shape)], -1),
+    "cat after nothing": lambda x: torch.cat([torch.empty(0), x], -1),
+    **{f"stack {dim}": lambda x, dim=dim: torch.stack([x, x.tanh()], dim).flatten(-2) for dim in (0, 1, -2, -1)},
+    "hstack": lambda x: torch.hstack([x, x]),
+    "vstack": lambda x: torch.vstack([x, x]),
     "upsample": lambda x: F.interpolate(x, scale_factor=2),
     "interpolate": lambda x: F.interpolate(x, size=3, mode="linear" if x.dim() == 3 else "bilinear"),
     **{

@@ -49,7 +49,7 @@ def test_norms_and_pools_keep_the_kernels_layout(name, norm, pool, ops):
     log = check_pass(
         *accelerated_and_exact(copy.deepcopy(model)), torch.randn(2, 3, 4, 6, 6), f"conv3d {name}+tanh{ops} conv3d"
     )
-    assert log.copies <= 1
+    assert log.copies <= 2  # the result, and the input's gradient
 
 
 @given(

@@ -9,10 +9,14 @@ from torch import nn
 import fulltilt as ft
 from fulltilt.engine import arithmetic
 from fulltilt.engine.accelerate import on_engine
+from fulltilt.engine.graph.symbols import Scope
+from fulltilt.engine.graph.values import Graph, Value
 from fulltilt.engine.lazy.calls import name_of
 from fulltilt.engine.lazy.observing import observer
+from fulltilt.engine.lazy.pieces import Piece, Run
 from fulltilt.engine.nested import tensors_in
 from fulltilt.engine.ops.base import Layer
+from fulltilt.engine.ops.views import View
 
 TOLERANCE = 2e-5
 
@@ -42,6 +46,7 @@ class Log:
 
     def __init__(self):
         self.kernels, self.steps, self.fallbacks, self.copies, self.flushes = [], [], [], 0, 0
+        self.ops = []  # the layers, and every other node but the views
 
     def label(self, func):
         return [func if isinstance(func, str) else name_of(func).strip("_")]  # a list, so that each call's is its own
@@ -49,6 +54,7 @@ class Log:
     def note_nodes(self, nodes):
         self.flushes += 1
         self.kernels += [_joined(node.labels) for node in nodes if isinstance(node.op, Layer)]
+        self.ops += [_joined(node.labels) for node in nodes if not isinstance(node.op, View)]
 
     def note_step(self, labels, seconds):
         self.steps.append(_joined(labels))
@@ -84,11 +90,20 @@ def in_float64(tensor):
     return None if tensor is None else tensor.detach().double().contiguous().requires_grad_(tensor.requires_grad)
 
 
+def call_op(op, *tensors):
+    """The result of one op on the kernels, with a plan of its own for each pass."""
+    values = [None if t is None else Value(t.shape, t.dtype, t.requires_grad, t.stride()) for t in tensors]
+    with Scope([]).active() as scope, Graph(torch.is_grad_enabled()).active() as graph:
+        output = op(*values)
+        piece = Piece(graph.nodes[:], [output], [output] * output.requires_grad, [output], {})
+    given = [tensors[values.index(value)] for value in piece.inputs]
+    return piece.run(Run(scope.calculation().evaluate([]), [], None, None, False), given, given)[0]
+
+
 def check_op(op, *inputs, gradient_scale=0.0):
     """Compares an op with its own PyTorch definition: the output, its gradients, and inputs changed in place."""
     exact_inputs = [in_float64(tensor) for tensor in inputs]
-    found = op(*inputs)
-    assert found.shape == op.output_shape(*inputs)
+    found = call_op(op, *inputs)
     exact = op.reference(*exact_inputs)
     assert_close(found, exact, scale=gradient_scale)
     if exact.requires_grad:

@@ -33,7 +33,7 @@ def extend_epilogue(node: Node, wiring: Wiring) -> Fused | None:
         return None
     if type(maker.op) is Epilogue:
         longer = maker.op.with_pool(pool) if pool else maker.op.with_activation(activation)
-        return longer and Fused(longer, maker.inputs, [maker])
+        return Fused(longer, maker.inputs, [maker]) if longer else None
     # A mean along the last of three dimensions is as likely a sequence's, which must not become channels-last.
     if pool and (before := activation_of(maker)) and (type(node.op) is Epilogue or node.output.dim() > 3):
         return Fused(Epilogue(activation=before, pool=pool), (*maker.inputs, *ABSENT), [maker])

@@ -14,7 +14,7 @@ from fulltilt.engine.lazy.calls import spellings
 from fulltilt.engine.lazy.readers.arguments import Spellings, dimension, number, plain_number, require_floats
 from fulltilt.engine.ops.copies import Concatenate, Pad
 from fulltilt.engine.ops.upsampling import Upsample
-from fulltilt.engine.ops.views import Reshape, unsqueeze
+from fulltilt.engine.ops.views import reshape, unsqueeze
 
 
 def _parts(tensors: Any) -> list[Value]:
@@ -38,13 +38,11 @@ def _stack(tensors: Any, dim: Any = 0) -> Value:
     parts = _parts(tensors)
     shape, dim = parts[0].shape, dimension(dim, parts[0].dim() + 1)
     require(all(part.shape == shape for part in parts), WRONG_SHAPES)
-    result: Value
     if dim < len(shape):  # as PyTorch does it, which settles the strides
-        result = Reshape(replaced(shape, dim, len(parts), shape[dim]))(_concatenation(parts, dim))
-    else:
-        result = Concatenate(dim)(*(unsqueeze(part, dim) for part in parts))
-        widened = [Value((*shape, 1), part.dtype, False, (*part.strides, 1)) for part in parts]
-        result.strides = strides.of_concatenation(result.shape, widened)
+        return reshape(_concatenation(parts, dim), replaced(shape, dim, len(parts), shape[dim]))
+    result: Value = Concatenate(dim)(*(unsqueeze(part, dim) for part in parts))
+    widened = [Value((*shape, 1), part.dtype, False, (*part.strides, 1)) for part in parts]
+    result.strides = strides.of_concatenation(result.shape, widened)
     return result
 
 
@@ -54,7 +52,7 @@ def _hstack(tensors: Any) -> Value:
 
 
 def _vstack(tensors: Any) -> Value:
-    return _concatenation([x if x.dim() > 1 else Reshape((1, x.numel()))(x) for x in _parts(tensors)])
+    return _concatenation([x if x.dim() > 1 else reshape(x, (1, x.numel())) for x in _parts(tensors)])
 
 
 def _padding(input: Value, pad: Any, mode: str = "constant", value: Any = None) -> Value:

@@ -20,9 +20,8 @@ from fulltilt.engine.ops.volume import PoolVolume
 def _pool(pool: Pooling, x: Value) -> Value:
     require_floats(x)
     require(x.dim() == len(pool.size) + 2, "the input has no batch dimension")
-    result: Value
     if type(pool) is WindowPool and x.dim() == 5 and not pools_as_a_plane(*pool.axes(x.shape[2:])[:2]):
-        result = PoolVolume(pool)(x)
+        result: Value = PoolVolume(pool)(x)
     else:
         result = Epilogue(pool=pool)(x, *ABSENT)
     result.strides = strides.of_pool(result.shape, x)
