@@ -302,6 +302,7 @@ void bind_matcher(nb::module_& m) {
       .value("touches_only_its_arguments", kTouchesOnlyItsArguments)
       .value("is_opened", kIsOpened);
   m.attr("TRAIT_BITS") = static_cast<int>(kTraitBits);
+  m.def("use_sharing_check", use_sharing_check);
   m.def("use_argument_types", use_argument_types);
   m.def("use_calls", [](nb::dict traits, nb::tuple probes, nb::object is_grad_enabled, nb::object prototype) {
     shared = {traits.release(), probes.release(), is_grad_enabled.release(), prototype.release()};

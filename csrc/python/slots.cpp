@@ -11,6 +11,8 @@ namespace {
 constexpr Index kMostCopiedBytes = 16 << 20;  // in one trace
 constexpr Index kMostWastedBytes = 64 << 10;  // between the values of a slice that is copied
 
+nb::handle may_share_memory;
+
 struct Place {
   Slots* owner;
   int slot;
@@ -31,6 +33,8 @@ std::uint64_t digest(const TensorView& view) {
 }
 
 }  // namespace
+
+void use_sharing_check(nb::object check) { may_share_memory = check.release(); }
 
 Slots* Slots::owner_of(nb::handle tensor) {
   const auto found = placeholders().find(tensor.ptr());
@@ -57,7 +61,8 @@ Slots::Admission Slots::admit(nb::handle tensor, int& slot, TensorView& view) {
   if (is_written(storage)) return Admission::must_flush;
   view = *found;
   // PyTorch marks a storage that NumPy has seen, or that it did not allocate, as one that cannot be resized.
-  const bool is_exposed = !storage.attr(FULLTILT_NAME_OF("resizable"))().is(Py_True);
+  const bool is_exposed = !storage.attr(FULLTILT_NAME_OF("resizable"))().is(Py_True) &&
+                          (!is_parameter(tensor) || may_share_memory(tensor).is(Py_True));
   const Index bytes = is_exposed ? view.span() * bytes_of(view.element) : 0;
   if (bytes > kMostWastedBytes && view.span() > 8 * view.count()) return Admission::unreadable;
   real_.emplace(tensor.ptr(), slot = size());
@@ -102,7 +107,7 @@ bool Slots::copy_exposed(int first_slot) {
 
 bool Slots::note_write(int slot) {
   written_.push_back(slots_[slot].storage.ptr());
-  return std::exchange(slots_[slot].bytes, 0) != 0;
+  return std::exchange(slots_[slot].bytes, 0) != 0 && may_share_memory(slots_[slot].tensor).is(Py_True);
 }
 
 bool Slots::is_written(nb::handle storage) const { return std::ranges::find(written_, storage.ptr()) != written_.end(); }

@@ -64,4 +64,7 @@ class Slots {
   Index copied_bytes_ = 0;
 };
 
+// A closer and slower look at an exposed tensor, for those that stay from step to step.
+void use_sharing_check(nb::object check);
+
 }  // namespace fulltilt

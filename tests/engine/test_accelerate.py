@@ -17,7 +17,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fulltilt as ft
-from fulltilt.engine.lazy.boundaries import PATCHES
 
 pytestmark = pytest.mark.usefixtures("any_size")
 
@@ -82,7 +81,7 @@ def test_it_stays_the_same_model():
     assert list(inspect.signature(model.forward).parameters) == ["x", "scale"]
 
 
-def test_only_modules_are_accepted():
+def test_only_modules_and_functions_are_accepted():
     with pytest.raises(TypeError, match="Module"):
         ft.accelerate(Net)
 
@@ -112,7 +111,7 @@ def test_layers_frozen_or_replaced_later(pair):
 def test_shared_weights():
     model = nn.Sequential(nn.Conv2d(3, 3, 3, padding=1), nn.ReLU(), nn.Conv2d(3, 3, 3, dilation=2))
     model[2].weight = model[0].weight
-    check_pass(*accelerated_and_exact(model), images(), "conv2d relu conv2d")
+    check_pass(*accelerated_and_exact(model), images(), "conv2d conv2d")
 
 
 def test_weights_that_are_computed():
@@ -134,7 +133,7 @@ def test_a_parametrization_of_the_model_itself_can_be_removed():
 def test_the_rest_of_the_process_is_left_as_it_was(pair, fails):
     places = [
         *(type(torch.autograd.Function), torch.ScriptFunction, torch.ScriptMethod, nn.TransformerEncoder),
-        *(nn.MultiheadAttention, torch.utils.checkpoint, torch.utils.checkpoint.CheckpointFunction),
+        *(nn.MultiheadAttention, sys.modules["torch.optim.adam"], torch.utils.checkpoint, torch.utils.checkpoint.CheckpointFunction),
     ]
     before = [dict(vars(place)) for place in places]
     with pytest.raises(RuntimeError, match=r"^Given groups=1") if fails else nullcontext():
@@ -183,7 +182,7 @@ def test_a_model_with_hooks_keeps_its_strides_and_its_checkpoints(reentrant, mem
     pair = accelerated_and_exact(Checkpointed(reentrant).to(memory_format=memory_format))
     for model in pair:
         model.first.register_forward_hook(lambda module, inputs, output: output * 2)
-    check_pass(*pair, images(), FIRST + "mul " + SECOND + "conv2d")
+    check_pass(*pair, images(), FIRST + SECOND + "conv2d")
 
 
 def test_a_hook_on_the_model_itself_costs_no_speed(pair):
@@ -403,7 +402,7 @@ def test_lazy_layers():
     model = ft.accelerate(nn.Sequential(nn.LazyConv2d(4, 3), nn.ReLU()))
     x = images()
     first = model(x)
-    with on_kernels("conv2d relu"):
+    with on_kernels("conv2d"):
         torch.testing.assert_close(model(x), first)
 
 
@@ -527,7 +526,7 @@ def test_a_recurrent_layer_after_a_convolution():
             sequence, _ = self.lstm(self.conv(x).relu().transpose(1, 2))
             return self.head(sequence[:, -1])
 
-    check_pass(*accelerated_and_exact(Listener()), torch.randn(4, 3, 12), "conv1d relu lstm linear")
+    check_pass(*accelerated_and_exact(Listener()), torch.randn(4, 3, 12), "conv1d lstm linear")
 
 
 def test_models_that_rewrite_their_own_class():
@@ -537,21 +536,24 @@ def test_models_that_rewrite_their_own_class():
         graph(images()), copy.deepcopy(graph)(images()), lazy(images()), lazy(images())
 
 
-def test_what_an_interrupt_leaves_half_undone_the_next_call_finishes(pair, monkeypatch):
-    def interrupt():
+def test_an_interrupt_in_the_middle_of_a_flush_leaves_nothing_behind(pair, monkeypatch):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     compile_before = torch.compile
     with monkeypatch.context() as patch:
-        patch.setattr(PATCHES, "_undo", interrupt)
+        patch.setattr("fulltilt.engine.lazy.placeholders.materialize", interrupt)
         with pytest.raises(KeyboardInterrupt):
-            pair[0](images())
-    pair[0](images())
+            pair[0].eval()(images())
     assert torch.compile is compile_before
+    on_both([model.eval() for model in pair], lambda model, batch: model(batch()))
 
 
 def test_a_convolution_that_falls_back_gets_pytorchs_own_layout(monkeypatch):
     """On a channels-last input, oneDNN's backward pass of the second one corrupts the heap."""
     monkeypatch.setattr("fulltilt.engine.ops.convolution.FEWEST_STRIDED_CHANNELS", 5)
     model = nn.Sequential(nn.Conv2d(32, 3, 3, padding=1), nn.Conv2d(3, 6, 1, stride=2))
-    assert check_pass(*accelerated_and_exact(model), torch.randn(4, 32, 32, 32), "conv2d").copies == 1
+    strides = []
+    model[1].register_forward_hook(lambda module, inputs, output: strides.append(inputs[0].is_contiguous()))
+    check_pass(*accelerated_and_exact(model), torch.randn(4, 32, 32, 32), "conv2d")
+    assert strides == [True, True]

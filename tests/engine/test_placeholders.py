@@ -18,7 +18,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fulltilt as ft
-from fulltilt.engine.lazy.values import Value
 
 pytestmark = [
     pytest.mark.usefixtures("any_size"),
@@ -160,7 +159,7 @@ def test_an_activation_that_a_hook_keeps_has_its_values_strides_and_gradient(lay
         return kept[0], torch.autograd.grad(score, kept[0])[0]
 
     (model, exact), x = accelerated_and_exact(nn.Sequential(block(), block())), images()
-    with on_kernels((BLOCK if layer != 1 else "conv2d batch_norm tanh ") + BLOCK):
+    with on_kernels((BLOCK if layer != 1 else "conv2d batch_norm ") + BLOCK):
         found = grad_cam(model, x)
     for ours, theirs in zip(found, grad_cam(exact, x.double()), strict=True):
         assert_close(ours, theirs, 1e-4)
@@ -196,7 +195,7 @@ def test_running_statistics_move_before_they_are_read_and_even_if_the_result_is_
         first(x)
         return x * first[1].running_mean.view(-1, 1, 1)
 
-    check_pass(*accelerated_and_exact(Call(forward, block())), images(), "conv2d batch_norm mul")
+    check_pass(*accelerated_and_exact(Call(forward, block())), images(), "conv2d batch_norm")
 
 
 def overwrite_the_input(x, conv):
@@ -260,7 +259,7 @@ def test_a_tensor_that_pytorch_would_not_have_saved_may_be_changed(reader, chang
         return read(h) * CHANGES[change](h)
 
     model = Call(forward, nn.Conv2d(4, 4, 3), copy.deepcopy(READERS[reader])).to(memory_format=torch.channels_last)
-    assert len(check_pass(*accelerated_and_exact(model), images(), None).kernels) > 1
+    assert len(check_pass(*accelerated_and_exact(model), images(), None).steps) > 1
 
 
 def test_hooks_that_keep_the_saved_tensors_themselves():
@@ -269,7 +268,7 @@ def test_hooks_that_keep_the_saved_tensors_themselves():
         return second(h).view(-1) * h.view(-1)
 
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor):
-        check_pass(*accelerated_and_exact(Call(forward, block(), block())), images(), BLOCK * 2 + "mul")
+        check_pass(*accelerated_and_exact(Call(forward, block(), block())), images(), BLOCK * 2)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -281,7 +280,7 @@ def test_a_checkpoint_that_returns_what_it_could_have_fused_away(reentrant):
     def forward(x, first, second):
         return torch.mul(*checkpoint(part, second(x), first, use_reentrant=reentrant))
 
-    check_pass(*accelerated_and_exact(Call(forward, block(), block())), images(), BLOCK + "conv2d batch_norm relu mul")
+    check_pass(*accelerated_and_exact(Call(forward, block(), block())), images(), BLOCK + "conv2d batch_norm")
 
 
 @pytest.mark.parametrize("inner", [False, True])
@@ -309,6 +308,18 @@ class OwnCheckpoint(torch.autograd.Function):
             return None, torch.autograd.grad(ctx.layer(ctx.x), ctx.x, upstream)[0]
 
 
+@pytest.mark.parametrize("inner", [False, True])
+@pytest.mark.parametrize("outer", [False, True])
+def test_nested_checkpoints_replay_their_dropout(outer, inner):
+    def forward(x):
+        return checkpoint(lambda h: checkpoint(F.dropout, h * 1, use_reentrant=inner), x, use_reentrant=outer)
+
+    x = torch.ones(1000, requires_grad=True)
+    output = ft.accelerate(Call(forward))(x)
+    output.sum().backward()
+    assert torch.equal(x.grad, output)
+
+
 @pytest.mark.parametrize("inside_a_checkpoint", [False, True])
 @pytest.mark.parametrize("prepare", [lambda layer: layer, ft.accelerate])
 def test_another_librarys_checkpoint_replays_its_dropout(prepare, inside_a_checkpoint):
@@ -326,7 +337,7 @@ def test_a_backward_hook_on_one_layer_costs_only_that_layer_its_fusion():
     pair = accelerated_and_exact(nn.Sequential(block(), block(), block()))
     for model in pair:
         model[1][1].register_full_backward_hook(lambda module, inputs, outputs: (2 * inputs[0],))
-    check_pass(*pair, images(), BLOCK + "conv2d batch_norm tanh " + BLOCK)
+    check_pass(*pair, images(), BLOCK + "conv2d batch_norm " + BLOCK)
     assert_same_state(*pair)
 
 
@@ -336,7 +347,7 @@ def test_weights_that_hooks_compute():
     twin = nn.Sequential(block(), block()).eval()
     nn.utils.spectral_norm(twin[0][0])
     twin.load_state_dict(model.state_dict())
-    check_pass(ft.accelerate(model), twin.double(), images(), "div " + BLOCK * 2)
+    check_pass(ft.accelerate(model), twin.double(), images(), "mv dot " + BLOCK * 2)
 
 
 def test_dropout_draws_in_the_order_of_the_calls():
@@ -362,7 +373,7 @@ def test_a_checkpoint_whose_first_run_fills_a_cache():
         return h * first.table
 
     model = Call(lambda x, first: checkpoint(part, x, first, use_reentrant=False), block())
-    check_pass(*accelerated_and_exact(model), images(), "conv2d batch_norm tanh+mul")
+    check_pass(*accelerated_and_exact(model), images(), BLOCK)
 
 
 def test_a_gradient_that_is_itself_differentiated_has_pytorchs_strides():
@@ -380,6 +391,10 @@ def test_under_a_profiler_that_records_shapes():
         check_pass(*accelerated_and_exact(Call(grad_cam, block(), block())), images(), None)
 
 
+def count_tensors():
+    return sum(type(each) is torch.Tensor for each in gc.get_objects())
+
+
 def test_results_are_freed_without_the_garbage_collector():
     def forward(x, conv):
         for _ in range(3):
@@ -391,7 +406,8 @@ def test_results_are_freed_without_the_garbage_collector():
     gc.collect()
     gc.disable()
     try:
+        before = count_tensors()
         model(images())
-        assert not any(type(each) is Value for each in gc.get_objects())
+        assert count_tensors() == before
     finally:
         gc.enable()

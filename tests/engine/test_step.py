@@ -10,7 +10,6 @@ from torch import nn
 
 import fulltilt as ft
 from fulltilt import _native
-from fulltilt.engine.ops import layout
 
 
 def network():
@@ -49,15 +48,6 @@ def test_arguments_in_the_wrong_order_are_refused():
         ft.TrainStep(model, torch.optim.Adam(model.parameters()), F.cross_entropy)
 
 
-def test_an_input_that_starts_small_reaches_the_kernels_once_it_is_large():
-    model = ft.accelerate(nn.Sequential(nn.Linear(64, 64)))
-    with on_kernels(""):
-        for _ in range(5):
-            model(torch.randn(5, 64))
-    with on_kernels("linear"):
-        model(torch.randn(5000, 64))
-
-
 def test_memory_is_reused_when_batch_sizes_vary():
     model = network()
     step = ft.TrainStep(model, F.cross_entropy, torch.optim.Adam(model.parameters()))
@@ -68,21 +58,26 @@ def test_memory_is_reused_when_batch_sizes_vary():
     assert _native.arena_resident_bytes() <= 1.1 * held
 
 
+@ft.accelerate
+def zeros_from_the_arena(count):
+    return torch.zeros(1).expand(count) * 1
+
+
 def test_memory_that_is_no_longer_needed_goes_back_and_what_is_in_use_stays():
-    large = layout.empty((50_000_000,), (1,))
-    kept = layout.empty((3_000_000,), (1,)).fill_(7)
-    last = layout.empty((100_000_000,), (1,))
+    large = zeros_from_the_arena(50_000_000)
+    kept = zeros_from_the_arena(3_000_000).fill_(7)
+    last = zeros_from_the_arena(100_000_000)
     held = _native.arena_resident_bytes()
     del large, last
     for _ in range(20_000):
-        layout.empty((20_000,), (1,))
+        zeros_from_the_arena(20_000)
     assert _native.arena_resident_bytes() < held - 350_000_000
     assert (kept == 7).all()
 
 
 def test_running_out_of_memory_is_an_error_not_a_crash():
     with pytest.raises(MemoryError):
-        layout.empty((2**50,), (1,))
+        zeros_from_the_arena(2**50)
 
 
 DISTRIBUTED = """

@@ -108,6 +108,7 @@ ASSIGNMENT_CHECK = "_has_compatible_shallow_copy_type"  # the operator that an a
 _find(f"torch:ops.aten.{ASSIGNMENT_CHECK}")
 _parse_key = _find("torch:_C._dispatch_key_parse")
 _dispatch_keys = _find("torch:_C._dispatch_keys")
+_lazy_clone, _storage_use_count = _find("torch:_lazy_clone"), _find("torch:_C._storage_Use_Count")
 _KeySet = _find("torch:_C.DispatchKeySet")
 _make_wrapper = _find("torch:Tensor._make_wrapper_subclass")
 _refuse_data_access = _find("torch:_C._set_throw_on_mutable_data_ptr")
@@ -129,6 +130,23 @@ def hollow_tensor(dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int
         hollow: Tensor = wrapper.data
         _refuse_data_access(hollow)
     return hollow
+
+
+def may_share_memory(tensor: Tensor) -> bool:
+    """For one whose storage cannot be resized: whether NumPy, or anything else outside PyTorch, may see its memory.
+
+    `torch.load` makes such storages too. They own their memory, which only a copy-on-write clone tells.
+    """
+    storage = tensor.untyped_storage()
+    if (is_borrowed := getattr(storage, "_fulltilt_is_borrowed", None)) is None:
+        try:
+            _lazy_clone(tensor.detach())
+            tensor.data_ptr()  # with the clone gone, this takes the memory back as it was
+            is_borrowed = False
+        except RuntimeError:
+            is_borrowed = True
+        storage._fulltilt_is_borrowed = is_borrowed  # type: ignore[attr-defined]
+    return is_borrowed or _storage_use_count(storage._cdata) > 2  # an array holds a tensor of its own
 
 
 def is_hollow(tensor: Tensor) -> bool:

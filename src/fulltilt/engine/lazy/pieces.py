@@ -16,6 +16,7 @@ from fulltilt.engine.graph.shapes import Shape, order_of, strides_in
 from fulltilt.engine.graph.symbols import Scope
 from fulltilt.engine.graph.values import Graph, Node, Value, inputs_of, leading_to
 from fulltilt.engine.lazy.observing import plan_of
+from fulltilt.engine.lazy.references import run_references
 from fulltilt.engine.ops.differentiating import differentiate
 from fulltilt.engine.ops.views import Reshape
 from fulltilt.engine.plans import steps
@@ -72,6 +73,7 @@ class Piece:
         lowering = Lowering(backward.nodes)
         inputs = [lowering.add_input(value, hidden.get(value)) for value in self.inputs]
         forward_steps = lowering.lower(nodes)
+        viewed = {array.buffer for array in inputs if array.buffer.is_viewed}  # by the model, and not by a gradient
         wanted = [value.strides if value in exposed else None for value in self.outputs]
         self.strides = [
             strides or strides_in(array.shape, steps.leading_order(array.shape, [array]))
@@ -103,7 +105,7 @@ class Piece:
         saved = [kept[buffer] for buffer in needed if buffer in kept]
         frame, before, after = _frame([buffer for buffer in needed if buffer not in kept], inputs, forward_steps)
         # Which tensors are saved, among the inputs and what the forward plan makes, and whether as a detached alias.
-        self._saved = [(place, array.buffer.is_input and array.buffer.is_viewed) for place, array in saved]
+        self._saved = [(place, array.buffer in viewed) for place, array in saved]
         self._saved += [(len(inputs) + len(made), False)] * len(frame)
 
         stored = {array.buffer for array in made} | before.keys()
@@ -167,14 +169,7 @@ class Piece:
 
     def _in_pytorch(self, inputs: Sequence[Tensor], upstream: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
         creates_graph = torch.is_grad_enabled()
-        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            # Through aliases, so that an input computed from another one gets only its own share.
-            # Not view_as: it changes the stride of a batch of one, and PyTorch's batch norm then misreads the layout.
-            tensors: dict[Any, Any] = dict(zip(self.inputs, map(torch.ops.aten.alias, inputs), strict=True))
-            for node in self.nodes:
-                with torch.set_grad_enabled(node.is_differentiable()):
-                    results = node.op.reference(*map(tensors.get, node.op.without_changes(node.inputs)))
-                tensors.update(zip(node.outputs, results if type(results) is tuple else [results], strict=False))
+        tensors = run_references(self.nodes, inputs, is_repeat=True)
         sources = [tensors[self.inputs[place]] for place, need in zip(self._sources, wanted, strict=True) if need]
         pairs = [(tensors[value], each) for value, each in zip(self.outputs, upstream, strict=False) if each is not None]
         outputs, seeds = zip(*pairs, strict=True)
@@ -224,7 +219,8 @@ class _Attach(KernelFunction):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
-        piece, run, saved = ctx.piece, ctx.run, ctx.saved_tensors
+        piece, run = ctx.piece, ctx.run
+        saved = ctx.saved_tensors if piece._saved or run.has_hooks else ()  # with none, it may run again
         if not torch.is_grad_enabled() and all(map(_native.is_float_array, upstream)):
             gradients = piece._backward.run(run.numbers, saved[: len(piece._saved)] + upstream, run.all_reduce, None)
         else:

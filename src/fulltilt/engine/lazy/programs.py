@@ -15,6 +15,7 @@ from fulltilt.engine.graph.values import Graph, Node, Value, inputs_of, leading_
 from fulltilt.engine.lazy import fusion, partition, placeholders
 from fulltilt.engine.lazy.observing import observer, plan_of
 from fulltilt.engine.lazy.pieces import Piece, Run, gradient_strides
+from fulltilt.engine.lazy.references import InPytorch
 from fulltilt.engine.ops import formulas
 from fulltilt.engine.ops.base import Layer
 from fulltilt.engine.ops.convolution import Convolve
@@ -141,20 +142,25 @@ class Program:
         return tensors
 
 
-def flushing(nodes: Sequence[Node], slots: dict[Value, int], held: Sequence[Value], also: Sequence[Value]) -> Program:
+def flushing(
+    nodes: Sequence[Node], slots: dict[Value, int], held: Sequence[Value], also: Sequence[Value], in_pytorch: bool
+) -> Program:
     """Materializes all that is held. `also` is computed too, though the model has let go of it."""
     program = Program(slots, held)
     exposed, views = _with_bases([*dict.fromkeys([*held, *also])])
     # The readers of a view that has a gradient of its own must come after the real one.
     real = {view.output: view for view in views if view.output.requires_grad}
     nodes = [real.get(node.output, node) for node in nodes]
-    nodes = _fused(leading_to(nodes, list(exposed), with_writes=True), exposed, program)
+    nodes = leading_to(nodes, list(exposed), with_writes=True)
+    nodes = nodes if in_pytorch else _fused(nodes, exposed, program)
     leads_to = partition.destinations(nodes, exposed)
     runs, hidden = partition.cut(nodes, leads_to, RealView), dict[Value, Any]()
     made = {value for value in exposed if value.requires_grad or all(value is not view.output for view in views)}
     for run, outputs in zip(runs, partition.outputs_of(runs, made), strict=True):
         if type(run[0].op) is RealView:
             program.add(run[0].op, run[0].inputs, run[0].outputs)
+        elif in_pytorch:
+            program.add(stage := InPytorch(run, outputs), stage.inputs, outputs, set(outputs) - made)
         else:
             _add_piece(program, run, outputs, leads_to, made, hidden)
     for view in views:

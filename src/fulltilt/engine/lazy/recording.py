@@ -27,6 +27,7 @@ _TYPES = {
     **dict.fromkeys((bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format), Token.object.value),
 }
 _native.use_argument_types(_TYPES, _OBJECTS)
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}  # which all of PyTorch's functions in C take too
 
 
 @dataclass(eq=False)
@@ -95,7 +96,7 @@ class Recorder:
                 call = Call(last, graph.nodes, arguments.new, path)
                 deferral = _deferral(call, result, reading, history, aliases=func in readers.ALIASING)
                 # A checkpoint's second run may find in a cache what its first computed, and must still save the same.
-                require(not trace.hooks or any(map(Node.is_differentiable, graph.nodes)), "under hooks on saved tensors")
+                require(not trace.must_save_alike or any(map(Node.is_differentiable, graph.nodes)), "under hooks on saved tensors")
                 note: object = call
             except FallbackError as fallback:
                 note, deferral = str(fallback), None
@@ -108,7 +109,7 @@ class Recorder:
 
 def _read(reader: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     try:
-        return reader(*args, **kwargs)
+        return reader(*args, **{_NUMPY_NAMES.get(name, name): each for name, each in kwargs.items()})
     except (TypeError, AttributeError, ValueError, IndexError, ZeroDivisionError):
         raise FallbackError("no kernel for these arguments") from None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from fulltilt import _native
 from fulltilt.engine import context, internals
-from fulltilt.engine.lazy.observing import observer
+from fulltilt.engine.lazy.observing import observer, sole_runner
 from fulltilt.engine.lazy.trace import Choices, Trace
 
 # Those of boundaries.py, which are in place while any session is running.
@@ -46,7 +46,7 @@ class Session:
         if in_function := context.is_inside_autograd_function():
             internals.set_forward_ad_enabled(True)
         try:
-            trace.hooks = internals.saved_tensor_hooks()
+            trace.enter_context(in_function)
             trace.check_context()
             if trace.reason:
                 return function(*args, **kwargs)
@@ -73,8 +73,11 @@ class Session:
 
 
 def take_from(pool: list[Session]) -> Session:
-    """Whoever takes one puts it back in its `pool`. An observer gets a new one, so that it sees each call recorded."""
-    if observer.get() is not None:
+    """Whoever takes one puts it back in its `pool`.
+
+    An observer gets a new one, so that it sees each call recorded, unless it has a runner to itself.
+    """
+    if observer.get() is not None and sole_runner.get() is None:
         return Session([])
     try:
         return pool.pop()
@@ -101,22 +104,21 @@ def flush() -> None:
 def apart(trace: Trace, choices: Choices | None) -> Iterator[None]:
     """For a checkpoint within a trace that is listening. No placeholder enters or leaves the block."""
     trace.flush()
-    before = trace.hooks, trace.choices
+    hooks, must_save_alike, outer_choices = trace.hooks, trace.must_save_alike, trace.choices
     if in_function := context.is_inside_autograd_function():
         internals.set_forward_ad_enabled(True)
-    trace.hooks = internals.saved_tensor_hooks()
+    trace.enter_context(in_function)
     if choices is not None:
         choices.start = trace.deferred
     trace.choose(choices)
-    trace.forget_context()
     try:
         yield
     finally:
         try:
             trace.flush()
         finally:
-            trace.hooks = before[0]
-            trace.choose(before[1])
+            trace.hooks, trace.must_save_alike = hooks, must_save_alike
+            trace.choose(outer_choices)
             trace.forget_context()
             if in_function:
                 internals.set_forward_ad_enabled(False)

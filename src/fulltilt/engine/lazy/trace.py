@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fulltilt import _native
 from fulltilt.engine import arithmetic, context, extension, internals
-from fulltilt.engine.fallback import NO_KERNEL
+from fulltilt.engine.fallback import NO_KERNEL, report_fault
 from fulltilt.engine.graph.symbols import Scope
 from fulltilt.engine.lazy import calls, opened, placeholders, programs, readers
 from fulltilt.engine.lazy.calls import Arguments, Function, Keywords
@@ -42,6 +42,7 @@ _TRAITS = calls.traits() | dict.fromkeys(opened.CALLS, _native.Trait.is_opened.v
 for _number, (_func, _) in enumerate(readers.READERS[1:], 1):
     _TRAITS[_func] = _TRAITS.get(_func, calls.default_traits(_func)) | _number << _native.TRAIT_BITS
 _native.use_calls(_TRAITS, context.PROBES + _OWN_PROBES, torch.is_grad_enabled, placeholders.prototype)
+_native.use_sharing_check(internals.may_share_memory)
 
 
 class Choices:
@@ -62,6 +63,7 @@ class Trace(_native.Matcher):
     def __init__(self) -> None:
         super().__init__()
         self.hooks: object = None  # those on saved tensors under which it was entered
+        self.must_save_alike = False  # as another run of these calls does, for a checkpoint
         self.choices: Choices | None = None
         self.reason: str | None = None  # why PyTorch has to run whatever is called now
         self.sets_no_defaults = True
@@ -87,16 +89,24 @@ class Trace(_native.Matcher):
         self.sets_no_defaults = not internals.function_mode_count() and torch.get_default_dtype() is torch.float32
         self.copy_of = placeholders.copy_under_dispatch_modes if internals.dispatch_mode_count() else attrgetter("data")
         kernels, rows = extension.kernels, (shard.current_rows(), shared is None)
-        key = kernels, self._is_fast, arithmetic.wants_integers(), rows, self.hooks is None, self.sets_no_defaults
-        if key not in self._roots:
-            self._roots[key] = self.new_root()
-        self.use_root(None if self.reason else self._roots[key])
+        key = kernels, self._is_fast, arithmetic.wants_integers(), rows, self.must_save_alike, self.sets_no_defaults
+        # An entry has the label of its first call, so repeated blocks must not share entries under an observer.
+        place = key, self.deferred * self.is_observed
+        if place not in self._roots:
+            self._roots[place] = self.new_root()
+        self.use_root(None if self.reason else self._roots[place])
+
+    def enter_context(self, is_in_function: bool) -> None:
+        """For the calls from here on. Within an autograd function nothing is saved, whatever hooks there are."""
+        if (hooks := internals.saved_tensor_hooks()) or self.hooks:
+            self.hooks, self.must_save_alike = hooks, hooks is not None and not is_in_function
+            self.forget_context()
 
     def leave_context(self) -> None:
         """Lets go of the hooks and the peers that it was last used with."""
-        if self.hooks or self._shard:
+        if self.hooks or self._shard or self.is_observed:
             self.hooks = self._shard = self._all_reduce = None
-            self._context = ()
+            self._context, self.must_save_alike = (), False
             self.forget_context()
 
     def record(self, tokens: list[int], numbers: list[float]) -> None:
@@ -109,7 +119,9 @@ class Trace(_native.Matcher):
         work = partial(func, *args, **kwargs)
         if (watcher := observer.get()) is None:
             return work()
-        reason = reason or self.reason or calls.why_unreadable(args) or NO_KERNEL
+        # The context is only checked for calls that have a reader.
+        of_context = self.reason if context.snapshot() == self._context else context.fallback_reason()
+        reason = reason or of_context or calls.why_unreadable(args) or NO_KERNEL
         return watcher.run_fallback([watcher.label(func)], reason, work, (args, kwargs))
 
     def settle(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
@@ -154,6 +166,8 @@ class Trace(_native.Matcher):
 
     def _start_again(self) -> None:
         self.restart()
+        if self.is_observed:
+            self.forget_context()
         if self._recorder.size > LARGEST_RECORD:
             self._recorder, self._roots = Recorder(), {}
             self.forget_record()
@@ -206,15 +220,19 @@ class Trace(_native.Matcher):
     def _compile(self, make: Callable[..., Program | None], *slots: Any) -> tuple[_native.Calculation, Program | None]:
         history = self._recorder.history(self.position)
         with Scope(self.variables).active() as scope, arithmetic.fast(self._is_fast), shard.working_on(self._shard):
-            program = make(history, *slots)
+            try:
+                program = make(history, *slots)
+            except Exception as error:
+                report_fault(error)
+                program = _flushing(history, *slots, in_pytorch=True) if make is _flushing else None
         self._recorder.size += 1 if program is None else program.size
         return scope.calculation(), program
 
 
-def _flushing(history: History, held: Sequence[int], also: Sequence[int]) -> Program:
+def _flushing(history: History, held: Sequence[int], also: Sequence[int], in_pytorch: bool = False) -> Program:
     values = history.values
     extra = [values[slot] for slot in also if slot < len(values) and values[slot].node is not None]
-    return programs.flushing(history.nodes, history.slots, [values[slot] for slot in held], extra)
+    return programs.flushing(history.nodes, history.slots, [values[slot] for slot in held], extra, in_pytorch)
 
 
 def _stepping(history: History, held: Sequence[int], loss: int) -> Program | None:
