@@ -9,6 +9,7 @@ from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
+from gpu_report import SKIPPED
 from machine import print_row
 from networks import NETWORKS, Network
 from torch import Tensor, nn
@@ -134,7 +135,7 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         print(f"Skipped the GPU benchmark: torch {torch.__version__} sees no CUDA device.")
-        return
+        raise SystemExit(SKIPPED)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {options.precision}\n")
     print_row("Network", *(f"{way}, ms" for way in WAYS), *(f"Over {way}" for way in WAYS[:-1]), heading=True)
     for name in options.networks:

@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from gpu import PyTorchStep
+from gpu_report import SKIPPED
 from machine import print_row
 from networks import NETWORKS
 from torch import Tensor
@@ -132,7 +133,7 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         print(f"Skipped the GPU benchmark: torch {torch.__version__} sees no CUDA device.")
-        return
+        raise SystemExit(SKIPPED)
     if options.as_script:
         as_script(*options.as_script, options.epochs)
         return

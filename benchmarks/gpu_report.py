@@ -12,6 +12,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from xml.etree import ElementTree
 
 import psutil
 
@@ -20,36 +21,49 @@ from fulltilt.hardware.cores import available_cores
 ROOT = Path(__file__).resolve().parents[1]
 MOST_SECONDS = 450  # for each part
 MOST_TEST_PROCESSES = 6  # each holds a CUDA context
+TEST_RESULTS = "results.xml"
+SKIPPED = 77  # the status of a benchmark that lacks its hardware, as in Automake
 
 
 def parts(scratch: Path, step_arguments: list[str]) -> dict[str, list[str]]:
-    """Python's arguments for each, the most telling first."""
+    """Python's arguments for each. Those that need a GPU come first."""
     processes = str(max(1, min(MOST_TEST_PROCESSES, available_cores() // 2)))
-    pytest = ["-m", "pytest", "-q", "-rfE", "--tb=short", "--numprocesses", processes, "--dist", "loadgroup"]
+    pytest = ["-m", "pytest", "-q", "-rfEs", "--tb=short", "--numprocesses", processes, "--dist", "loadgroup"]
+    pytest += ["--junit-xml", str(scratch / TEST_RESULTS)]
     return {
-        "tests": [*pytest, "tests/gpu", "-k", "not stand-in"],
+        "tests": [*pytest, "tests/gpu", "-m", "gpu"],
+        "kernels": [*pytest, "tests/compute", "-m", "gpu"],
         "fit": ["benchmarks/gpu_fit.py"],
-        "doctor": ["-m", "fulltilt", "doctor"],
-        "kernels": [*pytest, "tests/compute", "-k", "cuda or cupy or nvrtc"],
         "step": ["benchmarks/gpu.py", *step_arguments],
         "train": ["benchmarks/gpu_fit.py", "--command", "--rounds", "1"],
+        "doctor": ["-m", "fulltilt", "doctor"],
         "bench": ["-m", "fulltilt", "bench", "--chart", str(scratch / "bench.png")],
         "cpu": ["benchmarks/threads.py"],
     }
 
 
-def run(arguments: list[str], log: Path) -> tuple[str, str]:
+def run(arguments: list[str], scratch: Path) -> tuple[str, str]:
     """How it ended, and what it printed."""
+    log, results = scratch / "log", scratch / TEST_RESULTS
+    results.unlink(missing_ok=True)
     with log.open("w", encoding="utf-8") as output:
         process = psutil.Popen([sys.executable, "-u", *arguments], cwd=ROOT, stdout=output, stderr=subprocess.STDOUT)
         try:
-            outcome = "failed" if process.wait(MOST_SECONDS) else "passed"
+            outcome = {0: "passed", SKIPPED: "skipped"}.get(process.wait(MOST_SECONDS), "failed")
         except psutil.TimeoutExpired:
             outcome = "timed out"
             for each in [*process.children(recursive=True), process]:
                 with suppress(psutil.NoSuchProcess):
                     each.kill()
+    if outcome == "passed" and results.exists():
+        outcome = outcome_of_tests(results)
     return outcome, log.read_text(encoding="utf-8", errors="replace").strip()
+
+
+def outcome_of_tests(results: Path) -> str:
+    """For a run without failures. pytest's own status is the same whether its tests passed or skipped."""
+    skipped = [test.find("skipped") is not None for test in ElementTree.parse(results).iter("testcase")]
+    return "skipped" if all(skipped) else "partly skipped" if any(skipped) else "passed"
 
 
 def store(report: Path, name: str, section: str, order: list[str]) -> None:
@@ -70,7 +84,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.parts:
             started = time.monotonic()
-            outcome, printed = run(parts(Path(scratch), step_arguments)[name], Path(scratch, "log"))
+            outcome, printed = run(parts(Path(scratch), step_arguments)[name], Path(scratch))
             heading = f"{name}: {outcome} after {time.monotonic() - started:.0f} s"
             store(options.report, name, f"## {heading}\n\n~~~~text\n{printed}\n~~~~", names)
             print(heading, flush=True)

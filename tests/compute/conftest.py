@@ -43,7 +43,7 @@ def opencl(missing):
     return opened("opencl:0", missing)
 
 
-@pytest.fixture(scope="session", params=["cpu", "opencl:0", "cuda:0"])
+@pytest.fixture(scope="session", params=["cpu", "opencl:0", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def device(request, missing):
     return opened(request.param, pytest.skip if request.param == "cuda:0" else missing)
 

@@ -18,7 +18,10 @@ def compiled(device, check, file, name=None):
     return ft.Kernel(KERNELS / f"{file}.cu", name, device=device, check=check)
 
 
-@pytest.fixture(params=[("cpu", False), ("cpu", True), ("cuda:0", False)], ids=["cpu", "checked", "cuda"])
+@pytest.fixture(
+    params=[("cpu", False), ("cpu", True), pytest.param(("cuda:0", False), marks=pytest.mark.gpu)],
+    ids=["cpu", "checked", "cuda"],
+)
 def load(request):
     if request.param[0] not in [each.id for each in ft.devices()]:
         pytest.skip("there is no CUDA device")

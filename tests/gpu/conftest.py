@@ -69,7 +69,7 @@ def cuda(monkeypatch):
     return torch.device("cuda", 0)
 
 
-@pytest.fixture(params=["stand-in", "cuda"])
+@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     torch.manual_seed(0)
     if request.param == "cuda":

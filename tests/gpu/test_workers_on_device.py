@@ -11,7 +11,9 @@ from torch.testing import assert_close
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("workers on a device")]
 
 
-@pytest.fixture(scope="module", params=[("second", 3), ("cuda", 2)], ids=["second", "cuda"])
+@pytest.fixture(
+    scope="module", params=[("second", 3), pytest.param(("cuda", 2), marks=pytest.mark.gpu)], ids=["second", "cuda"]
+)
 def found(request, tmp_path_factory):
     """What one worker found alone, and then what each of several did."""
     folder, (device, workers) = tmp_path_factory.mktemp("workers"), request.param
