@@ -14,6 +14,11 @@ namespace {
 constexpr Index kPatchFloats = 36'000;  // of the patches in flight
 constexpr Index kLongestPatch = 1024;
 constexpr Index kStripChannels = 48;  // of the upstream gradient, packed together
+// The block of the source that a large gradient passes by. It is well within kCachedFloats.
+constexpr Index kStreamedDepth = 256, kStreamedWidth = 384;
+// A narrow panel can stay in the first-level cache, so its layout matters there. A wide one only passes through.
+constexpr bool kPanelStaysNear = kPanel < 64;
+constexpr Index kCollidingStride = kPanelStaysNear ? 128 : 512;
 // In cycles per float: a multiply-add, a copy from memory, and a transposing copy.
 constexpr double kMultiplyCost = 0.5 / kLanes, kCopyCost = 0.25, kPackCost = 0.5;
 
@@ -151,13 +156,17 @@ Index source_block(const Correlation& c, Index longest_patch) {
 void direct_target(const Correlation& c) {
   // With few pixels the time goes into reading filters. Small blocks of them, long where they run through memory, can
   // be fetched ahead.
-  const bool few_pixels = c.pixels(c.phases[0]) <= 256 && c.filters.taps == 1;
+  const Index all_pixels = c.pixels(c.phases[0]);
+  const bool few_pixels = all_pixels <= 256 && c.filters.taps == 1;
+  // With fewer still, a copy of filters that already lie the right way round is not read often enough to pay.
+  const bool packs = !few_pixels || all_pixels > 128 || c.filters.target_stride != 1 ||
+                     c.target_channels() % kLanes != 0 || c.in_integers;
   const Index block = source_block(c, !few_pixels ? kLongestPatch : c.filters.source_stride == 1 ? 576 : 192);
   const Index depth = block * c.filters.taps;
   const Index cached = (few_pixels ? kCachedFloats / 3 : kCachedFloats) * (c.in_integers ? 2 : 1);  // half the bytes
-  const Index widest = std::min<Index>(512, cached / depth / kPanel * kPanel);
+  const Index widest = std::min<Index>(1024, cached / depth / kPanel * kPanel);
   const double whole_depth = c.source_channels() * c.filters.taps;
-  const Grid grid = plan_grid(c.groups, c.pixels(c.phases[0]), c.target_channels(), widest, kLanes,
+  const Grid grid = plan_grid(c.groups, all_pixels, c.target_channels(), widest, kLanes,
                               {whole_depth * kCopyCost, whole_depth * kPackCost, whole_depth * kMultiplyCost});
   const bool in_place = is_pointwise(c), scattered = c.phases.size() > 1;
   const Index filter_stride = padded_stride(grid.channel_block), patch_stride = padded_stride(depth);
@@ -165,22 +174,36 @@ void direct_target(const Correlation& c) {
 
   run_tasks(grid.tasks(), [&](Index index) {
     const Grid::Task task = grid.task(index);
+    const Filters own = c.filters.of_group(task.layer);
     const Range targets = task.channels.shifted(task.layer * c.target_channels());
-    const auto [filters, patches, results, integers] =
+    const auto buffers =
         scratch(depth * filter_stride, chunk * patch_stride + kLanes, scattered ? chunk * filter_stride : 0,
                 RoundedRight::room(c.in_integers, depth, targets.size()));
+    float *const filters = buffers[0], *const patches = buffers[1], *const results = buffers[2],
+                 *const integers = buffers[3];
+    // Calls visit(columns, their row stride) for each piece of the filters. A panel in one piece is read much faster
+    // than one whose rows lie apart. Rounding makes panels of its own.
+    const auto for_each_piece = [&](auto visit) {
+      if (!packs || c.in_integers) return visit(Range{0, targets.size()}, packs ? filter_stride : own.source_stride);
+      for_each_panel(targets.size(), [&](Range panel) { visit(panel, round_up(panel.size(), kLanes)); });
+    };
     Lookahead lookahead;
     for (Index first = 0; first < c.source_channels(); first += block) {
       const Range in_group = Range{0, c.source_channels()}.block(first, block);
       const Range sources = in_group.shifted(task.layer * c.source_channels());
       const bool activates = c.activated && in_group.end == c.source_channels();
-      pack_filters(c.filters.of_group(task.layer), in_group, task.channels, c.slots, filters,
-                   sources.size() * filter_stride, filter_stride);
+      const float* const right = packs ? filters : own.data + first * own.source_stride + task.channels.begin;
+      if (packs) {
+        for_each_piece([&](Range columns, Index stride) {
+          pack_filters(own, in_group, columns.shifted(task.channels.begin), c.slots, filters + columns.begin * depth,
+                       sources.size() * stride, stride);
+        });
+      }
       for (const Phase& phase : c.phases) {
         const Range share = Range{0, c.pixels(phase)}.part(task.part, grid.parts);
-        const float* const right = filters + phase.first_slot * sources.size() * filter_stride;
-        const RoundedRight rounded(c.in_integers, right, filter_stride, phase.taps() * sources.size(), targets.size(),
-                                   integers);
+        const Index first_row = phase.first_slot * sources.size(), rows = phase.taps() * sources.size();
+        const RoundedRight rounded(c.in_integers, filters + first_row * filter_stride, filter_stride, rows,
+                                   targets.size(), integers);
         for (Index start = share.begin; start < share.end; start += chunk) {
           const Range pixels = share.block(start, chunk), next = share.block(start + chunk, chunk);
           const Index corner = start * c.target.channels + targets.begin;
@@ -192,22 +215,25 @@ void direct_target(const Correlation& c) {
             lookahead.add(c.activated + corner, pixels.size(), c.target.channels, targets.size());
           }
           if (next.size() == 0 && &phase == &c.phases.back()) {
-            fetch_filters(c.filters.of_group(task.layer), Range{0, c.source_channels()}.block(in_group.end, block),
-                          task.channels, lookahead);
+            fetch_filters(own, Range{0, c.source_channels()}.block(in_group.end, block), task.channels, lookahead);
           }
-          multiply({.rows = pixels.size(),
-                    .columns = targets.size(),
-                    .depth = phase.taps() * sources.size(),
-                    .left = in_place ? c.source.data + start * c.source.channels + sources.begin : patches,
-                    .left_row_stride = in_place ? c.source.channels : patch_stride,
-                    .left_depth_stride = 1,
-                    .right = right,
-                    .right_stride = filter_stride,
-                    .out = scattered ? results : c.target.data + corner,
-                    .out_stride = scattered ? filter_stride : c.target.channels,
-                    .accumulate = first > 0 && !scattered,
-                    .bias = first == 0 && c.bias ? c.bias + targets.begin : nullptr},
-                   rounded, lookahead);
+          lookahead.spread_over(pixels.size() * targets.size() * rows);
+          for_each_piece([&](Range columns, Index stride) {
+            multiply({.rows = pixels.size(),
+                      .columns = columns.size(),
+                      .depth = rows,
+                      .left = in_place ? c.source.data + start * c.source.channels + sources.begin : patches,
+                      .left_row_stride = in_place ? c.source.channels : patch_stride,
+                      .left_depth_stride = 1,
+                      .right = right + columns.begin * depth + first_row * stride,
+                      .right_stride = stride,
+                      .out = (scattered ? results : c.target.data + corner) + columns.begin,
+                      .out_stride = scattered ? filter_stride : c.target.channels,
+                      .accumulate = first > 0 && !scattered,
+                      .bias = first == 0 && c.bias ? c.bias + targets.begin + columns.begin : nullptr,
+                      .out_is_cached = scattered || start > share.begin},
+                     rounded, lookahead);
+          });
           if (scattered) scatter(c.target, phase, pixels, targets, results, filter_stride, first > 0);
           for (Index row = 0, at = corner; activates && row < pixels.size(); ++row, at += c.target.channels) {
             activate(c.activation, c.target.data + at, c.activated + at, targets.size());
@@ -221,19 +247,28 @@ void direct_target(const Correlation& c) {
 // gradient[target channel][tap, source channel] = the sum over pixels of upstream * patch.
 void direct_filters(const Correlation& c) {
   const Phase& phase = c.phases[0];
-  const Index block = source_block(c, kLongestPatch), blocks = ceil_div(c.source_channels(), block);
-  const Index width = block * c.filters.taps, stride = padded_stride(width);
-  const Grid grid = plan_grid(c.groups * blocks, c.pixels(phase), c.target_channels(), kCachedFloats / stride, 8,
-                              {width * kCopyCost, width * 2 * kPackCost, round_up(width, kLanes) * kMultiplyCost});
-  const Index chunk = even_block(ceil_div(grid.pixels, grid.parts),
-                                 std::clamp<Index>(2 * kPatchFloats / stride, 16, 128) * (c.in_integers ? 2 : 1));
   const bool in_place = c.filters.taps == 1;
-  // Both operands are read down their columns. Each is first copied together, if it is used often enough to pay.
-  // Rounding is such a copy.
-  const bool packs_upstream = !c.in_integers && width >= kStripChannels && c.target.channels > kStripChannels;
-  const bool packs_source = !c.in_integers && c.target_channels() > kStripChannels;
-  const bool rows_collide = c.source.channels % 128 == 0;  // in a few of the cache's sets
-  const bool gathers = !is_pointwise(c) || packs_source || c.source_channels() % kLanes != 0 || rows_collide;
+  // Short sums into a gradient that fits the cache only in pieces would copy each operand many times over. A matrix
+  // instead passes through the cache a strip at a time, against a deep block of the source.
+  const bool may_stream = in_place && !c.in_integers && c.source_channels() * c.target_channels() > kCachedFloats;
+  const Index block = source_block(c, may_stream ? kStreamedWidth : kLongestPatch);
+  const Index blocks = ceil_div(c.source_channels(), block);
+  const Index width = block * c.filters.taps, stride = padded_stride(width);
+  const Grid grid = plan_grid(c.groups * blocks, c.pixels(phase), c.target_channels(),
+                              may_stream ? c.target_channels() : kCachedFloats / stride, 8,
+                              {width * kCopyCost, width * 2 * kPackCost, round_up(width, kLanes) * kMultiplyCost});
+  const bool streams = may_stream && grid.channel_block * width > kCachedFloats / 2;
+  const Index deepest =
+      streams ? kStreamedDepth : std::clamp<Index>(2 * kPatchFloats / stride, 16, 128) * (c.in_integers ? 2 : 1);
+  const Index chunk = even_block(ceil_div(grid.pixels, grid.parts), deepest);
+  // Both operands are read down their columns. Each is first copied together if it is used often enough to pay, or if
+  // its rows collide in a few of the cache's sets. Rounding is such a copy.
+  const auto rows_collide = [](const Images& images) { return images.channels % kCollidingStride == 0; };
+  const bool packs_upstream = !c.in_integers && c.target.channels > kStripChannels &&
+                              (streams || width > 4 * kPanel || (width >= kStripChannels && rows_collide(c.target)));
+  const bool packs_source = streams || (kPanelStaysNear && !c.in_integers && c.target_channels() > kStripChannels);
+  const bool gathers = !is_pointwise(c) || packs_source || c.source_channels() % kLanes != 0 || rows_collide(c.source);
+  const Index strip_stride = padded_stride(chunk);
 
   sum_filter_parts(c.filters, c.weights(), grid.parts, grid.tasks(), [&](Index index, std::span<const Filters> parts) {
     const Grid::Task task = grid.task(index);
@@ -244,36 +279,49 @@ void direct_filters(const Correlation& c) {
     const Range targets = task.channels.shifted(group * c.target_channels());
     const Range share = Range{0, grid.pixels}.part(task.part, grid.parts);
     const auto [patches, strip, sums, integers] =
-        scratch(chunk * stride + kLanes, chunk * kStripChannels, in_place ? 0 : targets.size() * stride,
+        scratch(chunk * stride + kLanes, kStripChannels * strip_stride, in_place ? 0 : targets.size() * stride,
                 RoundedRight::room(c.in_integers, chunk, width));
     float* const out = in_place ? result.data + task.channels.begin * result.target_stride + in_group.begin : sums;
-    const Index out_stride = in_place ? result.target_stride : stride;
+    const Index out_stride = in_place ? result.target_stride : stride, columns = sources.size() * c.filters.taps;
+    const Index height = packs_upstream ? kStripChannels : targets.size();
     Lookahead lookahead;
     for (Index start = share.begin; start < share.end; start += chunk) {
       const Range pixels = share.block(start, chunk), next = share.block(start + chunk, chunk);
       if (gathers) gather_patches(c.source, phase, pixels, sources, patches, stride);
-      lookahead.clear();
-      fetch_windows(c, phase, next, sources, lookahead);
-      fetch_pixels(c.target, next, targets, lookahead);
+      if (!streams) {
+        lookahead.clear();
+        fetch_windows(c, phase, next, sources, lookahead);
+        fetch_pixels(c.target, next, targets, lookahead);
+        lookahead.spread_over(pixels.size() * targets.size() * columns);
+      }
       const float* const right = gathers ? patches : c.source.data + start * c.source.channels + sources.begin;
-      const Index right_stride = gathers ? stride : c.source.channels, columns = sources.size() * c.filters.taps;
+      const Index right_stride = gathers ? stride : c.source.channels;
       const RoundedRight rounded(c.in_integers, right, right_stride, pixels.size(), columns, integers);
-      const Index height = packs_upstream ? kStripChannels : targets.size();
       for (Index first = targets.begin; first < targets.end; first += height) {
-        const Index rows = targets.block(first, height).size();
-        const float* upstream = c.target.data + start * c.target.channels + first;
-        if (packs_upstream) pack_rows(upstream, c.target.channels, pixels.size(), rows, strip, kStripChannels);
-        multiply({.rows = rows,
+        const Range rows = targets.block(first, height);
+        const float* upstream = c.target.data + start * c.target.channels + rows.begin;
+        float* const rows_out = out + (rows.begin - targets.begin) * out_stride;
+        if (packs_upstream) pack_columns(upstream, c.target.channels, pixels.size(), rows.size(), strip, strip_stride);
+        if (streams) {
+          const Range following = targets.block(rows.end, height);
+          lookahead.clear();
+          fetch_pixels(c.target, pixels, following, lookahead);
+          lookahead.add(rows_out + rows.size() * out_stride, following.size(), out_stride, columns);
+          if (following.size() == 0) fetch_windows(c, phase, next, sources, lookahead);
+          lookahead.spread_over(pixels.size() * rows.size() * columns);
+        }
+        multiply({.rows = rows.size(),
                   .columns = columns,
                   .depth = pixels.size(),
                   .left = packs_upstream ? strip : upstream,
-                  .left_row_stride = 1,
-                  .left_depth_stride = packs_upstream ? kStripChannels : c.target.channels,
+                  .left_row_stride = packs_upstream ? strip_stride : 1,
+                  .left_depth_stride = packs_upstream ? 1 : c.target.channels,
                   .right = right,
                   .right_stride = right_stride,
-                  .out = out + (first - targets.begin) * out_stride,
+                  .out = rows_out,
                   .out_stride = out_stride,
-                  .accumulate = start > share.begin},
+                  .accumulate = start > share.begin,
+                  .out_is_cached = streams ? rows.begin > targets.begin : start > share.begin},
                  rounded, lookahead);
       }
     }

@@ -13,57 +13,93 @@ constexpr Index kDeepestSum = 1024;
 // As many rows as leave a register for each vector of `right` and one for the broadcast.
 constexpr int tile_rows(int vectors) { return std::min(kMostRows, (kRegisters - 1 - vectors) / vectors); }
 
-// Computes `tiles` register tiles, one below the other, from (row, column) on.
+template <int Count, class Visit>
+FULLTILT_INLINE void repeat(Visit visit) {
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      FULLTILT_INLINE_LAMBDA { (visit.template operator()<I>(), ...); }(std::make_integer_sequence<int, Count>{});
+}
+
+// How many turns of a tile's inner loop fetch kPrefetches of the lookahead's lines, one, and none. Intel's cores have
+// about ten buffers for all that misses the first-level cache, so a burst would hold up the tile's own operands.
+struct Pace {
+  Index hurried, steady, idle;
+
+  Pace(Index turns, Index lines)
+      : hurried(std::min(turns, ceil_div(std::max<Index>(lines - turns, 0), kPrefetches - 1))),
+        steady(std::clamp<Index>(lines - hurried * kPrefetches, 0, turns - hurried)),
+        idle(turns - hurried - steady) {}
+
+  Index lines() const { return hurried * kPrefetches + steady; }
+};
+
+// Register tiles one below the other, of which the first is at hand.
+struct Tiles {
+  Index count;
+  const float *left, *right;
+  float* out;
+  const float* bias;
+  int last_lanes;
+  Pace pace;
+};
+
+// All that the inner loops do not need stays in `p` and `t`, or GCC spills what they do need.
 template <int Rows, int Vectors>
-void multiply_tiles(const Product& product, Index row, Index tiles, Index column, const float* panel,
-                    Lookahead& lookahead) {
-  const Product& p = product;
-  const int last_lanes = static_cast<int>(std::min<Index>(kLanes, p.columns - column - (Vectors - 1) * kLanes));
-  for (; tiles > 0; --tiles, row += Rows) {
+[[gnu::noinline]] void multiply_tiles(const Product& p, Tiles& t, Lookahead& lookahead) {
+  // Left to itself, a core does not bring the operands from its second-level cache in time. But a narrow tile has no
+  // loads to spare. The left operand needs this only when it is transposed.
+  constexpr bool kFetchesRight = 2 * Vectors > kMostVectors, kFetchesLeft = Vectors > 2;
+  for (; t.count > 0; --t.count, t.left += Rows * p.left_row_stride, t.out += Rows * p.out_stride) {
+    if (lookahead.size() < t.pace.lines()) t.pace = Pace(p.depth / kSteps, lookahead.size());
+    const float* const* line = lookahead.take(t.pace.lines()).data();
+    if (!p.out_is_cached) {
+      const float* row = t.out;
+      FULLTILT_UNROLL
+      for (int r = 0; r < Rows; ++r, advance(row, p.out_stride)) {
+        FULLTILT_UNROLL
+        for (int at = 15; at < Vectors * kLanes + 15; at += 16) prefetch(row + at);
+      }
+    }
     Vec sums[Rows][Vectors];
     FULLTILT_UNROLL
     for (int i = 0; i < Rows * Vectors; ++i) sums[i / Vectors][i % Vectors] = Vec{};
-    // An address is a register plus once or twice the stride, so three rows share a pointer.
-    const float* lefts[ceil_div(Rows, 3)];
-    FULLTILT_UNROLL
-    for (int r = 0; r < Rows; r += 3) lefts[r / 3] = p.left + (row + r) * p.left_row_stride;
-    const float* right = panel;
-    const Index row_stride = p.left_row_stride, depth_stride = p.left_depth_stride, right_stride = p.right_stride;
-    float* out = p.out + row * p.out_stride + column;
-    FULLTILT_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      FULLTILT_UNROLL
-      for (int at = 15; at < Vectors * kLanes + 15; at += 16) prefetch(out + r * p.out_stride + at);
-    }
+    const Index one_row = p.left_row_stride, two_rows = held(2 * one_row);
+    const Index depth_stride = p.left_depth_stride, right_stride = p.right_stride;
+    // An address is one register plus another, so three rows share a pointer.
+    const float *upper = t.left, *middle = upper + 3 * one_row, *lower = upper + 6 * one_row, *right = t.right;
     const auto step = [&]() FULLTILT_INLINE_LAMBDA {
       Vec across[Vectors];
       FULLTILT_UNROLL
       for (int v = 0; v < Vectors; ++v) across[v] = load(right + v * kLanes);
-      FULLTILT_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const Vec factor = splat(lefts[r / 3][r % 3 * row_stride]);
+      repeat<Rows>([&]<int R>() FULLTILT_INLINE_LAMBDA {
+        const float* const first = R < 3 ? upper : R < 6 ? middle : lower;
+        const Vec factor = splat(first[R % 3 == 0 ? 0 : R % 3 == 1 ? one_row : two_rows]);
         FULLTILT_UNROLL
-        for (int v = 0; v < Vectors; ++v) accumulate(sums[r][v], factor, across[v]);
-      }
-      FULLTILT_UNROLL
-      for (const float*& left : lefts) advance(left, depth_stride);
-      advance(right, right_stride);
+        for (int v = 0; v < Vectors; ++v) accumulate(sums[R][v], factor, across[v]);
+        if constexpr (kFetchesRight && R * 16 < Vectors * kLanes) prefetch_four_rows_on<R * 16>(right, right_stride);
+      });
+      if constexpr (kFetchesLeft) prefetch_four_rows_on<Rows - 1>(upper, depth_stride);
+      advance(upper, depth_stride), advance(right, right_stride);
+      if constexpr (Rows > 3) advance(middle, depth_stride);
+      if constexpr (Rows > 6) advance(lower, depth_stride);
     };
-    const auto lines = lookahead.take(p.depth / kSteps * kPrefetches);
-    const float *const *line = lines.data(), *const *const end = line + lines.size();
-    for (Index turns = p.depth / kSteps; turns > 0; --turns) {
-      if (line < end) {
+    const auto run = [&]<int Prefetches>(Index turns) FULLTILT_INLINE_LAMBDA {
+      for (; turns > 0; --turns) {
         FULLTILT_UNROLL
-        for (int i = 0; i < kPrefetches; ++i) prefetch(*line++);
+        for (int i = 0; i < Prefetches; ++i) prefetch(*line++);
+        FULLTILT_UNROLL
+        for (int k = 0; k < kSteps; ++k) step();
+        align_jump();
       }
-      FULLTILT_UNROLL
-      for (int k = 0; k < kSteps; ++k) step();
-    }
-    _Pragma("GCC unroll 1") for (Index k = p.depth % kSteps; k > 0; --k) step();
+    };
+    run.template operator()<kPrefetches>(t.pace.hurried);
+    run.template operator()<1>(t.pace.steady);
+    run.template operator()<0>(t.pace.idle);
+    _Pragma("GCC unroll 1") for (Index k = p.depth & (kSteps - 1); k > 0; --k) step();
 
     const Index out_stride = p.out_stride;
-    if (p.accumulate || p.bias) {
-      const float* base = p.accumulate ? out : p.bias + column;
+    const int last_lanes = t.last_lanes;
+    float* out = t.out;
+    if (const float* base = p.accumulate ? out : t.bias) {
       const Index base_stride = p.accumulate ? out_stride : 0;
       FULLTILT_UNROLL
       for (int r = 0; r < Rows; ++r, base += base_stride) {
@@ -97,9 +133,17 @@ void multiply_panels(const Product& product, Index column, Index count, Lookahea
   const Index shorter = tiles * rows - product.rows, taller = tiles - shorter;
   const auto* by_rows = &kTiles[(Vectors - 1) * kMostRows];
   for (; count > 0; --count, column += Vectors * kLanes) {
-    const float* panel = product.right + column;
-    by_rows[rows - 1](product, 0, taller, column, panel, lookahead);
-    if (shorter) by_rows[rows - 2](product, taller * rows, shorter, column, panel, lookahead);
+    const Index columns = std::min<Index>(Vectors * kLanes, product.columns - column);
+    Tiles t{.count = taller,
+            .left = product.left,
+            .right = product.right + column,
+            .out = product.out + column,
+            .bias = product.bias ? product.bias + column : nullptr,
+            .last_lanes = static_cast<int>(columns - (Vectors - 1) * kLanes),
+            .pace = {product.depth / kSteps, lookahead.due(rows * product.depth * columns)}};
+    by_rows[rows - 1](product, t, lookahead);
+    t.count = shorter;
+    if (shorter) by_rows[rows - 2](product, t, lookahead);
   }
 }
 
@@ -118,7 +162,7 @@ void multiply(const Product& product, Lookahead& lookahead) {
     second.depth -= first.depth;
     second.left += first.depth * product.left_depth_stride;
     second.right += first.depth * product.right_stride;
-    second.accumulate = true;
+    second.accumulate = second.out_is_cached = true;
     multiply(first, lookahead);
     return multiply(second, lookahead);
   }

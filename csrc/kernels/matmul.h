@@ -21,10 +21,20 @@ struct Product {
   Index out_stride;
   bool accumulate = false;
   const float* bias = nullptr;
+  bool out_is_cached = false;  // or else each tile fetches its own part
 };
 
 void multiply(const Product& product, Lookahead& lookahead);
 void multiply(const Product& product);
+
+// Calls visit(Range of columns) for each panel, cut as `multiply` cuts them.
+template <class Visit>
+void for_each_panel(Index columns, Visit visit) {
+  for (Index first = 0, width; first < columns; first += width) {
+    width = kPanel == 4 * kLanes && ceil_div(columns - first, kLanes) == 5 ? 3 * kLanes : kPanel;
+    visit(Range{0, columns}.block(first, width));
+  }
+}
 
 // A row stride for a scratch matrix. An odd number of cache lines spreads a column over all of the cache's sets.
 constexpr Index padded_stride(Index columns) {

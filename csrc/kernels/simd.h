@@ -141,6 +141,28 @@ FULLTILT_INLINE void advance(const float*& pointer, Index step) {
   asm("" : "+r"(pointer));
 }
 
+// A value that the compiler must keep in a register, rather than work out again at each use.
+FULLTILT_INLINE Index held(Index value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+// On x86, fetches row[4 * stride + Offset] into the first-level cache, without a register for the address.
+template <int Offset>
+FULLTILT_INLINE void prefetch_four_rows_on([[maybe_unused]] const float* row, [[maybe_unused]] Index stride) {
+#if defined(FULLTILT_IS_avx512) || defined(FULLTILT_IS_avx2)
+  asm volatile("prefetcht0 %c2(%0,%1,4)" : : "r"(row), "r"(stride * sizeof(float)), "i"(Offset * sizeof(float)));
+#endif
+}
+
+// For the end of a loop's body. If its jump touches a 32-byte boundary, processors from Skylake to Cascade Lake decode
+// the body anew in every turn, which costs a matrix product a fifth of its speed.
+FULLTILT_INLINE void align_jump() {
+#if defined(FULLTILT_IS_avx512) || defined(FULLTILT_IS_avx2)
+  asm volatile(".p2align 5,,20" : : : "cc");
+#endif
+}
+
 // Lane i of the result is lane sources[i] of `value`. On AVX2, both must lie in the same half.
 FULLTILT_INLINE Vec pick_lanes(Vec value, Ints sources) {
 #if defined(FULLTILT_IS_avx512)
@@ -228,6 +250,24 @@ FULLTILT_INLINE float sum_lanes(Vec value) {
   return reduce_lanes(value, [](Vec a, Vec b) { return a + b; });
 }
 FULLTILT_INLINE float largest_lane(Vec value) { return reduce_lanes(value, maximum); }
+
+// Lane i of the result combines all lanes of rows[i]. That takes a quarter of the work of reducing each alone.
+template <class Combine>
+FULLTILT_INLINE Vec reduce_each(const Vec* rows, Combine combine) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+  Vec mixed[kLanes];
+  FULLTILT_UNROLL
+  for (int i = 0; i < kLanes; ++i) mixed[i] = rows[i];
+  FULLTILT_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    FULLTILT_UNROLL
+    for (int i = 0; i < half; ++i) {
+      const Vec a = mixed[i], b = mixed[i + half];
+      mixed[i] = combine(interleave<0>(a, b, lanes), interleave<kLanes / 2>(a, b, lanes));
+    }
+  }
+  return mixed[0];
+}
 
 // One lane for each of `count` bytes, and zeros after them.
 FULLTILT_INLINE Ints load_bytes(const std::uint8_t* from, int count) {

@@ -204,6 +204,7 @@ void winograd_target(const Correlation& c, Tile tile_y, Tile tile_x) {
           fetch_filters(c.filters.of_group(task.layer), Range{0, c.source_channels()}.block(in_group.end, block),
                         task.channels, lookahead);
         }
+        lookahead.spread_over(t.points * tiles.size() * targets.size() * t.segments * sources.size());
         for (Index point = 0; point < t.points; ++point) {
           multiply({.rows = tiles.size(),
                     .columns = round_up(targets.size(), kLanes),
@@ -214,7 +215,8 @@ void winograd_target(const Correlation& c, Tile tile_y, Tile tile_x) {
                     .right = filters + point * filter_stack.point_stride,
                     .right_stride = filter_stack.row_stride,
                     .out = outputs + point * target_stack.point_stride,
-                    .out_stride = target_stack.row_stride},
+                    .out_stride = target_stack.row_stride,
+                    .out_is_cached = true},
                    rounded[point], lookahead);
         }
         const float *results = outputs, *bias = c.bias ? c.bias + targets.begin : nullptr;
@@ -272,6 +274,7 @@ void winograd_filters(const Correlation& c, Tile tile_y, Tile tile_x) {
         t.fetch(c.source, next, sources, lookahead);
         t.fetch(c.target, next, targets, lookahead);
         if (next.size() == 0) fetch_filters(result, in_group, task.channels, lookahead);
+        lookahead.spread_over(t.points * tiles.size() * targets.size() * t.segments * sources.size());
         for (Index point = 0; point < t.points; ++point) {
           const float* const right = inputs + point * source_stack.point_stride;
           const RoundedRight rounded(c.in_integers, right, source_stack.row_stride, tiles.size(),
@@ -286,7 +289,8 @@ void winograd_filters(const Correlation& c, Tile tile_y, Tile tile_x) {
                     .right_stride = source_stack.row_stride,
                     .out = sums + point * sum_stack.point_stride,
                     .out_stride = sum_stack.row_stride,
-                    .accumulate = start > summed.begin},
+                    .accumulate = start > summed.begin,
+                    .out_is_cached = true},
                    rounded, lookahead);
         }
       }
