@@ -15,6 +15,7 @@ namespace fulltilt::FULLTILT_ISA {
 namespace {
 
 constexpr Index kQueries = 48, kKeys = 256;  // of a tile, at most
+static_assert(kQueries % kLanes == 0);
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // One head of one sample.
@@ -30,6 +31,11 @@ struct Head {
   Head for_keys() const { return {a, t, sample, head / (a.heads / a.key_heads)}; }
   Index flat(Index query) const { return (sample * a.heads + head) * a.queries + query; }
   float* statistics(Index query) const { return t.statistics + 2 * flat(query); }
+
+  template <class Value>
+  void fetch(const Rows<Value>& tensor, Range rows, Index floats, Lookahead& lookahead) const {
+    lookahead.add(row(tensor, rows.begin), rows.size(), tensor.row_stride, floats);
+  }
 
   // Under a causal mask, no query of the tile sees the later keys.
   Range visible(Range keys, Range queries) const {
@@ -63,7 +69,7 @@ struct Head {
 // The dropout factors along one row of scores.
 class ScoreDropout {
  public:
-  ScoreDropout(const Head& h, Index query, Index first_key) : factor_(h.a.dropout) {
+  ScoreDropout(const Head& h, const DropoutFactor& factor, Index query, Index first_key) : factor_(factor) {
     const auto row = static_cast<std::uint32_t>(h.a.first_sample * h.a.heads * h.a.queries + h.flat(query));
     places_ = (lane_places() + static_cast<std::uint32_t>(first_key)) * kStep + random_bits(h.a.seed, row);
   }
@@ -78,50 +84,75 @@ class ScoreDropout {
 };
 
 // A row of only minus infinity must not become NaN by the subtraction.
-float shift_for(float largest) { return largest == -kInfinity ? 0 : largest; }
+FULLTILT_INLINE Vec shift_for(Vec largest) { return largest == -kInfinity ? Vec{} : largest; }
 
-void scale_row(const float* from, float factor, float* to, Index size) {
+FULLTILT_INLINE Vec add(Vec a, Vec b) { return a + b; }
+
+FULLTILT_INLINE void scale_row(const float* from, float factor, float* to, Index size) {
   for_each_vector(size, [=](Index at, int lanes) { store(to + at, factor * load(from + at, lanes), lanes); });
 }
 
-// Turns a row of scores into weights, relative to the largest score so far. Returns the factor for the earlier sums.
-float weigh(const Head& h, Index query, Range keys, float* scores, float& largest, float& sum) {
-  const Index width = round_up(keys.size(), kLanes);
-  Vec most = splat(largest), total{};
-  for (Index at = 0; at < width; at += kLanes) most = maximum(most, load(scores + at));
-  const float before = std::exchange(largest, largest_lane(most)), shift = shift_for(largest);
-  if (h.a.dropout > 0) {
-    ScoreDropout dropout(h, query, keys.begin);
-    for (Index at = 0; at < width; at += kLanes) {
-      const Vec weight = exp_of_negative(load(scores + at) - shift);
-      total += weight;
-      store(scores + at, weight * dropout.next());
-    }
-  } else {
-    for (Index at = 0; at < width; at += kLanes) {
-      const Vec weight = exp_of_negative(load(scores + at) - shift);
-      total += weight;
-      store(scores + at, weight);
-    }
+// Turns up to kLanes rows of scores into weights, relative to each row's largest score so far. Returns the factors for
+// the earlier sums. Each pass takes all the rows, so that none waits for a reduction.
+Vec weigh(const Head& h, Range queries, Range keys, float* scores, Index stride, Vec& largest, Vec& sum) {
+  const Index width = round_up(keys.size(), kLanes), rows = queries.size();
+  Vec partial[kLanes];
+  std::fill(partial + rows, partial + kLanes, Vec{});
+  for (Index i = 0; i < rows; ++i) {
+    float* const row = scores + i * stride;
+    h.finish_scores(queries.begin + i, keys, row);
+    Vec most = splat(-kInfinity);
+    for (Index at = 0; at < width; at += kLanes) most = maximum(most, load(row + at));
+    partial[i] = most;
   }
-  const float rescale = keys.begin == 0 ? 0 : exp_of_negative(splat(before - shift))[0];
-  sum = sum * rescale + sum_lanes(total);
+  const Vec before = std::exchange(largest, maximum(largest, reduce_each(partial, maximum))),
+            shifts = shift_for(largest);
+  const bool drops = h.a.dropout > 0;
+  const DropoutFactor factor(h.a.dropout);
+  for (Index i = 0; i < rows; ++i) {
+    float* const row = scores + i * stride;
+    const float shift = shifts[i];
+    Vec total{};
+    const auto pass = [&](auto keep) FULLTILT_INLINE_LAMBDA {
+      for (Index at = 0; at < width; at += kLanes) {
+        const Vec weight = exp_of_negative(load(row + at) - shift);
+        total += weight;
+        store(row + at, keep(weight));
+      }
+    };
+    if (drops) {
+      ScoreDropout dropout(h, factor, queries.begin + i, keys.begin);
+      pass([&](Vec weight) FULLTILT_INLINE_LAMBDA { return weight * dropout.next(); });
+    } else {
+      pass([](Vec weight) FULLTILT_INLINE_LAMBDA { return weight; });
+    }
+    partial[i] = total;
+  }
+  const Vec rescale = keys.begin == 0 ? Vec{} : exp_of_negative(before - shifts);
+  sum = sum * rescale + reduce_each(partial, add);
   return rescale;
 }
 
 // Turns a row of scores into the weights that the values had, and `slopes` from the weights' gradient into the scores'.
-void differentiate(const Head& h, Index query, Range keys, float mean_slope, float* scores, float* slopes) {
+void differentiate(const Head& h, const DropoutFactor& factor, Index query, Range keys, float mean_slope, float* scores,
+                   float* slopes) {
   const float shift = h.statistics(query)[0], inverse = h.statistics(query)[1];
-  const bool drops = h.a.dropout > 0;
-  ScoreDropout dropout(h, query, keys.begin);
-  for (Index at = 0; at < keys.size(); at += kLanes) {
-    const Vec weight = exp_of_negative(load(scores + at) - shift) * inverse;
-    const Vec kept = drops ? weight * dropout.next() : weight;
-    const Vec slope = kept * load(slopes + at);
-    // One of a few keys may have all the weight. Its slope cancels exactly only against a mean of these very numbers.
-    if (h.a.keys <= kLanes) mean_slope = sum_lanes(kept == 0 ? Vec{} : slope);
-    store(scores + at, kept);
-    store(slopes + at, slope - weight * mean_slope);
+  const bool has_few_keys = h.a.keys <= kLanes;
+  const auto pass = [&](auto keep) FULLTILT_INLINE_LAMBDA {
+    for (Index at = 0; at < keys.size(); at += kLanes) {
+      const Vec weight = exp_of_negative(load(scores + at) - shift) * inverse;
+      const Vec kept = keep(weight), slope = kept * load(slopes + at);
+      // One of a few keys may have all the weight. Its slope cancels exactly only against a mean of these very numbers.
+      if (has_few_keys) mean_slope = sum_lanes(kept == 0 ? Vec{} : slope);
+      store(scores + at, kept);
+      store(slopes + at, slope - weight * mean_slope);
+    }
+  };
+  if (h.a.dropout > 0) {
+    ScoreDropout dropout(h, factor, query, keys.begin);
+    pass([&](Vec weight) FULLTILT_INLINE_LAMBDA { return weight * dropout.next(); });
+  } else {
+    pass([](Vec weight) FULLTILT_INLINE_LAMBDA { return weight; });
   }
   if (!h.t.mask.data || h.a.fill == -kInfinity) return;
   const std::uint8_t* mask = h.row(h.t.mask, query) + keys.begin;
@@ -130,10 +161,34 @@ void differentiate(const Head& h, Index query, Range keys, float mean_slope, flo
   });
 }
 
-float dot(const float* a, const float* b, Index size) {
-  Vec sum{};
-  for_each_vector(size, [&](Index at, int lanes) { sum = fma(load(a + at, lanes), load(b + at, lanes), sum); });
-  return sum_lanes(sum);
+// For up to kLanes queries, the product of the output with its gradient.
+Vec mean_slopes(const Head& h, Range queries, const float* upstream, Index stride) {
+  Vec partial[kLanes];
+  std::fill(partial + queries.size(), partial + kLanes, Vec{});
+  for (Index i = 0; i < queries.size(); ++i, upstream += stride) {
+    const float* const output = h.row(h.t.output, queries.begin + i);
+    Vec sum{};
+    for_each_vector(h.a.value_depth,
+                    [&](Index at, int lanes) { sum = fma(load(upstream + at), load(output + at, lanes), sum); });
+    partial[i] = sum;
+  }
+  return reduce_each(partial, add);
+}
+
+// Calls visit(item, whether the same thread takes the next one) in parallel. Then it can fetch that one's operands.
+template <class Visit>
+void run_in_sequences(Index items, const Visit& visit) {
+  const Index tasks = std::min(items, 4 * thread_count());
+  run_tasks(tasks, [&](Index task) {
+    const Range own = Range{0, items}.part(task, tasks);
+    for (Index item = own.begin; item < own.end; ++item) visit(item, item + 1 < own.end);
+  });
+}
+
+// A product into scratch memory.
+Product cached(Product product) {
+  product.out_is_cached = true;
+  return product;
 }
 
 struct Sizes {
@@ -156,8 +211,10 @@ void attention_forward(const Attention& a, const AttentionTensors& t) {
   const Sizes s(a);
   const Index heads = a.batch * a.heads, rows = even_block(a.queries, kQueries, 6), tiles = ceil_div(a.queries, rows);
   const Index parts = std::min(tiles, ceil_div(heads < 4 * thread_count() ? 4 * thread_count() : 1, heads));
-  run_tasks(heads * parts, [&](Index task) {
-    const Head h{a, t, task / parts / a.heads, task / parts % a.heads}, shared = h.for_keys();
+  const auto head_of = [&](Index task) { return Head{a, t, task / parts / a.heads, task / parts % a.heads}; };
+  run_in_sequences(heads * parts, [&](Index task, bool continues) {
+    const Head h = head_of(task), shared = h.for_keys(), next = head_of(task + continues),
+               next_shared = next.for_keys();
     const auto buffers = scratch(s.key_tiles * a.depth * s.score_stride, a.keys * s.value_stride, rows * s.score_stride,
                                  rows * s.value_stride, s.key_tiles * (s.across_room + s.down_room));
     float *const keys_across = buffers[0], *const values = buffers[1], *const scores = buffers[2],
@@ -177,31 +234,52 @@ void attention_forward(const Attention& a, const AttentionTensors& t) {
                                   a.value_depth, room + s.across_room);
       room += s.across_room + s.down_room;
     });
+    Lookahead lookahead;
     // Dealt out in turn, since a causal mask makes the later tiles longer.
     for (Index tile = task % parts; tile < tiles; tile += parts) {
-      const Range queries = Range{0, a.queries}.block(tile * rows, rows);
-      float largest[kQueries], totals[kQueries] = {};
-      std::fill_n(largest, kQueries, -kInfinity);
-      h.visible({0, a.keys}, queries).for_each_block(s.keys, [&](Range keys) {
-        multiply({queries.size(), round_up(keys.size(), kLanes), a.depth, h.row(t.query, queries.begin),
-                  t.query.row_stride, 1, tile_of(keys), s.score_stride, scores, s.score_stride},
-                 rounded_keys[keys.begin / s.keys]);
-        for (Index i = 0; i < queries.size(); ++i) {
-          float *row = scores + i * s.score_stride, *sum = sums + i * s.value_stride;
-          h.finish_scores(queries.begin + i, keys, row);
-          const float rescale = weigh(h, queries.begin + i, keys, row, largest[i], totals[i]);
-          if (keys.begin > 0) scale_row(sum, rescale, sum, a.value_depth);
-        }
-        multiply({queries.size(), a.value_depth, keys.size(), scores, s.score_stride, 1,
-                  values + keys.begin * s.value_stride, s.value_stride, sums, s.value_stride, keys.begin > 0},
-                 rounded_values[keys.begin / s.keys]);
-      });
-      for (Index i = 0; i < queries.size(); ++i) {
-        const float inverse = totals[i] == 0 && a.empty_rows_are_zero ? 0 : 1 / totals[i];
-        scale_row(sums + i * s.value_stride, inverse, h.row(t.output, queries.begin + i), a.value_depth);
-        h.statistics(queries.begin + i)[0] = shift_for(largest[i]);
-        h.statistics(queries.begin + i)[1] = inverse;
+      const Range queries = Range{0, a.queries}.block(tile * rows, rows), seen = h.visible({0, a.keys}, queries);
+      lookahead.clear();
+      h.fetch(t.output, queries, a.value_depth, lookahead);
+      if (tile + parts < tiles) {
+        h.fetch(t.query, Range{0, a.queries}.block((tile + parts) * rows, rows), a.depth, lookahead);
+      } else if (continues) {
+        next.fetch(t.query, {0, std::min(rows, a.queries)}, a.depth, lookahead);
       }
+      if (continues &&
+          s.key_tiles == 1) {  // more keys would crowd the cache, and their copy is a small part of the work
+        const Range some = Range{0, a.keys}.part(tile, tiles);
+        next_shared.fetch(t.key, some, a.depth, lookahead);
+        next_shared.fetch(t.value, some, a.value_depth, lookahead);
+      }
+      lookahead.spread_over(queries.size() * seen.size() * (a.depth + a.value_depth));
+      Vec largest[kQueries / kLanes], totals[kQueries / kLanes] = {};
+      std::ranges::fill(largest, splat(-kInfinity));
+      seen.for_each_block(s.keys, [&](Range keys) {
+        multiply(cached({queries.size(), round_up(keys.size(), kLanes), a.depth, h.row(t.query, queries.begin),
+                         t.query.row_stride, 1, tile_of(keys), s.score_stride, scores, s.score_stride}),
+                 rounded_keys[keys.begin / s.keys], lookahead);
+        Range{0, queries.size()}.for_each_block(kLanes, [&](Range some) {
+          const Vec rescale = weigh(h, some.shifted(queries.begin), keys, scores + some.begin * s.score_stride,
+                                    s.score_stride, largest[some.begin / kLanes], totals[some.begin / kLanes]);
+          for (Index i = 0; keys.begin > 0 && i < some.size(); ++i) {
+            float* const sum = sums + (some.begin + i) * s.value_stride;
+            scale_row(sum, rescale[i], sum, a.value_depth);
+          }
+        });
+        multiply(cached({queries.size(), a.value_depth, keys.size(), scores, s.score_stride, 1,
+                         values + keys.begin * s.value_stride, s.value_stride, sums, s.value_stride, keys.begin > 0}),
+                 rounded_values[keys.begin / s.keys], lookahead);
+      });
+      Range{0, queries.size()}.for_each_block(kLanes, [&](Range some) {
+        const Vec total = totals[some.begin / kLanes], shifts = shift_for(largest[some.begin / kLanes]);
+        const Vec inverses = a.empty_rows_are_zero ? (total == 0 ? Vec{} : 1 / total) : 1 / total;
+        float *output = h.row(t.output, queries.begin + some.begin),
+              *statistics = h.statistics(queries.begin + some.begin);
+        for (Index i = 0; i < some.size(); ++i, output += t.output.row_stride) {
+          scale_row(sums + (some.begin + i) * s.value_stride, inverses[i], output, a.value_depth);
+          statistics[2 * i] = shifts[i], statistics[2 * i + 1] = inverses[i];
+        }
+      });
     }
   });
 }
@@ -212,9 +290,11 @@ void attention_backward(const Attention& a, const AttentionTensors& t, const Att
   const Index heads = a.batch * a.key_heads, group = a.heads / a.key_heads, rows = even_block(a.queries, kQueries, 6);
   const Index parts = std::min(s.key_tiles, ceil_div(heads < 2 * thread_count() ? thread_count() : 1, heads));
   const Parts query_gradients(g.query.data, a.batch * a.heads * a.queries * a.depth, parts);
-  run_tasks(heads * parts, [&](Index task) {
-    const Index sample = task / parts / a.key_heads, part = task % parts;
-    const Head shared{a, t, sample, task / parts % a.key_heads};
+  const DropoutFactor factor(a.dropout);
+  const auto head_of = [&](Index task) { return Head{a, t, task / parts / a.key_heads, task / parts % a.key_heads}; };
+  run_in_sequences(heads * parts, [&](Index task, bool continues) {
+    const Head shared = head_of(task), next_shared = head_of(task + continues);
+    const Index sample = shared.sample, part = task % parts;
     Rows<float> of_queries = g.query;
     of_queries.data = query_gradients[part];
     const auto [keys_across, values_across, keys_down, of_keys, of_values, scores, slopes, queries_down, upstream,
@@ -222,6 +302,13 @@ void attention_backward(const Attention& a, const AttentionTensors& t, const Att
         scratch(a.depth * s.score_stride, a.value_depth * s.score_stride, s.keys * s.depth_stride,
                 s.keys * s.depth_stride, s.keys * s.value_stride, rows * s.score_stride, rows * s.score_stride,
                 rows * s.depth_stride, rows * s.value_stride, 2 * s.across_room + s.down_room);
+    Lookahead lookahead;
+    const auto fetch_queries = [&](const Head& h, Index start) {
+      const Range queries = Range{0, a.queries}.block(start, rows);
+      h.fetch(t.query, queries, a.depth, lookahead);
+      h.fetch(g.output, queries, a.value_depth, lookahead);
+      h.fetch(t.output, queries, a.value_depth, lookahead);
+    };
     for (Index tile = part; tile < s.key_tiles; tile += parts) {
       const Range all_keys = Range{0, a.keys}.block(tile * s.keys, s.keys);
       const Index count = all_keys.size();
@@ -243,33 +330,57 @@ void attention_backward(const Attention& a, const AttentionTensors& t, const Att
         for (Index start = 0; start < a.queries; start += rows) {
           const Range queries = Range{0, a.queries}.block(start, rows), keys = h.visible(all_keys, queries);
           const Index height = queries.size(), width = round_up(keys.size(), kLanes);
+          lookahead.clear();
           if (keys.size() > 0) {
+            const bool is_last_member = member + 1 == group;
+            h.fetch(of_queries, queries, a.depth, lookahead);
+            if (queries.end < a.queries) {
+              fetch_queries(h, queries.end);
+            } else if (!is_last_member) {
+              fetch_queries({a, t, sample, h.head + 1}, 0);
+            } else if (continues && s.key_tiles == 1) {
+              fetch_queries({a, t, next_shared.sample, next_shared.head * group}, 0);
+            }
+            if (is_last_member && s.key_tiles == 1) {
+              const Range some = all_keys.part(start / rows, ceil_div(a.queries, rows));
+              shared.fetch(g.key, some, a.depth, lookahead);
+              shared.fetch(g.value, some, a.value_depth, lookahead);
+              if (continues) next_shared.fetch(t.key, some, a.depth, lookahead);
+              if (continues) next_shared.fetch(t.value, some, a.value_depth, lookahead);
+            }
+            lookahead.spread_over(height * keys.size() * (3 * a.depth + 2 * a.value_depth));
             pack_rows(h.row(t.query, start), t.query.row_stride, height, a.depth, queries_down, s.depth_stride);
             pack_rows(h.row(g.output, start), g.output.row_stride, height, a.value_depth, upstream, s.value_stride);
-            multiply({height, width, a.depth, queries_down, s.depth_stride, 1, keys_across, s.score_stride, scores,
-                      s.score_stride},
-                     rounded_keys);
-            multiply({height, width, a.value_depth, upstream, s.value_stride, 1, values_across, s.score_stride, slopes,
-                      s.score_stride},
-                     rounded_values);
-            for (Index i = 0; i < height; ++i) {
-              float *row = scores + i * s.score_stride, *slope = slopes + i * s.score_stride;
-              h.finish_scores(start + i, keys, row);
-              const float mean = dot(upstream + i * s.value_stride, h.row(t.output, start + i), a.value_depth);
-              differentiate(h, start + i, keys, mean, row, slope);
-              if (g.bias.data) scale_row(slope, 1, h.row(g.bias, start + i) + keys.begin, keys.size());
+            multiply(cached({height, width, a.depth, queries_down, s.depth_stride, 1, keys_across, s.score_stride,
+                             scores, s.score_stride}),
+                     rounded_keys, lookahead);
+            multiply(cached({height, width, a.value_depth, upstream, s.value_stride, 1, values_across, s.score_stride,
+                             slopes, s.score_stride}),
+                     rounded_values, lookahead);
+            for (Index first = 0; first < height; first += kLanes) {
+              const Range some = Range{0, height}.block(first, kLanes);
+              const Vec means =
+                  mean_slopes(h, some.shifted(start), upstream + some.begin * s.value_stride, s.value_stride);
+              for (Index i = some.begin; i < some.end; ++i) {
+                float *row = scores + i * s.score_stride, *slope = slopes + i * s.score_stride;
+                h.finish_scores(start + i, keys, row);
+                differentiate(h, factor, start + i, keys, means[i - some.begin], row, slope);
+                if (g.bias.data) scale_row(slope, 1, h.row(g.bias, start + i) + keys.begin, keys.size());
+              }
             }
-            multiply({keys.size(), a.value_depth, height, scores, 1, s.score_stride, upstream, s.value_stride,
-                      of_values, s.value_stride, true});
-            multiply({keys.size(), a.depth, height, slopes, 1, s.score_stride, queries_down, s.depth_stride, of_keys,
-                      s.depth_stride, true});
+            multiply(cached({keys.size(), a.value_depth, height, scores, 1, s.score_stride, upstream, s.value_stride,
+                             of_values, s.value_stride, true}),
+                     lookahead);
+            multiply(cached({keys.size(), a.depth, height, slopes, 1, s.score_stride, queries_down, s.depth_stride,
+                             of_keys, s.depth_stride, true}),
+                     lookahead);
           } else if (tile > part) {
             continue;
           }
           // With no keys, this writes the zeros that later tiles add to.
-          multiply({height, a.depth, keys.size(), slopes, s.score_stride, 1, keys_down, s.depth_stride,
-                    h.row(of_queries, start), of_queries.row_stride, tile > part},
-                   rounded_down);
+          multiply(cached({height, a.depth, keys.size(), slopes, s.score_stride, 1, keys_down, s.depth_stride,
+                           h.row(of_queries, start), of_queries.row_stride, tile > part}),
+                   rounded_down, lookahead);
         }
       }
       for (Index i = 0; i < count; ++i) {
