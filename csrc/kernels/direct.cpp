@@ -264,8 +264,9 @@ void direct_filters(const Correlation& c) {
   // Both operands are read down their columns. Each is first copied together if it is used often enough to pay, or if
   // its rows collide in a few of the cache's sets. Rounding is such a copy.
   const auto rows_collide = [](const Images& images) { return images.channels % kCollidingStride == 0; };
-  const bool packs_upstream = !c.in_integers && c.target.channels > kStripChannels &&
-                              (streams || width > 4 * kPanel || (width >= kStripChannels && rows_collide(c.target)));
+  const bool packs_upstream =
+      !c.in_integers && c.target.channels > kStripChannels &&
+      (streams || width > 4 * kPanel || (width >= kStripChannels && (kPanelStaysNear || rows_collide(c.target))));
   const bool packs_source = streams || (kPanelStaysNear && !c.in_integers && c.target_channels() > kStripChannels);
   const bool gathers = !is_pointwise(c) || packs_source || c.source_channels() % kLanes != 0 || rows_collide(c.source);
   const Index strip_stride = padded_stride(chunk);

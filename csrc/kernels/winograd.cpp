@@ -289,8 +289,7 @@ void winograd_filters(const Correlation& c, Tile tile_y, Tile tile_x) {
                     .right_stride = source_stack.row_stride,
                     .out = sums + point * sum_stack.point_stride,
                     .out_stride = sum_stack.row_stride,
-                    .accumulate = start > summed.begin,
-                    .out_is_cached = true},
+                    .accumulate = start > summed.begin},
                    rounded, lookahead);
         }
       }
