@@ -110,7 +110,17 @@ def test_linear(leading, inputs, outputs, biased):
     check_op(Linear(), leaf(*leading, inputs), leaf(outputs, inputs), bias, gradient_scale=1.0)
 
 
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(50, 200, 301), (2100, 193, 197), (700, 800, 230)])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"),
+    [
+        (50, 200, 301),
+        (2100, 193, 197),
+        (700, 800, 230),
+        (100, 336, 400),  # weights that are read where they lie, in several blocks
+        (300, 770, 1030),  # a weight gradient that passes through the cache in strips, more than once
+        (150, 80, 512),  # rows that collide in the cache
+    ],
+)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_large_linear_layers(rows, inputs, outputs, transposed):
     weight = leaf(inputs, outputs) if transposed else leaf(outputs, inputs)
