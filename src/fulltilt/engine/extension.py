@@ -37,6 +37,8 @@ def load() -> str | None:
     wanted = os.environ.get(SWITCH, "").strip().lower()
     if wanted == "none":
         return f"{SWITCH}=none turns the kernels off"
+    if internals.missing:
+        return internals.fallback_reason()
     try:
         from fulltilt import _native
 
