@@ -6,16 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from compare import accelerated_and_exact, check_pass
+import torch.nn.functional as F
+from compare import accelerated_and_exact, assert_close, assert_same_state, check_pass
 from torch import nn
 
 import fulltilt
-from fulltilt.engine import extension, fallback, internals
-from fulltilt.engine.lazy import deferring, routing, trace
+from fulltilt.engine import fallback, internals
 from fulltilt.engine.ops.convolution import Convolve
 
 PACKAGE = Path(fulltilt.__file__).parent
-REPORT_FAULT = trace.report_fault
 
 TRAIN = """
 import copy, torch, fulltilt as ft
@@ -108,26 +107,41 @@ def test_no_other_module_spells_a_private_name_that_is_not_its_own():
     assert internals.missing == []
 
 
-@pytest.mark.parametrize("broken", ["planning", "the kernel"])
-def test_a_fault_of_our_own_gives_one_notice_and_the_right_result(broken, monkeypatch, capsys):
+@pytest.fixture(params=["output_shape", "forward", "backward"], ids=["recording", "a forward plan", "a backward plan"])
+def broken(request, monkeypatch):
+    """A model whose convolutions the engine fails on, its twin in float64, and an input."""
+
     def fail(*arguments):
         raise KeyError("oops")
 
-    class BrokenKernels:
-        convolve = fail
-
-        def __getattr__(self, name, kernels=extension.kernels):
-            return getattr(kernels, name)
-
     monkeypatch.setattr(fallback, "_noticed", set())
-    for module in (deferring, routing, trace):
-        monkeypatch.setattr(module, "report_fault", REPORT_FAULT)
-    if broken == "planning":
-        monkeypatch.setattr(Convolve, "output_shape", fail)
-    else:
-        monkeypatch.setattr(extension, "kernels", BrokenKernels())
-    pair = accelerated_and_exact(nn.Sequential(nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.Conv2d(32, 32, 3)))
+    monkeypatch.setattr(Convolve, request.param, fail)
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.Conv2d(32, 32, 3))
+    return *accelerated_and_exact(model), torch.randn(4, 3, 12, 12)
+
+
+def test_a_fault_of_our_own_gives_one_notice_and_the_right_result(broken, monkeypatch, capsys):
+    monkeypatch.delenv(fallback.STRICT)
     for _ in range(2):
-        check_pass(*pair, torch.randn(4, 3, 12, 12), "batch_norm")
+        assert "batch_norm" in check_pass(*broken, None).kernels
     (notice,) = capsys.readouterr().err.splitlines()
     assert "KeyError: 'oops'" in notice
+
+
+def test_a_fault_in_a_whole_step_gives_one_notice_and_the_right_result(broken, monkeypatch, capsys):
+    monkeypatch.delenv(fallback.STRICT)
+    model, exact, x = broken
+    step, y = fulltilt.TrainStep(model, F.mse_loss, torch.optim.SGD(model.parameters(), 0)), torch.randn(4, 32, 8, 8)
+    for _ in range(3):
+        exact.zero_grad()
+        (loss := F.mse_loss(exact(x.double()), y.double())).backward()
+        assert_close(step(x, y), loss)
+        assert_same_state(model, exact)
+    (notice,) = capsys.readouterr().err.splitlines()
+    assert "KeyError: 'oops'" in notice
+
+
+def test_in_the_tests_a_fault_of_our_own_is_an_error(broken):
+    model, _, x = broken
+    with pytest.raises(KeyError, match="oops"):
+        model(x)
