@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from fulltilt.engine import extension
+from fulltilt.engine import entry, extension
 
 
 def describe_machine() -> str:
-    if reason := extension.load():
+    if reason := entry.unavailable():
         raise SystemExit(f"There is nothing to measure: {reason}.")
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     name, family = (re.search(rf"{field}\s*: (.*)", info) for field in ("model name", "cpu family"))

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,8 @@ from outside_models import FURTHER, MODELS, TUNED_ON, Model
 from training import summarise
 
 import fulltilt as ft
+from fulltilt._native import Kernels
+from fulltilt.engine.lazy.observing import Stopwatch, stopwatch
 
 WARM_UP, ROUNDS = 2, 7
 LONG_SEQUENCE = (1, 8, 4096, 64)
@@ -30,6 +33,7 @@ class Result(NamedTuple):
     ours: float
     first_step: float
     memory_ratio: float
+    share_outside: float
 
     @property
     def speedup(self) -> float:
@@ -89,6 +93,24 @@ def train_alone(name: str, way: str) -> tuple[float, int]:
     return first, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def share_outside_kernels(name: str) -> float:
+    """The part of a replayed step that is neither in a plan nor in the update's kernel, as PyTorch's calls are."""
+    stopwatch.set(watch := Stopwatch())
+    step, adam, shares = trainer(MODELS[name], "fulltilt"), Kernels.adam, []
+
+    def timed_adam(*arguments: Any) -> None:
+        start = time.perf_counter()
+        adam(*arguments)
+        watch.seconds += time.perf_counter() - start
+
+    with mock.patch.object(Kernels, "adam", timed_adam):
+        for _ in range(WARM_UP + ROUNDS):
+            watch.seconds = 0.0
+            seconds = step()
+            shares.append(1 - watch.seconds / seconds)
+    return statistics.median(shares[WARM_UP:])
+
+
 def attend_alone(way: str) -> float:
     """The megabytes that attention with dropout adds to the peak, forward and backward."""
 
@@ -112,7 +134,8 @@ def in_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
 
 def measure(name: str) -> Result:
     (first_step, peak), (_, plain_peak) = (in_fresh_process(train_alone, name, way) for way in ("fulltilt", "plain"))
-    return Result(*in_fresh_process(race, name), first_step, peak / plain_peak)
+    share_outside = in_fresh_process(share_outside_kernels, name)
+    return Result(*in_fresh_process(race, name), first_step, peak / plain_peak, share_outside)
 
 
 def draw(results: dict[str, Result], path: Path) -> None:
@@ -142,7 +165,8 @@ def main() -> None:
     if unknown := set(options.models) - set(MODELS):
         parser.error(f"no model is called {', '.join(unknown)}")
     print(describe_machine(), end="\n\n")
-    print_row("Model", "PyTorch, ms", "fulltilt, ms", "Speed-up", "First step, s", "Peak memory", heading=True)
+    headings = "PyTorch, ms", "fulltilt, ms", "Speed-up", "First step, s", "Peak memory", "Outside the kernels"
+    print_row("Model", *headings, heading=True)
     results = {}
     for name in options.models or MODELS:
         r = results[name] = measure(name)
@@ -153,6 +177,7 @@ def main() -> None:
             f"{r.speedup:.2f}x",
             f"{r.first_step:.1f}",
             f"{r.memory_ratio:.2f}x",
+            f"{r.share_outside:.1%}",
         )
     print()
     for title, group in (("tuned on", TUNED_ON), ("chosen afterwards", FURTHER)):
