@@ -29,6 +29,7 @@ struct Entry {
   std::optional<Deferral> deferral;  // otherwise PyTorch runs the call, and the trace stays where it was
   nb::object note;                   // Python's part of the entry
   std::vector<Entry*> children;
+  nb::dict programs;  // for each request, those that were compiled for it here, each with its tally
 
   // Hollow tensors with the layouts of the outputs, for the latest numbers.
   Numbers numbers;

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "python/entry.h"
+#include "python/program.h"
 
 namespace fulltilt {
 namespace {
@@ -21,11 +22,15 @@ enum Trait {
   kChangesNothing = 2,    // unless it is told to by a keyword
   kTouchesOnlyItsArguments = 4,
   kIsOpened = 8,          // the subclass takes it as a whole
-  kTraitBits = 4,
+  kOnlyLooks = 16,  // its result has no gradient, and shares no memory with its tensor
+  kTraitBits = 5,
 };
 
+// What a program is asked for: the first item of a request.
+enum Request { kFlush, kStep, kPeek, kMaterialize };
+
 struct {
-  nb::handle traits, probes, is_grad_enabled, prototype;
+  nb::handle traits, probes, prototype, is_grad_enabled, set_grad_enabled, mode_count, pop_mode, push_mode;
 } shared;
 
 // Recursive. It needs no atomics, since it is used under the GIL.
@@ -50,6 +55,13 @@ struct Locked {
   explicit Locked(Lock& lock) : lock(lock) { lock.lock(); }
   ~Locked() { lock.unlock(); }
   Lock& lock;
+};
+
+template <class Undo>
+struct Finally {
+  explicit Finally(Undo undo) : undo(undo) {}
+  ~Finally() { undo(); }
+  Undo undo;
 };
 
 nb::object checked(PyObject* result) { return result ? nb::steal(result) : throw nb::python_error(); }
@@ -109,6 +121,9 @@ class Matcher : public Slots {
       if (const int reader = static_cast<int>(traits >> kTraitBits)) {
         if (nb::object result = try_to_defer(reader, call, reason); result.is_valid()) return result;
       }
+      if (traits & kOnlyLooks && size()) {
+        if (nb::object result = look(call); result.is_valid()) return result;
+      }
       if (size() && call.has_tensor([&](nb::handle tensor) { return slot_of(tensor) >= 0; })) {
         nb::object result = self().attr(FULLTILT_NAME_OF("settle"))(call.function, call.args, call.keywords());
         if (!result.is(Py_NotImplemented)) return result;
@@ -141,6 +156,66 @@ class Matcher : public Slots {
 
   void forget_context() { context_.clear(); }
 
+  // Runs the deferred calls, and materializes every placeholder that the model still has.
+  void flush() {
+    const Locked locked(lock);
+    if (position == root || is_running_) return;
+    const Finally restarting([&] { restart(); });
+    const nb::tuple all_held = held();
+    run(nb::make_tuple(static_cast<int>(kFlush), all_held, has_choices ? self().attr("also_held")(all_held) : nb::tuple()), -1);
+    start_again();
+  }
+
+  // A flush and `backward()` in one plan. Returns the loss, or None if autograd has to do it and nothing is done.
+  nb::object step(int slot) {
+    const Locked locked(lock);
+    nb::object loss;
+    try {
+      loss = run(nb::make_tuple(static_cast<int>(kStep), held(), slot), slot);
+    } catch (...) {
+      restart();
+      throw;
+    }
+    if (!loss.is_none()) start_again();
+    return loss;
+  }
+
+  // Runs the program for a request. Returns the tensor in `slot`, or True for -1, or None if there is no such program.
+  nb::object run(const nb::tuple& request, int slot) {
+    is_running_ = true;  // a hook or a patch may lead back to `flush`
+    const Finally stopping([&] { is_running_ = false; });
+    return is_in_own_context() ? run_here(request, slot) : self().attr("run_in_own_context")(request, slot);
+  }
+
+  nb::object run_here(const nb::tuple& request, int slot) {
+    auto programs = nb::borrow<nb::list>(position->programs.attr(FULLTILT_NAME_OF("setdefault"))(request, nb::list()));
+    for (std::size_t at = 0;; ++at) {
+      const bool is_new = at == programs.size();
+      if (is_new) programs.append(self().attr("compile")(*request));
+      const auto compiled = nb::borrow<nb::tuple>(programs[at]);
+      Program& program = nb::cast<Program&>(compiled[0]);
+      const Numbers numbers = program.calculation.evaluate(variables);
+      if (!numbers && is_new) throw std::logic_error("a program's guards fail where it was compiled");
+      if (!numbers) continue;
+      if (!program.exists || !program.has_plain_leaves(*this)) return nb::none();
+      const auto [cost_line, steps, digest] = nb::cast<std::tuple<int, Index, Index>>(compiled[1]);
+      ++flushes, cost += static_cast<Index>((*numbers)[cost_line]), size_run += steps;
+      path = (path * 1'000'003 + static_cast<std::uint64_t>(digest)) >> 2;
+      const bool switches = program.needs_grad_mode && !shared.is_grad_enabled().is(Py_True);
+      if (switches) shared.set_grad_enabled(true);
+      const Finally switching_back([&] { switches && shared.set_grad_enabled(false).is_valid(); });
+      const std::vector<nb::object> tensors = program.run(numbers, *this, self(), all_reduce);
+      return slot < 0 ? nb::bool_(true) : tensors[slot];
+    }
+  }
+
+  // The counts since the last time, for lazy/pacing.py.
+  nb::tuple take_tally() {
+    const nb::tuple tally = nb::make_tuple(deferred, passed, flushes, cost, size_run, path);
+    deferred = passed = flushes = cost = size_run = 0, path = 0;
+    return tally;
+  }
+
   // Forgets the deferred calls.
   void restart() {
     position = root;
@@ -148,11 +223,11 @@ class Matcher : public Slots {
     truncate(0);
   }
 
-  Entry* new_root() { return &entries_.emplace_back(Entry{{}, {}, Calculation({}), {}, {}, {}, {}, {}}); }
+  Entry* new_root() { return &entries_.emplace_back(Entry{{}, {}, Calculation({}), {}, {}, {}, {}, {}, {}}); }
 
   // For the call that is being recorded.
   void add_entry(nb::object note, std::vector<int> varying, const Calculation& calculation, std::optional<Deferral> deferral) {
-    entries_.push_back({signature_, std::move(varying), calculation, std::move(deferral), std::move(note), {}, {}, {}});
+    entries_.push_back({signature_, std::move(varying), calculation, std::move(deferral), std::move(note), {}, {}, {}, {}});
     position->children.push_back(&entries_.back());
   }
 
@@ -167,12 +242,36 @@ class Matcher : public Slots {
   Entry *root = nullptr, *position = nullptr;  // without a root, PyTorch runs every call
   std::vector<double> variables;
   nb::object copy_of;  // makes a placeholder from a prototype
-  bool is_observed = false;
+  nb::object all_reduce = nb::none();
+  nb::tuple made_in;  // what the first probes gave when the deferred calls were made
+  bool is_observed = false, has_choices = false, is_untidy = false;
   Index deferred = 0, passed = 0, flush_after = -1;  // counts of calls
 
  private:
   nb::object self() { return nb::find(this); }
-  void flush() { self().attr(FULLTILT_NAME_OF("flush"))(); }
+
+  // On the side, so that the trace goes on. Null if that would cost too much.
+  nb::object look(const Call& call) {
+    nb::list args(call.args);
+    const int slot = args.size() ? slot_of(args[0]) : -1;
+    const nb::object tensor = slot < 0 ? nb::none() : run(nb::make_tuple(static_cast<int>(kPeek), slot), slot);
+    if (tensor.is_none()) return {};
+    args[0] = tensor;
+    return Call{call.function, nb::tuple(args), call.kwargs}.run();
+  }
+
+  void start_again() {
+    restart();
+    if (is_untidy) self().attr("tidy")();
+  }
+
+  // Whether this thread is as it was when the calls were made, and no mode is listening.
+  bool is_in_own_context() const {
+    for (std::size_t at = 0; at < made_in.size(); ++at) {
+      if (!checked(PyObject_CallNoArgs(PyTuple_GetItem(shared.probes.ptr(), at))).equal(made_in[at])) return false;
+    }
+    return !PyObject_IsTrue(shared.mode_count().ptr());
+  }
 
   // Whether a call on real tensors may run before the calls that have been deferred.
   bool can_go_first(long traits, const Call& call) const {
@@ -279,10 +378,29 @@ class Matcher : public Slots {
     return result;
   }
 
+  Index flushes = 0, cost = 0, size_run = 0;
+  std::uint64_t path = 0;
+  bool is_running_ = false;
   std::deque<Entry> entries_;
   Signature signature_;
   std::vector<nb::object> context_;  // what the probes last gave
 };
+
+// Stands in for `handle_torch_function`, through which PyTorch's Python functions reach a mode. That takes longer than
+// all else in such a call. `given` is the original, the function, its tensors, and then its arguments.
+nb::object hand_to_mode(nb::args given, nb::kwargs kwargs) {
+  const auto from = [&](Py_ssize_t first) { return nb::steal(PyTuple_GetSlice(given.ptr(), first, PY_SSIZE_T_MAX)); };
+  const nb::handle tensors = given.size() > 2 ? given[2] : nb::handle(Py_None);
+  const auto is_usual = [](nb::handle each) { return each.is_none() || is_plain_tensor(each) || PyFloat_Check(each.ptr()) || PyLong_Check(each.ptr()); };
+  bool is_ours = PyTuple_Check(tensors.ptr()) && PyObject_IsTrue(shared.mode_count().ptr());
+  for (Py_ssize_t at = 0; is_ours && at < PyTuple_Size(tensors.ptr()); ++at) is_ours = is_usual(PyTuple_GetItem(tensors.ptr(), at));
+  if (is_ours) {
+    const nb::object mode = shared.pop_mode();
+    const Finally pushing([&] { shared.push_mode(mode); });
+    if (nb::isinstance<Matcher>(mode)) return nb::cast<Matcher&>(mode).handle({given[1], from(3), kwargs});
+  }
+  return Call{given[0], from(1), kwargs}.run();
+}
 
 }  // namespace
 
@@ -300,12 +418,24 @@ void bind_matcher(nb::module_& m) {
       .value("answers_itself", kAnswersItself)
       .value("changes_nothing", kChangesNothing)
       .value("touches_only_its_arguments", kTouchesOnlyItsArguments)
-      .value("is_opened", kIsOpened);
+      .value("is_opened", kIsOpened)
+      .value("only_looks", kOnlyLooks);
+  nb::enum_<Request>(m, "Request", nb::is_arithmetic())
+      .value("flush", kFlush)
+      .value("step", kStep)
+      .value("peek", kPeek)
+      .value("materialize", kMaterialize);
+  bind_programs(m);
+  m.def("hand_to_mode", hand_to_mode);
   m.attr("TRAIT_BITS") = static_cast<int>(kTraitBits);
   m.def("use_sharing_check", use_sharing_check);
   m.def("use_argument_types", use_argument_types);
-  m.def("use_calls", [](nb::dict traits, nb::tuple probes, nb::object is_grad_enabled, nb::object prototype) {
-    shared = {traits.release(), probes.release(), is_grad_enabled.release(), prototype.release()};
+  m.def("use_calls", [](nb::args objects) {
+    std::size_t at = 0;
+    for (nb::handle* each : {&shared.traits, &shared.probes, &shared.prototype, &shared.is_grad_enabled,
+                             &shared.set_grad_enabled, &shared.mode_count, &shared.pop_mode, &shared.push_mode}) {
+      *each = nb::object(objects[at++]).release();
+    }
   });
   m.def("trace_of", [](nb::handle tensor) -> nb::object {
     Slots* const owner = Slots::owner_of(tensor);
@@ -322,11 +452,8 @@ void bind_matcher(nb::module_& m) {
   nb::class_<Matcher>(m, "Matcher")
       .def(nb::init<>())
       .def("__torch_function__", handle, nb::arg(), nb::arg(), nb::arg() = nb::tuple(), nb::arg().none() = nb::none())
-      .def("__enter__", [](Matcher& self) { self.lock.lock(); })
-      .def("__exit__", [](Matcher& self, nb::args) { self.lock.unlock(); })
       .def("check_context", &Matcher::check_context)
       .def("forget_context", &Matcher::forget_context)
-      .def("restart", &Matcher::restart)
       .def("forget_record", &Matcher::forget_record)
       .def("new_root", &Matcher::new_root, nb::rv_policy::reference)
       .def("use_root", [](Matcher& self, Entry* root) { self.position = self.root = root; }, nb::arg().none())
@@ -335,19 +462,20 @@ void bind_matcher(nb::module_& m) {
       .def_ro("variables", &Matcher::variables)
       .def_rw("copy_of", &Matcher::copy_of)
       .def_rw("is_observed", &Matcher::is_observed)
-      .def_rw("deferred", &Matcher::deferred)
-      .def_rw("passed", &Matcher::passed)
+      .def_ro("deferred", &Matcher::deferred)
       .def_rw("flush_after", &Matcher::flush_after)
-      .def("evaluate", [](Matcher& self, Calculation& calculation) -> std::optional<Results> {
-        if (Numbers numbers = calculation.evaluate(self.variables)) return Results{std::move(numbers)};
-        return std::nullopt;
-      })
       .def("slot_of", [](const Matcher& self, nb::handle tensor) { return self.slot_of(tensor); }, nb::arg().none())
       .def("tensor", [](const Matcher& self, int slot) { return nb::borrow(self.tensor(slot)); })
-      .def("take", [](Matcher& self, int slot) { return self.take(slot); })
-      .def("held", [](const Matcher& self) { return self.held(); })
-      .def("tensors", [](const Matcher& self) { return self.tensors(); })
-      .def("addresses", [](const Matcher& self) { return self.addresses(); });
+      .def("flush", &Matcher::flush)
+      .def("step", &Matcher::step)
+      .def("run", &Matcher::run)
+      .def("run_here", &Matcher::run_here)
+      .def("take_tally", &Matcher::take_tally)
+      .def_rw("all_reduce", &Matcher::all_reduce, nb::for_setter(nb::arg().none()))
+      .def_rw("made_in", &Matcher::made_in)
+      .def_rw("has_choices", &Matcher::has_choices)
+      .def_rw("is_untidy", &Matcher::is_untidy)
+      .def("held", [](const Matcher& self) { return self.held(); });
 }
 
 }  // namespace fulltilt

@@ -12,6 +12,7 @@ namespace fulltilt {
 namespace {
 
 constexpr Index kSmallestInArena = 16'384;  // floats. The C library reuses smaller blocks by itself.
+constexpr Index kLargestSpare = 8192;
 
 // Sums through a Python function from bytes to as many bytes. What it raises passes through the kernel.
 struct PythonPeers : Peers {
@@ -57,13 +58,33 @@ Step step_from(const StepLines& lines) {
   return step;
 }
 
+// A gradient from the step before. Making and freeing a small tensor takes longer than computing it.
+struct Spare {
+  nb::object tensor, storage;
+  std::byte* data = nullptr;
+  std::array<Index, 4> holders{};
+
+  void keep(nb::object&& made) {
+    tensor = std::move(made), storage = storage_of(tensor), data = view_of_weight(tensor).value().data;
+    holders = count_holders(tensor, storage);
+  }
+
+  // Only if it is just as it was made, so that nobody can tell.
+  bool is_free_for(const Port& port) const {
+    if (!tensor.is_valid() || count_holders(tensor, storage) != holders) return false;
+    const auto view = view_of_weight(tensor);
+    return view && view->data == data && view->element == port.element && view->lies_as(port.shape, port.strides) &&
+           nb::getattr(tensor, FULLTILT_NAME_OF("requires_grad")).is(Py_False);
+  }
+};
+
 // A plan with the tensors that it reads, followed by those that it makes.
 class PlanOfTensors {
  public:
   PlanOfTensors(const Kernels& kernels, std::vector<PortLines> inputs, std::vector<PortLines> outputs,
                 const std::vector<std::tuple<int, int, int>>& blocks, const std::vector<StepLines>& steps,
-                nb::object conform)
-      : kernels_(kernels), inputs_(std::move(inputs)), outputs_(std::move(outputs)), conform_(std::move(conform)) {
+                nb::object conform, std::size_t recycled)
+      : kernels_(kernels), inputs_(std::move(inputs)), outputs_(std::move(outputs)), conform_(std::move(conform)), spares_(recycled) {
     plan_.tensors = static_cast<int>(inputs_.size() + outputs_.size());
     for (const auto& [bytes, first, last] : blocks) plan_.blocks.push_back({bytes, first, last});
     for (const StepLines& step : steps) plan_.steps.push_back(step_from(step));
@@ -84,9 +105,11 @@ class PlanOfTensors {
     if (tensors.size() != inputs_.size()) throw nb::value_error("the plan has more inputs");
     nb::list outputs;
     for (const Output& output : sized->outputs) {
-      const nb::object tensor = output.shape.is_valid() ? new_tensor(output.port.element, output.shape, output.strides)
-                                                        : new_large_tensor(output.port.shape, output.port.strides);
-      tensors.push_back(view_of_weight(tensor).value().data);
+      const std::size_t left = plan_.tensors - tensors.size();
+      Spare* const spare = left <= spares_.size() && output.is_small ? &spares_[left - 1] : nullptr;
+      if (spare && !spare->is_free_for(output.port)) spare->keep(output.make());
+      const nb::object tensor = spare ? spare->tensor : output.make();
+      tensors.push_back(spare ? spare->data : view_of_weight(tensor).value().data);
       outputs.append(tensor);
     }
     std::vector<double> times(seconds.is_none() ? 0 : plan_.steps.size());
@@ -104,15 +127,21 @@ class PlanOfTensors {
   struct Output {
     Port port;
     nb::object shape, strides;  // null for a tensor from the arena
+    bool is_small;
+
+    nb::object make() const {
+      return shape.is_valid() ? new_tensor(port.element, shape, strides) : new_large_tensor(port.shape, port.strides);
+    }
   };
 
   struct Sized {
     Sized(const PlanOfTensors& plan, Numbers given) : numbers(std::move(given)), layout(plan.plan_, *numbers) {
       for (const PortLines& lines : plan.inputs_) inputs.emplace_back(lines, *numbers);
       for (const PortLines& lines : plan.outputs_) {
-        Output& output = outputs.emplace_back(Output{{lines, *numbers}, {}, {}});
+        Output& output = outputs.emplace_back(Output{{lines, *numbers}, {}, {}, false});
         const Port& port = output.port;
         const Index count = TensorView{port.element, port.shape, port.strides, nullptr}.count();
+        output.is_small = count <= kLargestSpare;
         if (port.element != Element::float32 || count < kSmallestInArena || port.shape.size() > ArenaTensor::kMostDimensions) {
           output.shape = as_tuple(port.shape), output.strides = as_tuple(port.strides);
         }
@@ -136,6 +165,7 @@ class PlanOfTensors {
   const Kernels& kernels_;
   std::vector<PortLines> inputs_, outputs_;
   nb::object conform_;
+  std::vector<Spare> spares_;  // for the last outputs, from the end
   Plan plan_;
   std::shared_ptr<const Sized> sized_;
 };
@@ -173,7 +203,7 @@ void bind_plans(nb::module_& m) {
       });
   nb::class_<PlanOfTensors>(m, "Plan")
       .def(nb::init<const Kernels&, std::vector<PortLines>, std::vector<PortLines>,
-                    const std::vector<std::tuple<int, int, int>>&, const std::vector<StepLines>&, nb::object>())
+                    const std::vector<std::tuple<int, int, int>>&, const std::vector<StepLines>&, nb::object, std::size_t>())
       .def("run", &PlanOfTensors::run, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
 }
 

@@ -133,18 +133,8 @@ nb::tuple Slots::held() const {
   return as_tuple(held);
 }
 
-nb::list Slots::tensors() const {
-  nb::list tensors;
-  for (const Slot& slot : slots_) tensors.append(slot.storage.is_valid() ? nb::handle(slot.tensor) : nb::handle(Py_None));
-  return tensors;
-}
-
-nb::list Slots::addresses() const {
-  nb::list addresses;
-  for (const Slot& slot : slots_) {
-    addresses.append(slot.copy ? reinterpret_cast<std::uintptr_t>(slot.copy.get()) : reinterpret_cast<std::uintptr_t>(slot.data));
-  }
-  return addresses;
+std::byte* Slots::address(int slot) const {
+  return slots_[slot].copy ? reinterpret_cast<std::byte*>(slots_[slot].copy.get()) : slots_[slot].data;
 }
 
 }  // namespace fulltilt

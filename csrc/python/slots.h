@@ -44,8 +44,8 @@ class Slots {
 
   // Those whose placeholders the model still has.
   nb::tuple held() const;
-  nb::list tensors() const;
-  nb::list addresses() const;
+  // Of a real tensor's values as they were when it was first read. Null for a placeholder.
+  std::byte* address(int slot) const;
 
  private:
   struct Slot {

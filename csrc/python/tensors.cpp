@@ -29,7 +29,9 @@ struct Interface {
 // The references are never given back, since tensors may be freed while the process exits.
 struct {
   Interface c;
-  nb::handle tensor, parameter, pointer_name, from_dlpack, makers[3];
+  nb::handle tensor, parameter, makers[3];
+  // From engine/internals.py.
+  nb::handle pointer_name, hook_names[2], from_dlpack, swap, use_count, storage_use_count;
 } torch;
 
 void* pointer_of(nb::handle tensor) { return PyLong_AsVoidPtr(nb::getattr(tensor, torch.pointer_name).ptr()); }
@@ -120,6 +122,24 @@ std::optional<TensorView> view_of(nb::handle object, nb::object& storage) {
   return view && view->data && view->count() ? view : std::nullopt;
 }
 
+bool is_plain_leaf(nb::handle tensor) {
+  const auto has = [&](nb::handle name) { return PyObject_IsTrue(nb::getattr(tensor, name).ptr()); };
+  return has(FULLTILT_NAME_OF("is_leaf")) && nb::cast<Index>(torch.use_count(tensor)) == 1 &&
+         std::ranges::none_of(torch.hook_names, has);
+}
+
+bool swap_if_unshared(nb::handle placeholder, nb::handle tensor) {
+  if (nb::cast<Index>(torch.use_count(placeholder)) > 1) return false;
+  const auto done = nb::steal(PyObject_CallFunctionObjArgs(torch.swap.ptr(), placeholder.ptr(), tensor.ptr(), nullptr));
+  if (!done.is_valid()) PyErr_Clear();
+  return done.is_valid();
+}
+
+std::array<Index, 4> count_holders(nb::handle tensor, nb::handle storage) {
+  return {Py_REFCNT(tensor.ptr()), Py_REFCNT(storage.ptr()), nb::cast<Index>(torch.use_count(tensor)),
+          nb::cast<Index>(torch.storage_use_count(nb::getattr(storage, torch.pointer_name)))};
+}
+
 nb::tuple as_tuple(std::span<const Index> sizes) {
   auto tuple = nb::steal<nb::tuple>(PyTuple_New(std::ssize(sizes)));
   for (Py_ssize_t at = 0; at < std::ssize(sizes); ++at) PyTuple_SetItem(tuple.ptr(), at, PyLong_FromLongLong(sizes[at]));
@@ -141,14 +161,14 @@ nb::object new_large_tensor(std::span<const Index> shape, std::span<const Index>
 
 void bind_tensors(nb::module_& m) {
   using Functions = std::array<std::uintptr_t, sizeof(Interface) / sizeof(std::uintptr_t)>;
-  m.def("use_torch", [](Functions functions, nb::object tensor, nb::object parameter, nb::object pointer_name,
-                        nb::object from_dlpack, std::array<nb::object, 3> makers) {
-    torch = {std::bit_cast<Interface>(functions),
-             tensor.release(),
-             parameter.release(),
-             pointer_name.release(),
-             from_dlpack.release(),
-             {makers[0].release(), makers[1].release(), makers[2].release()}};
+  m.def("use_torch", [](Functions functions, nb::tuple objects) {
+    torch.c = std::bit_cast<Interface>(functions);
+    std::size_t at = 0;
+    for (nb::handle* each : {&torch.tensor, &torch.parameter, &torch.makers[0], &torch.makers[1], &torch.makers[2],
+                             &torch.pointer_name, &torch.hook_names[0], &torch.hook_names[1], &torch.from_dlpack,
+                             &torch.swap, &torch.use_count, &torch.storage_use_count}) {
+      *each = nb::object(objects[at++]).release();
+    }
   });
   m.def("is_float_array", [](nb::handle object) {
     nb::object storage;

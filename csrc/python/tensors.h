@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <array>
 #include <optional>
 #include <span>
 
@@ -39,6 +40,13 @@ std::optional<TensorView> view_of_weight(nb::handle tensor);
 std::optional<TensorView> view_of(nb::handle object, nb::object& storage);
 // Null if it has none.
 nb::object storage_of(nb::handle tensor);
+
+// Whether only its `grad` would notice a backward pass. Whoever has hooked its accumulator also holds that.
+bool is_plain_leaf(nb::handle tensor);
+// Exchanges what two Python objects stand for, unless something other than Python holds the first.
+bool swap_if_unshared(nb::handle placeholder, nb::handle tensor);
+// Changes whenever anything starts or stops holding the tensor or its storage.
+std::array<Index, 4> count_holders(nb::handle tensor, nb::handle storage);
 
 nb::tuple as_tuple(std::span<const Index> sizes);
 nb::object new_tensor(Element element, nb::handle shape, nb::handle strides);

@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 
 #include <algorithm>
+#include <unordered_map>
 #include <vector>
 
 #include "python/tensors.h"
@@ -12,12 +13,13 @@ namespace {
 // It holds only addresses, so it must be used at once.
 struct Parameters {
   std::vector<Parameter> all;
+  nb::list weights;
 };
 
 // `state` has up to three lists: the momentum, the variance and the largest variance. `steps` may be empty.
 std::optional<Parameters> checked(const nb::list& weights, const nb::list& gradients, const nb::list& state,
                                   const nb::list& steps) {
-  Parameters parameters;
+  Parameters parameters{{}, weights};
   std::vector<float*> occupied;
   for (std::size_t row = 0; row < weights.size(); ++row) {
     const auto weight = view_of_weight(weights[row]);
@@ -41,29 +43,59 @@ std::optional<Parameters> checked(const nb::list& weights, const nb::list& gradi
   return parameters;
 }
 
+// Those of a group's weights that have a gradient. `names` are those of the state, after that of the steps, or None.
+std::optional<Parameters> checked_group(const nb::list& group, const nb::dict& states, const nb::tuple& names) {
+  std::unordered_map<PyObject*, PyObject*> by_weight;  // a tensor's hash is written in Python
+  for (const auto [weight, state] : states) by_weight.emplace(weight.ptr(), state.ptr());
+  nb::list weights, gradients, state;
+  std::vector<nb::list> columns(names.size());
+  for (const nb::handle weight : group) {
+    const nb::object gradient = nb::getattr(weight, FULLTILT_NAME_OF("grad"));
+    if (gradient.is_none()) continue;
+    weights.append(weight), gradients.append(gradient);
+    PyObject* const own = by_weight[weight.ptr()];
+    for (std::size_t column = names[0].is_none(); column < columns.size(); ++column) {
+      PyObject* const tensor = own && PyDict_Check(own) ? PyDict_GetItem(own, names[column].ptr()) : nullptr;
+      if (!tensor) return std::nullopt;
+      columns[column].append(nb::handle(tensor));
+    }
+  }
+  for (const nb::list& column : std::span(columns).subspan(1)) state.append(column);
+  return checked(weights, gradients, state, columns[0]);
+}
+
+double number(nb::handle value) {
+  const double result = PyFloat_AsDouble(value.ptr());
+  return result == -1 && PyErr_Occurred() ? throw nb::python_error() : result;
+}
+
+#define FULLTILT_SETTING(name) number(settings[(FULLTILT_NAME_OF(name))])
+
+// The settings have the names of a parameter group's.
+void adam(const Kernels& kernels, const Parameters& parameters, const nb::dict& settings) {
+  const nb::object betas = settings[(FULLTILT_NAME_OF("betas"))];
+  const Adam adam{FULLTILT_SETTING("lr"), number(betas[0]), number(betas[1]), FULLTILT_SETTING("eps"),
+                  FULLTILT_SETTING("weight_decay"), FULLTILT_SETTING("decoupled_weight_decay") != 0, FULLTILT_SETTING("maximize") != 0};
+  const nb::gil_scoped_release released;
+  kernels.adam(adam, parameters.all);
+}
+
+void sgd(const Kernels& kernels, const Parameters& parameters, const nb::dict& settings) {
+  const Sgd sgd{FULLTILT_SETTING("lr"), FULLTILT_SETTING("momentum"), FULLTILT_SETTING("dampening"),
+                FULLTILT_SETTING("weight_decay"), FULLTILT_SETTING("nesterov") != 0, FULLTILT_SETTING("maximize") != 0};
+  const nb::gil_scoped_release released;
+  kernels.sgd(sgd, parameters.all);
+}
+
 }  // namespace
 
 void bind_updates(nb::module_& m, nb::class_<Kernels>& kernels) {
-  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-  nb::class_<Parameters>(m, "Parameters");
+  nb::class_<Parameters>(m, "Parameters").def_ro("weights", &Parameters::weights);
   m.def("checked_parameters", checked);
-  kernels
-      .def(
-          "adam",
-          [](const Kernels& k, const Parameters& parameters, double rate, double beta1, double beta2, double epsilon,
-             double decay, bool is_decoupled, bool maximize) {
-            k.adam({rate, beta1, beta2, epsilon, decay, is_decoupled, maximize}, parameters.all);
-          },
-          WithoutGil())
-      .def(
-          "sgd",
-          [](const Kernels& k, const Parameters& parameters, double rate, double momentum, double dampening,
-             double decay, bool nesterov,
-             bool maximize) { k.sgd({rate, momentum, dampening, decay, nesterov, maximize}, parameters.all); },
-          WithoutGil())
-      .def(
-          "clip", [](const Kernels& k, const Parameters& parameters, double most) { k.clip(most, parameters.all); },
-          WithoutGil());
+  m.def("checked_group", checked_group);
+  kernels.def("adam", adam).def("sgd", sgd).def(
+      "clip", [](const Kernels& k, const Parameters& parameters, double most) { k.clip(most, parameters.all); },
+      nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace fulltilt

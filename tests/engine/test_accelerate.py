@@ -542,7 +542,7 @@ def test_an_interrupt_in_the_middle_of_a_flush_leaves_nothing_behind(pair, monke
 
     compile_before = torch.compile
     with monkeypatch.context() as patch:
-        patch.setattr("fulltilt.engine.lazy.placeholders.materialize", interrupt)
+        patch.setattr("fulltilt.engine.lazy.trace.Trace.new_run", interrupt)
         with pytest.raises(KeyboardInterrupt):
             pair[0].eval()(images())
     assert torch.compile is compile_before

@@ -160,7 +160,7 @@ def test_any_series_of_changes(seed):
 def work(monkeypatch):
     """Each call that is recorded, and each program that is compiled."""
     done = []
-    for owner, name in ((recording.Recorder, "record"), (trace.Trace, "_compile")):
+    for owner, name in ((recording.Recorder, "record"), (trace.Trace, "compile")):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given, f=original: done.append(f.__name__) or f(*given))
     return done
@@ -180,7 +180,7 @@ def test_changing_sizes_and_numbers_are_replayed(way, work):
     model, step = small_step(way)
     for size in range(2, 60):
         if size == 6:
-            assert {"record", "_compile"} == set(work)
+            assert {"record", "compile"} == set(work)
             work.clear()
         model[1].p = 1 / size
         step(*batch(size))
@@ -225,3 +225,25 @@ def test_the_record_is_bounded(monkeypatch):
         turns = [draws.random() < 0.5 for _ in range(12)]
         assert_close(wander(x, turns), wander.__wrapped__(x.double(), turns))
     assert len(sizes) > 300 > max(sizes)
+
+
+HOLDS = {
+    "itself": lambda gradient: gradient,
+    "a view": lambda gradient: gradient[0],
+    "its data": lambda gradient: gradient.data,
+    "an array": lambda gradient: gradient.numpy(),
+    "a capsule's tensor": torch.from_dlpack,
+    "its storage": lambda gradient: gradient.untyped_storage(),
+}
+
+
+@pytest.mark.parametrize("hold", HOLDS)
+def test_a_gradient_that_is_kept_is_not_overwritten(hold):
+    model, step = small_step("TrainStep")
+    for _ in range(3):
+        step(*batch(4))
+    kept = HOLDS[hold](model[0].weight.grad)
+    before = kept.tolist()
+    for _ in range(3):
+        step(*batch(4))
+    assert kept.tolist() == before

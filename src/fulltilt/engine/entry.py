@@ -34,12 +34,12 @@ def run(model: nn.Module, function: Callable[..., Any], args: Arguments, kwargs:
     return runner.run(function, args, kwargs, model.training)
 
 
-def new_runner() -> "Runner | None":
+def new_runner(is_sole: bool = False) -> "Runner | None":
     if unavailable():
         return None
     from fulltilt.engine.lazy.runner import Runner  # it needs the extension
 
-    return Runner()
+    return Runner(is_sole)
 
 
 def forget(model: nn.Module) -> None:

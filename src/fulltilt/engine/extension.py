@@ -46,7 +46,7 @@ def load() -> str | None:
         with internals.without_function_modes(), internals.without_dispatch_modes(), torch.inference_mode(False):
             makers = [torch.empty(0, dtype=dtype, device="cpu").new_empty_strided for dtype in DTYPES]
         interface = _functions(*(f"aoti_torch_{name}" for name in _INTERFACE.split()))
-        _native.use_torch(interface, Tensor, nn.Parameter, internals.POINTER, internals.from_dlpack, makers)
+        _native.use_torch(interface, (Tensor, nn.Parameter, *makers, *internals.FOR_THE_EXTENSION))
     except (ImportError, OSError, AttributeError) as error:
         reason = f"the compiled kernels cannot be loaded ({error})"
         notice("extension", f"{reason}, so PyTorch runs the model. `fulltilt doctor` says how to get them.")

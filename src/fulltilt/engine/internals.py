@@ -52,6 +52,7 @@ function_mode_count: Callable[[], int] = _find("torch:_C._len_torch_function_sta
 function_mode_at: Callable[[int], object] = _find("torch:_C._get_function_stack_at")
 push_function_mode: Callable[[object], None] = _find("torch:_C._push_on_torch_function_stack")
 pop_function_mode: Callable[[], object] = _find("torch:_C._pop_torch_function_stack")
+set_grad_enabled: Callable[[bool], None] = _find("torch:_C._set_grad_enabled")
 is_autocast_enabled: Callable[[], bool] = _find("torch:_C._is_any_autocast_enabled")
 backward_pass_number: Callable[[], int] = _find("torch:_C._current_graph_task_id")  # -1 outside one
 is_graph_kept: Callable[[], bool] = _find("torch:_C._autograd._get_current_graph_task_keep_graph")
@@ -82,11 +83,13 @@ POINTER = "_cdata"
 _find(f"torch:Tensor.{POINTER}")
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 ALL_TRUE = [_find("torch:_is_all_true"), _find("torch:Tensor._is_all_true")]  # as distributions check their arguments
+ASSERT = _find("torch:_assert")  # timm's layers check their shapes with it
 # An optimizer's methods tell the profiler of themselves through these.
 PROFILER_CALLS = [_find(f"torch:ops.profiler._record_function_{name}") for name in ("enter_new", "exit._RecordFunction")]
 from_dlpack: Callable[[object], Tensor] = _find("torch:_C._from_dlpack")
 swap_tensors: Callable[[Tensor, Tensor], None] = _find("torch:_C._swap_tensor_impl")
 use_count: Callable[[Tensor], int] = _find("torch:Tensor._use_count")
+increment_versions: Callable[[list[Tensor]], None] = _find("torch:_C._increment_version")
 foreach_copy: Callable[..., object] = _find("torch:_foreach_copy_", _each(Tensor.copy_))
 foreach_multiply: Callable[..., object] = _find("torch:_foreach_mul_", _each(Tensor.mul_))
 foreach_norm: Callable[..., list[Tensor]] = _find("torch:_foreach_norm", _each(torch.linalg.vector_norm))
@@ -114,6 +117,14 @@ _make_wrapper = _find("torch:Tensor._make_wrapper_subclass")
 _refuse_data_access = _find("torch:_C._set_throw_on_mutable_data_ptr")
 _call_at_key = _find("torch:ops.aten.batch_norm.default._op_dk"), _find("torch:_C.DispatchKey")
 destroy_library: Callable[[torch.library.Library], None] = _find("torch.library:Library._destroy", id)
+
+# For csrc/python/tensors.cpp, in its order.
+FOR_THE_EXTENSION = (
+    *(POINTER, "_backward_hooks", "_post_accumulate_grad_hooks"),
+    *(from_dlpack, swap_tensors, use_count, _storage_use_count),
+)
+# The modules whose Python functions reach a mode through their own name for `handle_torch_function`.
+DISPATCHING_MODULES = torch.nn.functional, torch.functional, _find("torch:_tensor")
 
 
 class _Wrapper(Tensor):
@@ -164,11 +175,6 @@ def is_gradient_wanted(node: object) -> bool:
         return bool(_will_run_node(node))
     except RuntimeError:  # how it answers for a leaf that `autograd.grad` was asked about
         return True
-
-
-def is_plain_leaf(tensor: Tensor) -> bool:
-    """Whether only its `grad` would notice a backward pass. Whoever has hooked its accumulator also holds that."""
-    return tensor.is_leaf and tensor._use_count() == 1 and not (tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -97,14 +97,16 @@ class SplitStep:
 
             self._update, self._clip = update, clip
             if self._weight.is_cpu and not self.precision.is_mixed and can_run_on_engine(self._model):
-                self._runner, self._plain_loss = entry.new_runner(), partial(_loss_of, plain, self.loss_fn)
+                self._runner, self._plain = entry.new_runner(is_sole=True), plain
 
     def forward(self, x: Any) -> Any:
         """The model's output, never from a CUDA graph."""
         if self._weight.device != self._device:
             self._suit_device()
         with self.precision.autocast():
-            return self._forward(x)
+            if self._runner is None:
+                return self._forward(x)
+            return self._runner.run(self._plain, (x,), {}, self._model.training)
 
     def compute_gradients(self, x: Any, y: Any) -> Tensor:
         """Replace the gradients, which in float16 stay scaled until `update`, and return the loss."""
@@ -128,6 +130,17 @@ class SplitStep:
         if self._runner is None or torch.compiler.is_compiling():
             return self._loss(x, y)
         return self._runner.run(self._plain_loss, (x, y), {}, self._model.training, _backward_on_a_plan)  # type: ignore[no-any-return]
+
+    def _plain_loss(self, x: Any, y: Any) -> Tensor:
+        return self.loss_fn(self._plain(x), y)
+
+    def state_dict(self) -> dict[str, Any]:
+        """For which calls the engine steps aside. PyTorch rounds differently, so an exact resume needs that."""
+        return {} if self._runner is None else self._runner.state_dict()  # type: ignore[no-any-return]
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._runner is not None:
+            self._runner.load_state_dict(state)
 
     def clear_gradients(self) -> None:
         if type(self.optimizer).zero_grad is not Optimizer.zero_grad:

@@ -69,6 +69,7 @@ class Replica:
             "model": self.model.state_dict(),
             "beside_model": self._beside_model(),
             "precision": self.step.precision.state_dict(),
+            "pacing": self.step.state_dict(),
             "rates": torch.tensor([*self.schedule.rates, self.schedule.rate], dtype=torch.float64, device="cpu"),
         }
 
@@ -83,6 +84,7 @@ class Replica:
             if name in stored:
                 tensor.copy_(stored[name])
         self.step.precision.load_state_dict(state["precision"])
+        self.step.load_state_dict(state.get("pacing", {}))
         self.schedule.replay(history)
         if "rates" in state:  # a callback may have changed them
             self.schedule.rates[:] = state["rates"][:-1].tolist()

@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ import torch.utils.checkpoint
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
+from fulltilt._native import hand_to_mode
 from fulltilt.engine import arithmetic, internals, update
 from fulltilt.engine.lazy import session
 from fulltilt.engine.lazy.calls import Function
@@ -178,6 +180,7 @@ for _patch in (
     (torch.utils.checkpoint.CheckpointFunction, "forward", _reentrant_forward),
     (torch.utils.checkpoint, internals.CHECKPOINT_FRAME, lambda _: _new_checkpoint_frame),
     (torch.utils.checkpoint, internals.CHECKPOINT_HOOKS, lambda _: _CheckpointHooks),
+    *((module, "handle_torch_function", partial(partial, hand_to_mode)) for module in internals.DISPATCHING_MODULES),
     (sys.modules["torch.optim.adam"], "adam", _update_with(update.adam)),
     (sys.modules["torch.optim.sgd"], "sgd", _update_with(update.sgd)),
 ):

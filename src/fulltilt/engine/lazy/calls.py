@@ -31,6 +31,7 @@ _METADATA = [
     *getters("is_quantized"),
     *spellings("size dim ndimension numel nelement stride is_contiguous element_size"),
     *spellings("is_floating_point is_complex __len__"),
+    internals.ASSERT,  # a mode sees it only if the condition is no plain tensor
 ]
 
 # These take only a type from their tensor, and for some also a shape and strides.
@@ -39,12 +40,11 @@ TAKE_NO_VALUES = {
     **dict.fromkeys(spellings("empty_like zeros_like ones_like full_like rand_like randn_like randint_like"), True),
 }
 # Their results have no gradient, and share no memory with their tensor.
-ONLY_LOOK = frozenset(spellings("item tolist __bool__ __float__ __int__ is_nonzero multinomial"))
+_ONLY_LOOK = spellings("item tolist __bool__ __float__ __int__ is_nonzero multinomial")
 
 # These may read a tensor that a deferred call reads too, since they neither change it nor hand out its memory.
 _READING = [
     *TAKE_NO_VALUES,
-    *ONLY_LOOK,
     *getters("T mT data grad grad_fn is_leaf retains_grad"),
     Tensor.grad.__set__,  # type: ignore[attr-defined]
     *internals.ALL_TRUE,
@@ -72,8 +72,17 @@ def traits() -> dict[Any, int]:
     return {
         **{func: default_traits(func) for func in (*in_python, *_RUN_OTHER_CODE)},
         **dict.fromkeys(_READING, Trait.changes_nothing.value),
+        **dict.fromkeys(_ONLY_LOOK, Trait.changes_nothing.value | Trait.only_looks.value),
         **dict.fromkeys(_METADATA, Trait.answers_itself.value),
     }
+
+
+def without_empty_vectors(parts: Any) -> list[Any] | None:
+    """None if they have none. `cat` skips those, and a transformer's cache starts from one."""
+    if type(parts) not in (list, tuple) or not all(type(part) is Tensor for part in parts):
+        return None
+    kept = [p for p in parts if p.shape != (0,) or p.dtype is not torch.float32 or p.requires_grad or not p.is_cpu]
+    return kept if len(kept) < len(parts) and any(part.dtype is torch.float32 for part in kept) else None
 
 
 def why_unreadable(args: Arguments) -> str | None:

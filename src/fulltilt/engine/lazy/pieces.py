@@ -109,19 +109,20 @@ class Piece:
         self._saved += [(len(inputs) + len(made), False)] * len(frame)
 
         stored = {array.buffer for array in made} | before.keys()
-        self._forward = plan_of(joined(pruned(forward_steps, stored), stored), inputs, made + frame, before)
+        self.plan = plan_of(joined(pruned(forward_steps, stored), stored), inputs, made + frame, before)
         self._backward = None
         if results:
             scheduled = joined(backward_steps, {result.buffer for result in results})
             self._backward = plan_of(scheduled, [*(array for _, array in saved), *frame, *given], results, after)
         self.size = len(forward_steps) + len(backward_steps)
 
-    def run(self, run: Run, tensors: Sequence[Tensor], memory: Sequence[Any]) -> list[Tensor]:
-        """Returns its outputs, and perhaps more. `memory` has each input again, or the address of its values."""
-        made: list[Tensor] = self._forward.run(run.numbers, memory, run.all_reduce, None)
-        if self._backward is not None:
-            _attach((self, run, tensors, made), *[tensors[place] for place in self._sources])
-        return made
+    @property
+    def finish(self) -> Callable[..., None] | None:
+        return self._attach if self._sources else None
+
+    def _attach(self, run: Run, tensors: Sequence[Tensor], made: list[Tensor]) -> None:
+        """`made` is what `plan` has made from these inputs."""
+        _attach((self, run, tensors, made), *map(tensors.__getitem__, self._sources))
 
     def differentiate_again(self, ctx: Any, inputs: Sequence[Tensor], upstream: Sequence[Any]) -> list[Tensor | None]:
         """For a backward pass that is itself differentiated, or whose gradients are more than floats in memory."""
@@ -137,7 +138,9 @@ class Piece:
             if (derived := self._derived[key]) is not None:
                 piece, (*order, gradients), numbers = derived
                 tensors = [(*inputs, *upstream)[place] for place in order]
-                made = piece.run(replace(ctx.run, numbers=numbers), tensors, tensors)
+                made = piece.plan.run(numbers, tensors, None, None)
+                if piece.finish is not None:
+                    piece.finish(replace(ctx.run, numbers=numbers), tensors, made)
                 return [None if place is None else made[place] for place in gradients]
         with Scope(ctx.run.variables).active(), working_on(ctx.run.shard):
             return self._in_pytorch(inputs, upstream, wanted)

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fulltilt import _native
 from fulltilt.engine import internals
 from fulltilt.engine.functions import KernelFunction, applier
 from fulltilt.engine.graph.symbols import line_of
 from fulltilt.engine.graph.values import Graph, Node, Value, inputs_of, leading_to
-from fulltilt.engine.lazy import fusion, partition, placeholders
+from fulltilt.engine.lazy import fusion, partition
 from fulltilt.engine.lazy.observing import observer, plan_of
 from fulltilt.engine.lazy.pieces import Piece, Run, gradient_strides
 from fulltilt.engine.lazy.references import InPytorch
@@ -38,16 +39,15 @@ class RealView:
 
     shape: list[int]  # lines, like the next two
     strides: list[int]
-    offset: int
+    offset: int  # in bytes
     detaches: bool
-    changes = ()
-    size = 1
+    changes, size, plan = (), 1, None
 
-    def run(self, run: Run, tensors: Sequence[Tensor], memory: Sequence[Any]) -> list[Tensor]:
-        (source,), numbers = tensors, run.numbers
-        shape, strides = ([int(numbers[line]) for line in lines] for lines in (self.shape, self.strides))
-        start = source.storage_offset() + int(numbers[self.offset])
-        return [(source.detach() if self.detaches else source).as_strided(shape, strides, start)]
+    def finish(self, run: Run, tensors: Sequence[Tensor], made: list[Tensor]) -> None:
+        (source,), number = tensors, run.numbers.__getitem__
+        shape, strides = list(map(int, map(number, self.shape))), list(map(int, map(number, self.strides)))
+        start = source.storage_offset() + int(number(self.offset)) // source.element_size()
+        made.append((source.detach() if self.detaches else source).as_strided(shape, strides, start))
 
 
 class WholeStep:
@@ -59,7 +59,7 @@ class WholeStep:
             seed = formulas.Fill(loss.shape, 1.0)()
             gradients = differentiate(nodes, {loss: seed}, [each for each in self.inputs if each.requires_grad])
         self.leaves = [self.inputs.index(value) for value in gradients]
-        self._spent = [place for place, value in enumerate(outputs) if value in spent]
+        spent_places = [place for place, value in enumerate(outputs) if value in spent]
         lowering = Lowering(backward.nodes)
         inputs = [lowering.add_input(value) for value in self.inputs]
         first, second = lowering.lower(nodes), lowering.lower(backward.nodes)
@@ -71,20 +71,8 @@ class WholeStep:
         second = with_recomputation(pruned(first, wanted.union(*(step.reads for step in second))), wanted, second)
         stored = own.union(wanted, needed_from_before(second))
         scheduled = joined(pruned(first, stored), stored) + joined(second, wanted)
-        self._plan, self.size = plan_of(scheduled, inputs, made), len(first) + len(second)
-
-    def run(self, run: Run, tensors: Sequence[Tensor], memory: Sequence[Any]) -> list[Tensor]:
-        made: list[Tensor] = self._plan.run(run.numbers, memory, run.all_reduce, None)
-        for place, gradient in zip(self.leaves, made[len(self.outputs) :], strict=True):
-            leaf = tensors[place]
-            if (earlier := leaf.grad) is None:
-                leaf.grad = gradient
-            else:
-                with torch.no_grad():
-                    leaf.grad = gradient + earlier if earlier.is_sparse else earlier.add_(gradient)
-        if self._spent:
-            _spend(_ANCHOR, [made[place] for place in self._spent])
-        return made
+        self.plan, self.size = plan_of(scheduled, inputs, made, None, len(gradients)), len(first) + len(second)
+        self.finish = (lambda run, _, made: _spend(_ANCHOR, [made[at] for at in spent_places])) if spent else None
 
 
 class _Spent(KernelFunction):
@@ -111,35 +99,25 @@ class Program:
     """`slots` has each value that the trace has a tensor or a placeholder for. Those in `held` are materialized."""
 
     def __init__(self, slots: dict[Value, int], held: Collection[Value]) -> None:
-        self._places, self._held, self._slots = dict(slots), set(held), len(slots)
-        self._stages: list[tuple[Any, list[int], list[tuple[int, bool]]]] = []
-        self.needs_grad_mode = any(value.requires_grad for value in held)
+        self._places, self._held = dict(slots), set(held)
+        self._stages: list[_native.Stage] = []
         self.leaves: list[int] = []  # the slots whose `grad` it sets
         self.size = 0
         self.cost = line_of(0)
         self.fixed_sizes = 0  # a digest of the sizes that it has to be compiled again for
 
     def add(self, stage: Any, inputs: Sequence[Value], outputs: Sequence[Value], hidden: Collection[Value] = ()) -> None:
+        """A stage has a `plan` and a `finish`, as in csrc/python/program.h, and a `size`."""
         materialized = self._held.difference(hidden)
+        sources = [self._places[value] for value in inputs]
         places = [(self._places.setdefault(each, len(self._places)), each in materialized) for each in outputs]
-        self._stages.append((stage, [self._places[value] for value in inputs], places))
+        offset = stage.offset if type(stage) is RealView else -1
+        self._stages.append(_native.Stage(stage.plan and stage.plan.run, stage.finish, sources, places, offset))
         self.size += stage.size
 
-    def run(self, trace: Any, run: Run, tensors: list[Any]) -> list[Any]:
-        """Returns `tensors`, which now has a tensor in the slot of each value that was computed."""
-        memory = trace.addresses()
-        tensors += (more := [None] * (len(self._places) - self._slots))
-        memory += more
-        for stage, inputs, outputs in self._stages:
-            made = stage.run(run, [tensors[place] for place in inputs], [memory[place] for place in inputs])
-            for (place, is_held), tensor in zip(outputs, made, strict=False):
-                if is_held:
-                    placeholders.materialize(placeholder := trace.take(place), tensor, trace.forwarders)
-                    tensor = placeholder
-                tensors[place] = memory[place] = tensor
-                if type(stage) is RealView and type(start := memory[inputs[0]]) is int:  # it may be that of a copy
-                    memory[place] = start + int(run.numbers[stage.offset]) * tensor.element_size()
-        return tensors
+    def native(self, calculation: _native.Calculation) -> _native.Program:
+        needs_grad_mode = any(value.requires_grad for value in self._held)
+        return _native.Program(calculation, True, len(self._places), self._stages, self.leaves, needs_grad_mode)
 
 
 def flushing(
@@ -254,6 +232,6 @@ def _with_bases(held: Sequence[Value]) -> tuple[dict[Value, None], list[Node]]:
                 source = source.node.inputs[0]
             if view is not root:
                 lines = list(map(line_of, view.shape)), list(map(line_of, view.strides))
-                op = RealView(*lines, line_of(view.offset - source.offset), not view.requires_grad)
+                op = RealView(*lines, line_of((view.offset - source.offset) * view.dtype.itemsize), not view.requires_grad)
                 views.append(Node(op, (source,), (view,)))
     return exposed, views

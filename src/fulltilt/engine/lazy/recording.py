@@ -1,7 +1,7 @@
 """Adds a call that the record does not have yet. This is the only time that Python of ours looks at a call."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,6 @@ class Call:
     nodes: list[Node]
     values: list[Value]  # for the slots that it adds
     path: int  # a digest of the functions called up to here, whatever their sizes and numbers
-    programs: dict[object, list[Any]] = field(default_factory=dict)  # for a flush here, with their calculations
 
 
 class History:

@@ -27,16 +27,16 @@ def run_references(nodes: Sequence[Node], inputs: Sequence[Tensor], is_repeat: b
 class InPytorch:
     """Takes the place of a piece."""
 
-    size = 1
+    size, plan = 1, None
 
     def __init__(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> None:
         self._nodes, self.inputs, self.outputs = nodes, inputs_of(nodes), outputs
 
-    def run(self, run: Any, tensors: Sequence[Tensor], memory: Sequence[Any]) -> list[Tensor]:
+    def finish(self, run: Any, tensors: Sequence[Tensor], made: list[Tensor]) -> None:
         with Scope(run.variables).active():
             found = run_references(self._nodes, tensors, is_repeat=False)
             layouts = [fixed((each.shape, each.strides)) for each in self.outputs]
-        return [_with_layout(found[value], value, *layout) for value, layout in zip(self.outputs, layouts, strict=True)]
+        made += [_with_layout(found[value], value, *layout) for value, layout in zip(self.outputs, layouts, strict=True)]
 
 
 def _with_layout(tensor: Tensor, value: Value, shape: Sequence[int], strides: Sequence[int]) -> Tensor:

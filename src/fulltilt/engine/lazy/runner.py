@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -10,46 +11,57 @@ from torch import Tensor
 from fulltilt.engine import context, internals
 from fulltilt.engine.lazy import boundaries, pacing, session
 from fulltilt.engine.lazy.foreign_calls import Watch
-from fulltilt.engine.lazy.observing import observer
+from fulltilt.engine.lazy.observing import observer, sole_runner
 from fulltilt.engine.lazy.session import Session
 from fulltilt.engine.sharding import shard
 
 
 class Runner:
-    def __init__(self) -> None:
+    def __init__(self, is_sole: bool = False) -> None:
+        """While one that `is_sole` steps aside, so do the accelerated parts of what it runs."""
+        self._is_sole = is_sole
         self.accounts: dict[int, pacing.Account] = {}
         self._pool: list[Session] = []
         self._cleared: set[bool] = set()  # the modes in which it has called no C++ extension
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any, is_training: bool, finish: Any = None) -> Any:
         """`finish` is as for `Session.run`."""
-        if session.current() is not None and _is_running():
+        if (session.current() and _is_running()) or internals.is_tracing() or sole_runner.get() not in (None, self):
             return function(*args, **kwargs)
-        first = _first_tensor(args or tuple(kwargs.values()))
-        has_gradient = torch.is_grad_enabled()
-        kind = has_gradient + 2 * is_training + 4 * (first is not None and first.numel().bit_length() // 2 + 1)
-        if (account := self.accounts.get(kind)) is None:
-            account = self.accounts[kind] = pacing.Account()
-        if (account.is_aside and _may_choose()) or (first is not None and not first.is_cpu) or internals.compiler_callback():
+        first, has_gradient = _first_tensor(args or kwargs.values()), torch.is_grad_enabled()
+        kind = has_gradient + 2 * is_training + (0 if first is None else 4 + first.numel().bit_length() // 2 * 4)
+        account = self.accounts.get(kind) or self.accounts.setdefault(kind, pacing.Account())
+        if account.is_aside and _may_choose():
+            return self._alone(function, args, kwargs) if self._is_sole else function(*args, **kwargs)
+        if (first is not None and not first.is_cpu) or internals.compiler_callback():
             return function(*args, **kwargs)
         if internals.is_compiler_loaded():
             boundaries.guard_compiled_code()
         watch = None if is_training in self._cleared or sys.getprofile() is not None else Watch()
         own = session.take_from(self._pool)
-        trace = own.trace
-        trace.tally = tally = pacing.Tally()
-        trace.deferred = trace.passed = 0
         try:
             result = own.run(function if watch is None else watch.over(function), args, kwargs, finish)
-            deferred, passed = trace.deferred, trace.passed
         finally:
+            tally = own.trace.take_tally()
             own.pool.append(own)
-        if deferred or passed:
-            if watch is not None and not watch.has_seen_one:
-                self._cleared.add(is_training)
-            if _may_choose():
-                account.weigh(tally, deferred, passed, has_gradient)
+        if watch is not None and tally[0] and not watch.has_seen_one:
+            self._cleared.add(is_training)
+        if (tally != account.latest or account.debt or account.losses) and (tally[0] or tally[1]) and _may_choose():
+            account.weigh(pacing.Tally(*tally), has_gradient)
         return result
+
+    def state_dict(self) -> dict[str, Any]:
+        return {str(kind): asdict(account) | {"latest": []} for kind, account in self.accounts.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.accounts = {int(kind): pacing.Account(**fields) for kind, fields in state.items()}
+
+    def _alone(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        token = sole_runner.set(self)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            sole_runner.reset(token)
 
 
 def _is_running() -> bool:

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from fulltilt import _native
+from fulltilt._native import Request
 from fulltilt.engine import arithmetic, context, extension, internals
 from fulltilt.engine.fallback import NO_KERNEL, report_fault
 from fulltilt.engine.graph.symbols import Scope
 from fulltilt.engine.lazy import calls, opened, placeholders, programs, readers
 from fulltilt.engine.lazy.calls import Arguments, Function, Keywords
 from fulltilt.engine.lazy.observing import observer
-from fulltilt.engine.lazy.pacing import Tally
 from fulltilt.engine.lazy.pieces import Run
 from fulltilt.engine.lazy.programs import Program
 from fulltilt.engine.lazy.recording import History, Recorder
@@ -38,10 +38,14 @@ _OWN_PROBES = (
     partial(getattr, extension, "kernels"),
     internals.function_mode_count,
 )
-_TRAITS = calls.traits() | dict.fromkeys(opened.CALLS, _native.Trait.is_opened.value)
+_TRAITS = calls.traits()
+_TRAITS |= {func: _TRAITS.get(func, 0) | _native.Trait.is_opened.value for func in opened.CALLS}
 for _number, (_func, _) in enumerate(readers.READERS[1:], 1):
     _TRAITS[_func] = _TRAITS.get(_func, calls.default_traits(_func)) | _number << _native.TRAIT_BITS
-_native.use_calls(_TRAITS, context.PROBES + _OWN_PROBES, torch.is_grad_enabled, placeholders.prototype)
+_native.use_calls(
+    *(_TRAITS, context.PROBES + _OWN_PROBES, placeholders.prototype, torch.is_grad_enabled, internals.set_grad_enabled),
+    *(internals.function_mode_count, internals.pop_function_mode, internals.push_function_mode),
+)
 _native.use_sharing_check(internals.may_share_memory)
 
 
@@ -68,16 +72,13 @@ class Trace(_native.Matcher):
         self.reason: str | None = None  # why PyTorch has to run whatever is called now
         self.sets_no_defaults = True
         self.forwarders: list[Tensor] = []
-        self.tally = Tally()
         self._recorder, self._roots = Recorder(), dict[object, _native.Entry]()
-        self._context: tuple[Any, ...] = ()
-        self._is_running = False  # a program, which may lead back here through a hook or a patch
-        self._is_fast, self._shard, self._all_reduce = False, shard.current, None
+        self._is_fast, self._shard = False, shard.current
 
     def change_context(self) -> None:
         self.flush()
-        self._context, self._is_fast, self._shard = context.snapshot(), arithmetic.is_fast.get(), shard.current
-        self._all_reduce = (shared := shard.with_peers()) and shared.all_reduce_bytes  # type: ignore[assignment]
+        self.made_in, self._is_fast, self._shard = context.snapshot(), arithmetic.is_fast.get(), shard.current
+        self.all_reduce = None if (shared := shard.with_peers()) is None else shared.all_reduce_bytes
         self.reason = context.fallback_reason()
         # A checkpoint that we do not know would run these calls again without us, and expect the same.
         if context.is_inside_autograd_function():
@@ -105,12 +106,13 @@ class Trace(_native.Matcher):
     def leave_context(self) -> None:
         """Lets go of the hooks and the peers that it was last used with."""
         if self.hooks or self._shard or self.is_observed:
-            self.hooks = self._shard = self._all_reduce = None
-            self._context, self.must_save_alike = (), False
+            self.hooks = self._shard = self.all_reduce = None
+            self.made_in, self.must_save_alike = (), False
             self.forget_context()
 
     def record(self, tokens: list[int], numbers: list[float]) -> None:
         _unwatched(self._recorder.record, self, tokens, numbers)
+        self.is_untidy = True
 
     def open(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         return opened.CALLS[func](self, *args, **kwargs)
@@ -120,7 +122,7 @@ class Trace(_native.Matcher):
         if (watcher := observer.get()) is None:
             return work()
         # The context is only checked for calls that have a reader.
-        of_context = self.reason if context.snapshot() == self._context else context.fallback_reason()
+        of_context = self.reason if context.snapshot() == self.made_in else context.fallback_reason()
         reason = reason or of_context or calls.why_unreadable(args) or NO_KERNEL
         return watcher.run_fallback([watcher.label(func)], reason, work, (args, kwargs))
 
@@ -131,41 +133,25 @@ class Trace(_native.Matcher):
             like = args[0]
             layout = (like.shape, like.stride()) if calls.TAKE_NO_VALUES[func] else ((0,), (1,))
             return self.run_in_pytorch(func, (torch.empty_strided(*layout, dtype=like.dtype, device="cpu"), *args[1:]), kwargs, None)
-        if slot >= 0 and func in calls.ONLY_LOOK and (found := self._run((_peeking, slot))) is not None:
-            return func(found[slot], *args[1:], **kwargs)
+        if func is torch.cat and args and "out" not in kwargs and (parts := calls.without_empty_vectors(args[0])):
+            joined = self.__torch_function__(func, (), (parts, *args[1:]), kwargs)
+            return self.__torch_function__(Tensor.contiguous, (), (joined,), None)  # as the vector's own layout has it
         given = [each for each in tensors_in([args, kwargs]) if self._is_own(each)]
         slots = tuple(map(self.slot_of, given))
-        if any(each.requires_grad for each in given) or self._run((_materializing, slots, self.held())) is None:
+        if any(each.requires_grad for each in given) or self.run((Request.materialize.value, slots, self.held()), -1) is None:
             self.flush()
         return NotImplemented
 
     def _is_own(self, tensor: Tensor) -> bool:
         return self.slot_of(tensor) >= 0
 
-    def flush(self) -> None:
-        """Runs the deferred calls, and materializes every placeholder that the model still has."""
-        with self:
-            if self.position is not None and not self._is_running:
-                try:
-                    self._run((_flushing, held := self.held(), self._also_held(held) if self.choices else ()))
-                finally:
-                    self._start_again()
-
     def backward(self, slot: int) -> Tensor | None:
         """A flush and `backward()` in one plan. Returns the loss, or None if autograd has to do it and nothing is done."""
-        with self:
-            if self.hooks or torch.is_anomaly_enabled() or context.snapshot() != self._context:
-                return None
-            found: Any = ()
-            try:
-                found = self._run((_stepping, self.held(), slot))
-            finally:
-                if found is not None:
-                    self._start_again()
-            return None if found is None else found[slot]
+        return None if self.hooks or torch.is_anomaly_enabled() else self.step(slot)
 
-    def _start_again(self) -> None:
-        self.restart()
+    def tidy(self) -> None:
+        """After a flush, if the record has grown."""
+        self.is_untidy = False
         if self.is_observed:
             self.forget_context()
         if self._recorder.size > LARGEST_RECORD:
@@ -174,59 +160,55 @@ class Trace(_native.Matcher):
 
     def choose(self, choices: Choices | None) -> None:
         """From now on, which must be just after a flush."""
-        self.choices, self.flush_after = choices, -1
+        self.choices, self.has_choices, self.flush_after = choices, choices is not None, -1
         if choices is not None and choices.is_replay:
             so_far = self.deferred - choices.start
             self.flush_after = choices.start + min((count for count in choices.held if count > so_far), default=-1)
 
-    def _also_held(self, held: tuple[int, ...]) -> tuple[int, ...]:
+    def also_held(self, held: tuple[int, ...]) -> tuple[int, ...]:
         assert self.choices is not None
         earlier = self.choices.held.setdefault(self.deferred - self.choices.start, held)
         self.choose(self.choices)
         return earlier if earlier != held else ()
 
-    def _run(self, key: tuple[Any, ...]) -> list[Any] | None:
-        """Runs the program that `key` describes, unless there is none. Returns the tensors in the slots."""
-        self._is_running = True
-        try:
-            if context.snapshot() == self._context:
-                with internals.without_function_modes():
-                    return self._run_here(key)
-            # The model has since entered some context. Whichever it is, a new thread is outside it.
-            with ThreadPoolExecutor(1) as thread:
-                return thread.submit(copy_context().run, torch.inference_mode(self._context[0])(self._run_here), key).result()
-        finally:
-            self._is_running = False
-
-    def _run_here(self, key: tuple[Any, ...]) -> list[Any] | None:
-        call = self.position
-        for calculation, program in call.programs.get(key, ()):  # noqa: B007
-            if (numbers := self.evaluate(calculation)) is not None:
-                break
-        else:
-            calculation, program = compiled = _unwatched(self._compile, *key)
-            call.programs.setdefault(key, []).insert(0, compiled)
-            numbers = self.evaluate(calculation)
-        tensors = self.tensors()
-        if program is None or not all(internals.is_plain_leaf(tensors[slot]) for slot in program.leaves):
+    def run_in_own_context(self, request: tuple[Any, ...], slot: int) -> Any:
+        if context.snapshot() == self.made_in:
+            with internals.without_function_modes():
+                return self.run_here(request, slot)
+        if request[0] == Request.step:
             return None
-        self.tally.add(program, numbers, call.path)
-        run = Run(numbers, self.variables, self._shard, self._all_reduce, self.hooks is not None)
-        if program.needs_grad_mode and not torch.is_grad_enabled():
-            with torch.enable_grad():
-                return program.run(self, run, tensors)  # type: ignore[no-any-return]
-        return program.run(self, run, tensors)  # type: ignore[no-any-return]
+        # The model has since entered some context. Whichever it is, a new thread is outside it.
+        with ThreadPoolExecutor(1) as thread:
+            work = torch.inference_mode(self.made_in[0])(partial(self.run_here, request, slot))
+            return thread.submit(copy_context().run, work).result()
 
-    def _compile(self, make: Callable[..., Program | None], *slots: Any) -> tuple[_native.Calculation, Program | None]:
-        history = self._recorder.history(self.position)
+    def compile(self, request: int, *slots: Any) -> tuple[_native.Program, tuple[int, int, int]]:
+        """The program, and for the tally the line of its cost, its size and a digest."""
+        history, make = self._recorder.history(self.position), _COMPILERS[request]
         with Scope(self.variables).active() as scope, arithmetic.fast(self._is_fast), shard.working_on(self._shard):
             try:
-                program = make(history, *slots)
+                program = _unwatched(make, history, *slots)
             except Exception as error:
                 report_fault(error)
                 program = _flushing(history, *slots, in_pytorch=True) if make is _flushing else None
         self._recorder.size += 1 if program is None else program.size
-        return scope.calculation(), program
+        self.is_untidy = True
+        if program is None:
+            return _native.Program(scope.calculation(), False, 0, [], [], False), (0, 0, 0)
+        digest = hash((self.position.path, program.fixed_sizes))
+        return program.native(scope.calculation()), (program.cost, program.size, digest)
+
+    def new_run(self, numbers: _native.Numbers) -> Run:
+        return Run(numbers, self.variables, self._shard, self.all_reduce, self.hooks is not None)
+
+    def materialize(self, placeholder: Tensor, tensor: Tensor) -> None:
+        placeholders.materialize(placeholder, tensor, self.forwarders)
+
+    @staticmethod
+    @torch.no_grad()
+    def accumulate(leaf: Tensor, gradient: Tensor) -> None:
+        earlier: Any = leaf.grad
+        leaf.grad = gradient + earlier if earlier.is_sparse else earlier.add_(gradient)
 
 
 def _flushing(history: History, held: Sequence[int], also: Sequence[int], in_pytorch: bool = False) -> Program:
@@ -250,6 +232,9 @@ def _materializing(history: History, slots: Sequence[int], held: Sequence[int]) 
     if any(value.requires_grad for value in family):
         return None
     return programs.peeking(history.nodes, history.slots, family, family)
+
+
+_COMPILERS: list[Callable[..., Program | None]] = [_flushing, _stepping, _peeking, _materializing]  # by `Request`
 
 
 def _unwatched(function: Callable[..., Result], *arguments: Any) -> Result:

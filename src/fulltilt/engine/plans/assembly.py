@@ -28,9 +28,12 @@ def port_of(tensor: Strided) -> tuple[int, list[int], list[int]]:
 
 
 def assemble(
-    steps: Sequence[Call | Loop], inputs: Sequence[Array], outputs: Sequence[Array], within: Within | None = None
+    steps: Sequence[Call | Loop], inputs: Sequence[Array], outputs: Sequence[Array], within: Within | None = None, gradients: int = 0
 ) -> _native.Plan:
-    """The plan is given a tensor for each input, and makes one for each output. It finds room for all other buffers."""
+    """The plan is given a tensor for each input, and makes one for each output. It finds room for all other buffers.
+
+    So many of the last outputs are `gradients`, whose tensors it uses again once nothing else holds them.
+    """
     ports = {array.buffer: place for place, array in enumerate([*inputs, *outputs])}
     places = {buffer: (place, 0) for buffer, place in ports.items()}
     places |= {buffer: (ports[outer], start) for buffer, (outer, start) in (within or {}).items()}
@@ -56,7 +59,7 @@ def assemble(
             work, words = step.kernel.value if isinstance(step.kernel, Kernel) else step.kernel, step.words
         assembled.append((work, list(map(operand, words))))
     tensors = list(map(port_of, inputs)), list(map(port_of, outputs))
-    return _native.Plan(extension.kernels, *tensors, blocks, assembled, _conformed)
+    return _native.Plan(extension.kernels, *tensors, blocks, assembled, _conformed, gradients)
 
 
 class _Program:
