@@ -1,4 +1,4 @@
-"""Expressions for the pointwise kernel, and their derivatives. A derivative is an expression too, so any order works."""
+"""Expressions for the pointwise kernel. Their derivatives are expressions too, so any order works."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -76,7 +76,8 @@ class Term:
         new: dict[Term, Term] = {}
         for term in self.walk():
             arguments = tuple(new[argument] for argument in term.arguments)
-            new[term] = substitute(term) or (term if arguments == term.arguments else replace(term, arguments=arguments))
+            kept = term if arguments == term.arguments else replace(term, arguments=arguments)
+            new[term] = substitute(term) or kept
         return new[self]
 
 
@@ -185,7 +186,7 @@ def _through_activation(y: Term, g: Term) -> Term:
         case ActivationKind.leaky_relu:
             return replace(y, opcode=Opcode.slope, arguments=(y if y.first > 0 else x, g))
         case ActivationKind.elu:
-            return select(x > 0, g, g * (exp(select(x > 0, 0, x)) * y.first))
+            return select(x > 0, g, g * (exp(select(x >= 0, 0, x)) * y.first))
         case ActivationKind.tanh:
             return g * (1 - y * y)
         case ActivationKind.sigmoid:

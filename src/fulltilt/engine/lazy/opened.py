@@ -1,4 +1,4 @@
-"""Calls that are taken apart before the record sees them. Each handler may return NotImplemented, to pass the call on."""
+"""Calls that are taken apart before the record sees them. A handler may return NotImplemented, to pass the call on."""
 
 import types
 from collections.abc import Callable
@@ -50,8 +50,37 @@ def _binary_cross_entropy(trace: Any, input: Tensor, target: Tensor, **options: 
     return _listening(trace, checked, input, target) if fits and target.dtype is torch.float32 else NotImplemented
 
 
+def _dropout(trace: Any, input: Tensor, inplace: bool = False, **options: Any) -> Any:
+    """In place on a real tensor, it still gets the mask that a placeholder would."""
+    if not inplace or trace.slot_of(input) >= 0:
+        return NotImplemented
+    if not (options["training"] and 0 < options["p"] < 1 and input.is_cpu and input.dtype is torch.float32):
+        return NotImplemented
+    return _listening(trace, lambda x: x.mul_(F.dropout(torch.ones_like(x), **options)), input)
+
+
+def _after_another(respell: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Any]:
+    """For a real tensor that takes only a placeholder's shape or type. That is no reason to compute it."""
+
+    def handle(trace: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 2 or kwargs or not trace.slot_of(args[0]) < 0 <= trace.slot_of(args[1]):
+            return NotImplemented
+        return _listening(trace, respell, *args)
+
+    return handle
+
+
+_MADE_OF_KNOWN_CALLS = (
+    *("multi_head_attention_forward", "normalize", "softmin", "gumbel_softmax", "tanhshrink", "gaussian_nll_loss"),
+    *("multilabel_soft_margin_loss", "triplet_margin_with_distance_loss"),
+)
+
 CALLS: dict[Any, Callable[..., Any]] = {
-    **{func: _from_within(func) for func in (F.multi_head_attention_forward, F.normalize, F.gaussian_nll_loss)},
+    **{getattr(F, name): _from_within(getattr(F, name)) for name in _MADE_OF_KNOWN_CALLS},
+    Tensor.expand_as: _after_another(lambda x, other: x.expand(other.shape)),
+    Tensor.view_as: _after_another(lambda x, other: x.view(other.shape)),
+    **dict.fromkeys((Tensor.to, Tensor.type_as), _after_another(lambda x, other: x.to(other.device, other.dtype))),
+    F.dropout: _dropout,
     Tensor.backward: _backward,
     F.binary_cross_entropy: _binary_cross_entropy,
 }

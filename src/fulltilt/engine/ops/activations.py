@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fulltilt._native import ActivationKind
+from fulltilt.engine.graph.symbols import fixed
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,13 +42,14 @@ class Activation:
         return self.kind, *self.bounds
 
     def reference(self, x: Tensor) -> Tensor:
+        first, second = fixed((self._parameter, self.second))
         match self.kind:
             case ActivationKind.clamp:
-                return torch.relu(x) if self.second is None else F.hardtanh(x, self._parameter, self.second)
+                return torch.relu(x) if second is None else F.hardtanh(x, first, second)
             case ActivationKind.leaky_relu:
-                return F.leaky_relu(x, self._parameter)
+                return F.leaky_relu(x, first)
             case ActivationKind.elu:
-                return F.elu(x, self._parameter)
+                return F.elu(x, first)
             case ActivationKind.tanh:
                 return torch.tanh(x)
             case ActivationKind.sigmoid:

@@ -60,11 +60,19 @@ class Op(ABC):
 
     def cost(self, node: Node) -> int:
         """Roughly, in the multiplications that a matrix product would do in that time."""
-        return 16 * max(value.numel() for value in (*node.reads(), *node.outputs))
+        return 8 * sum(value.numel() for value in (*node.reads(), *node.outputs))
 
     def without_changes(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         """The inputs for running it once more."""
         return tuple(None if place in self.changes else each for place, each in enumerate(inputs))
+
+
+class Primitive(Op):
+    """An op with one output, whose gradients are made of such ops again."""
+
+    def __call__(self, *inputs: Any) -> Value:
+        output: Value = super().__call__(*inputs)
+        return output
 
 
 class Layer(Op):

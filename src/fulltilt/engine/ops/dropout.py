@@ -10,15 +10,15 @@ from fulltilt._native import Opcode
 from fulltilt.engine.graph.shapes import strides_in
 from fulltilt.engine.graph.terms import Term
 from fulltilt.engine.graph.values import Node
-from fulltilt.engine.ops.base import Context, Op
+from fulltilt.engine.ops.base import Context, Primitive
 from fulltilt.engine.plans import steps
 from fulltilt.engine.plans.single import run_now
 from fulltilt.engine.sharding.shard import Shard
 
 
 @dataclass(frozen=True, eq=False)
-class Dropout(Op):
-    """Called with the input and a seed. `rows` is the part of the batch that the input is from, if it is only a part."""
+class Dropout(Primitive):
+    """Called with the input and a seed. `rows` is the part of the batch that the input is from, unless it is all."""
 
     probability: float
     rows: Shard | None = None

@@ -3,11 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fulltilt._native import Opcode
 from fulltilt.engine.graph import terms
@@ -16,13 +14,14 @@ from fulltilt.engine.graph.symbols import fixed
 from fulltilt.engine.graph.terms import Term
 from fulltilt.engine.graph.values import Node, Value
 from fulltilt.engine.ops.activations import Activation
-from fulltilt.engine.ops.base import Context, Op
+from fulltilt.engine.ops.base import Context, Primitive
+from fulltilt.engine.ops.interpreting import interpret
 from fulltilt.engine.plans import steps
 from fulltilt.engine.plans.arrays import empty
 
 
 @dataclass(frozen=True, eq=False)
-class Formula(Op):
+class Formula(Primitive):
     """`write` takes a term for each input. Patterns know a formula by its name and its number."""
 
     write: Callable[..., Term]
@@ -30,7 +29,7 @@ class Formula(Op):
     number: float = 0.0
     dtype: torch.dtype = torch.float32
     # Where PyTorch's gradient is not the plain derivative: from the upstream gradient, the result and the inputs.
-    slopes: Callable[..., Sequence[Term]] | None = None
+    slopes: Callable[..., Sequence[Term | None]] | None = None
     activation: Activation | None = None  # set if that is all it is
 
     def outputs(self, *inputs: Any) -> list[tuple[Shape, torch.dtype]]:
@@ -43,15 +42,10 @@ class Formula(Op):
         return steps.compute(self.write, *inputs, shape=self.output_shape(*inputs), dtype=self.dtype)
 
     def gradients(self, node: Node, needed: Sequence[bool], *upstream: Any) -> Sequence[Any]:
-        loads, of_result, output = list(map(terms.load, node.inputs)), terms.load(*upstream), terms.load(node.output)
-        result = self.write(*loads)
-        if self.slopes is None:
-            found = terms.gradients(result, of_result)
-            parts = [found.get(each) for each in loads]
-        else:
-            parts = list(self.slopes(of_result, result, *loads))
+        result, parts = self._derived(terms.load(*upstream), *map(terms.load, node.inputs))
+        output = terms.load(node.output)
 
-        def gradient(x: Value, part: Term | None) -> Any:
+        def gradient(x: Value, part: Term | None) -> Value:
             if part is None:  # as of `floor`, where PyTorch gives zeros too
                 return Fill(x.shape, 0.0)()
             return _evaluate(part.substituted(lambda term: output if term is result else None), *upstream)
@@ -59,12 +53,15 @@ class Formula(Op):
         return [gradient(x, part) if need else None for x, need, part in zip(node.inputs, needed, parts, strict=True)]
 
     def reference(self, *inputs: Any) -> Any:
-        floats = next((each.dtype for each in inputs if each.is_floating_point()), torch.float32)
-        found: dict[Term, Tensor] = {}
-        for term in self.write(*(terms.load(each.to(floats)) for each in inputs)).walk():
-            found[term] = _in_pytorch(term, floats, *(found[argument] for argument in term.arguments)).to(floats)
-        result = found[term].expand(torch.broadcast_shapes(*(each.shape for each in inputs)))
+        result = interpret(*self._derived(terms.load(-1), *map(terms.load, range(len(inputs)))), inputs)
         return result if self.dtype is torch.float32 else result.to(self.dtype)
+
+    def _derived(self, upstream: Term, *loads: Term) -> tuple[Term, Sequence[Term | None]]:
+        """The result, and each input's gradient."""
+        result = self.write(*loads)
+        if self.slopes is not None:
+            return result, self.slopes(upstream, result, *loads)
+        return result, list(map(terms.gradients(result, upstream).get, loads))
 
 
 def _evaluate(term: Term, upstream: Value) -> Value:
@@ -81,37 +78,8 @@ def _evaluate(term: Term, upstream: Value) -> Value:
     return each(write, *inputs)
 
 
-_IN_PYTORCH: dict[Opcode, Callable[..., Tensor]] = {
-    **{getattr(Opcode, name): getattr(torch, name) for name in ("add", "subtract", "multiply", "divide", "maximum")},
-    **{getattr(Opcode, name): getattr(torch, name) for name in ("minimum", "less", "less_equal", "absolute", "floor")},
-    **{getattr(Opcode, name): getattr(torch, name) for name in ("exp", "expm1", "log", "log1p", "sin", "cos", "erf")},
-    Opcode.power: torch.pow,
-    Opcode.equal: torch.eq,
-    Opcode.square_root: torch.sqrt,
-    Opcode.select: lambda condition, a, b: torch.where(condition != 0, a, b),
-}
-
-
-def _in_pytorch(term: Term, floats: torch.dtype, *given: Tensor) -> Tensor:
-    first, second = fixed((term.first, term.second))
-    match term.opcode:
-        case Opcode.load:
-            tensor: Tensor = term.operand
-            return tensor
-        case Opcode.constant:
-            return torch.tensor(first, dtype=floats, device="cpu")
-        case Opcode.affine:
-            return given[0] * first + second  # type: ignore[no-any-return]
-        case Opcode.activate | Opcode.slope:
-            activation = Activation(term.kind, *(None if math.isnan(each) else each for each in (first, second)))  # type: ignore[arg-type]
-            if term.opcode == Opcode.activate:
-                return activation.reference(*given)
-            return torch.func.vjp(activation.reference, given[0].detach())[1](given[1])[0]  # type: ignore[no-any-return]
-    return _IN_PYTORCH[term.opcode](*given)
-
-
 @dataclass(frozen=True, eq=False)
-class Fill(Op):
+class Fill(Primitive):
     """Called with nothing."""
 
     shape: Shape
@@ -133,8 +101,7 @@ class Fill(Op):
 
 def each(write: Callable[..., Term], *inputs: Value, dtype: torch.dtype = torch.float32) -> Value:
     """A formula that no pattern looks for, applied."""
-    result: Value = Formula(write, dtype=dtype)(*inputs)
-    return result
+    return Formula(write, dtype=dtype)(*inputs)
 
 
 SUM, DIFFERENCE = Formula(Term.__add__, "sum"), Formula(Term.__sub__, "difference")
@@ -150,7 +117,7 @@ def times(factor: float) -> Formula:
 
 
 def over(divisor: float) -> Formula:
-    return Formula(lambda x: x / divisor, "times", 1 / divisor)
+    return Formula(lambda x: x / divisor, "times", 1 / divisor if divisor else math.inf)
 
 
 def plus(addend: float) -> Formula:
@@ -164,4 +131,5 @@ def filled(number: float, where: bool) -> Formula:
 
 
 def activating(activation: Activation) -> Formula:
-    return Formula(lambda x: terms.activate(x, activation.kind, *activation.bounds), "activation", activation=activation)
+    kind, bounds = activation.kind, activation.bounds
+    return Formula(lambda x: terms.activate(x, kind, *bounds), "activation", activation=activation)

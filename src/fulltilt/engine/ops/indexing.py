@@ -15,7 +15,7 @@ from fulltilt._native import Kernel
 from fulltilt.engine.graph.shapes import Shape, replaced
 from fulltilt.engine.graph.symbols import fixed
 from fulltilt.engine.graph.values import Node
-from fulltilt.engine.ops.base import Context, Op, along
+from fulltilt.engine.ops.base import Context, Primitive, along
 from fulltilt.engine.plans import steps
 from fulltilt.engine.plans.arrays import Array, empty
 from fulltilt.engine.plans.steps import Written
@@ -37,7 +37,7 @@ def _for_pytorch(indices: Tensor, shape: Shape, dim: int, ignored: int) -> tuple
 
 
 @dataclass(frozen=True, eq=False)
-class Gather(Op):
+class Gather(Primitive):
     """Called with the source and the indices."""
 
     dim: int
@@ -72,7 +72,7 @@ class Gather(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class ScatterAdd(Op):
+class ScatterAdd(Primitive):
     """Called with what the sum starts from, or None for zeros, then the indices and the values."""
 
     dim: int

@@ -8,14 +8,14 @@ from fulltilt._native import Kernel
 from fulltilt.engine.fallback import WRONG_SHAPES, require
 from fulltilt.engine.graph.shapes import Shape
 from fulltilt.engine.graph.values import Node, Value
-from fulltilt.engine.ops.base import Context, Op, kept_by_pytorch
+from fulltilt.engine.ops.base import Context, Primitive, kept_by_pytorch
 from fulltilt.engine.ops.views import reshape, transpose
 from fulltilt.engine.plans import steps
 from fulltilt.engine.plans.arrays import Array, empty
 from fulltilt.engine.plans.steps import Written
 
 
-class MatMul(Op):
+class MatMul(Primitive):
     """Called with two batches of matrices, or with any rows and one matrix; then with a row to add, or None."""
 
     def output_shape(self, *inputs: Any) -> Shape:
@@ -57,7 +57,7 @@ class MatMul(Op):
 
     def cost(self, node: Node) -> int:
         left: Value = node.inputs[0]
-        return left.shape[-1] * max(node.output.numel(), 16 * node.output.shape[-1])  # few rows are bound by memory
+        return left.shape[-1] * (node.output.numel() + 16 * node.output.shape[-1])  # few rows are bound by memory
 
 
 def _rows(x: Any, reshape: Any) -> Any:

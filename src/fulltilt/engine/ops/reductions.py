@@ -12,7 +12,7 @@ from fulltilt.engine.graph import terms
 from fulltilt.engine.graph.shapes import Shape, replaced
 from fulltilt.engine.graph.values import Node, Value
 from fulltilt.engine.ops import formulas
-from fulltilt.engine.ops.base import Context, Op, along
+from fulltilt.engine.ops.base import Context, Op, Primitive, along
 from fulltilt.engine.ops.indexing import ScatterAdd
 from fulltilt.engine.ops.views import expand, reshape
 from fulltilt.engine.plans import steps
@@ -21,7 +21,7 @@ from fulltilt.engine.plans.steps import Written
 
 
 @dataclass(frozen=True, eq=False)
-class Sum(Op):
+class Sum(Primitive):
     dims: tuple[int, ...]  # rising, and none negative
     is_mean: bool = False
 
@@ -78,7 +78,7 @@ class Extreme(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Softmax(Op):
+class Softmax(Primitive):
     """Along the last dimension."""
 
     takes_log: bool

@@ -1,8 +1,9 @@
-"""Ops that only look at memory in another way, and the one that puts slices' gradients together again."""
+"""Ops that only look at memory in another way, and those that write into such views."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -11,15 +12,15 @@ from torch import Tensor
 from fulltilt.engine.graph.shapes import Order, Shape, replaced
 from fulltilt.engine.graph.symbols import fixed
 from fulltilt.engine.graph.values import Node, Value
-from fulltilt.engine.ops.base import Context, Op
+from fulltilt.engine.ops.base import Context, Primitive
 from fulltilt.engine.plans import steps
 from fulltilt.engine.plans.arrays import Array, Buffer, empty
 
 
-class View(Op):
-    def __call__(self, *inputs: Any) -> Any:
+class View(Primitive):
+    def __call__(self, *inputs: Any) -> Value:
         (x,) = inputs
-        output: Value = super().__call__(x)
+        output = super().__call__(x)
         if (view := self.take(_as_array(x))) is not None:
             output.base, output.strides, output.offset = x.root, view.strides, view.offset
         return output
@@ -143,7 +144,7 @@ class Region(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Assemble(Op):
+class Assemble(Primitive):
     """Called with a value whose shape and memory order it takes, then with the contents of slices that do not overlap.
 
     The rest is zeros.
@@ -176,6 +177,33 @@ class Assemble(Op):
         return "copy"
 
 
+@dataclass(frozen=True, eq=False)
+class Overlay(Primitive):
+    """Gives its first input, with its second in the part that these views lead to. None stands for zeros."""
+
+    views: tuple[View, ...]
+
+    def forward(self, ctx: Context, *inputs: Any) -> Any:
+        base, part = inputs
+        whole = steps.copy(base, empty(base.shape, steps.leading_order(base.shape, [base])))
+        target: Any = whole
+        for view in self.views:
+            target = view.take(target)
+        steps.store(0.0, target) if part is None else steps.copy(part, target)
+        return whole
+
+    def gradients(self, node: Node, needed: Sequence[bool], *upstream: Any) -> Sequence[Any]:
+        return [self(*upstream, None) if needed[0] else None, reduce(lambda g, view: view(g), self.views, *upstream)]
+
+    def reference(self, *inputs: Any) -> Any:
+        whole, part = inputs[0].clone(), inputs[1]
+        reduce(lambda x, view: view.reference(x), self.views, whole)[...] = 0 if part is None else part
+        return whole
+
+    def describe(self, *inputs: Any) -> str:
+        return "copy"
+
+
 def reshape(x: Value, shape: Sequence[int]) -> Value:
     return x if x.shape == tuple(shape) else Reshape(tuple(shape))(x)
 
@@ -187,8 +215,7 @@ def expand(x: Value, shape: Sequence[int]) -> Value:
 def transpose(x: Value, first: int = -2, second: int = -1) -> Value:
     dims = list(range(x.dim()))
     dims[first], dims[second] = dims[second], dims[first]
-    result: Value = Permute(tuple(dims))(x)
-    return result
+    return Permute(tuple(dims))(x)
 
 
 def unsqueeze(x: Value, dim: int) -> Value:

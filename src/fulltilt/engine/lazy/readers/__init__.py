@@ -12,10 +12,12 @@ from fulltilt.engine.lazy.readers import (
     conversions,
     convolutions,
     copies,
+    einsum,
     gradients,
     indexing,
     losses,
     norms,
+    places,
     pointwise,
     pools,
     matrices,
@@ -25,7 +27,10 @@ from fulltilt.engine.lazy.readers import (
 )
 
 _SHARING = views, indexing, conversions
-_OTHERS = attention, cells, convolutions, copies, gradients, losses, norms, pointwise, pools, matrices, recurrent, reductions
+_OTHERS = (
+    *(attention, cells, convolutions, copies, einsum, gradients, losses, matrices),
+    *(norms, places, pointwise, pools, recurrent, reductions),
+)
 
 _READERS = {func: reader for module in (*_SHARING, *_OTHERS) for reader, funcs in module.SPELLINGS for func in funcs}
 # Each function with its reader, by the number that a signature starts with. 0 is for a function that has none.

@@ -10,6 +10,7 @@ from fulltilt._native import ActivationKind
 from fulltilt.engine.fallback import WRONG_SHAPES, require
 from fulltilt.engine.graph.terms import Term, activate, sigmoid, tanh
 from fulltilt.engine.graph.values import Value
+from fulltilt.engine.lazy import strides
 from fulltilt.engine.lazy.readers.arguments import Spellings, require_floats
 from fulltilt.engine.lazy.readers.matrices import linear
 from fulltilt.engine.ops.formulas import each
@@ -30,11 +31,12 @@ def _plain_cell(activation: Callable[[Term], Term], x: Value, hidden: Value, *we
 
 
 def _gru_cell(x: Value, hidden: Value, *weights: Any) -> Value:
-    require(hidden.is_contiguous(), "its state is not contiguous")
     *gates, parts = _gates(3, x, hidden, *weights)
     reset, update = (each(lambda a, b: sigmoid(a + b), *gate) for gate in gates)
     new = each(lambda a, b, reset: tanh(a + b * reset), *parts, reset)
-    return each(lambda new, update, old: (old - new) * update + new, new, update, hidden)
+    result = each(lambda new, update, old: (old - new) * update + new, new, update, hidden)
+    result.strides = strides.of_elementwise(result.shape, hidden, new)
+    return result
 
 
 def _lstm_cell(x: Value, states: Any, *weights: Any) -> tuple[Value, Value]:

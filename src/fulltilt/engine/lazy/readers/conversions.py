@@ -11,13 +11,15 @@ from torch import Tensor
 
 from fulltilt.engine.fallback import NO_KERNEL, WRONG_SHAPES, require
 from fulltilt.engine.graph import terms
-from fulltilt.engine.graph.shapes import Shape
+from fulltilt.engine.graph.shapes import Shape, replaced
+from fulltilt.engine.graph.symbols import is_integer
 from fulltilt.engine.graph.values import Value
 from fulltilt.engine.lazy import strides
 from fulltilt.engine.lazy.calls import spellings
 from fulltilt.engine.lazy.readers.arguments import (
     Spellings,
     current_reading,
+    dimension,
     is_deferred,
     new_seed,
     number,
@@ -28,7 +30,7 @@ from fulltilt.engine.lazy.readers.arguments import (
 from fulltilt.engine.lazy.readers.views import compact
 from fulltilt.engine.ops.dropout import Dropout
 from fulltilt.engine.ops.formulas import Fill, each
-from fulltilt.engine.ops.views import expand, reshape
+from fulltilt.engine.ops.views import expand, reshape, unsqueeze
 from fulltilt.engine.sharding import shard
 
 MOST_FILLED = 65_536  # a larger new tensor is usually a mask, which PyTorch goes on to work on
@@ -80,12 +82,20 @@ def _repeat(input: Value, *repeats: Any) -> Value:
     return reshape(compact(spread), [count * size for count, size in pairs])
 
 
+def _repeat_interleave(input: Value, repeats: Any, dim: Any = None) -> Value:
+    require(is_integer(repeats) and repeats > 0 and (is_deferred(input) or input.requires_grad), NO_KERNEL)
+    x = reshape(input, (input.numel(),)) if dim is None else input
+    dim = dimension(dim or 0, x.dim())
+    spread = expand(unsqueeze(x, dim + 1), replaced(x.shape, dim, x.shape[dim], repeats))
+    return reshape(compact(spread), replaced(x.shape, dim, x.shape[dim] * repeats))
+
+
 def _dropout(input: Value, p: Any = 0.5, training: Any = True, inplace: bool = False) -> Value:
     require_floats(input)
     require(0 <= number(p) < 1 and isinstance(training, bool), "it drops everything")
     if not (training and p):
         return input
-    result: Value = Dropout(p, shard.current_rows())(input, new_seed())
+    result = Dropout(p, shard.current_rows())(input, new_seed())
     result.strides = strides.of_dropout(input.shape, input)
     return overwrite(input, result, inplace)
 
@@ -93,8 +103,7 @@ def _dropout(input: Value, p: Any = 0.5, training: Any = True, inplace: bool = F
 def _filled(shape: Shape, value: Any, dtype: Any, device: Any, requires_grad: bool = False) -> Value:
     require(dtype is torch.float32 and _is_cpu(device) and not requires_grad, NO_KERNEL)
     require(all(size > 0 for size in shape) and math.prod(shape) <= MOST_FILLED, NO_KERNEL)
-    result: Value = Fill(shape, number(value))()
-    return result
+    return Fill(shape, number(value))()
 
 
 def _new(value: float, *size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Value:
@@ -126,11 +135,13 @@ SPELLINGS: Spellings = [
     (_clone, spellings("clone")),
     (_contiguous, spellings("contiguous")),
     (_repeat, spellings("repeat")),
+    (_repeat_interleave, spellings("repeat_interleave")),
     (_dropout, [F.dropout]),
     (partial(_new, 0.0), [torch.zeros]),
     (partial(_new, 1.0), [torch.ones]),
     (partial(_new_as, 0.0), [Tensor.new_zeros]),
     (partial(_new_as, 1.0), [Tensor.new_ones]),
+    (lambda input, size, fill_value, **options: _new_as(fill_value, input, size, **options), [Tensor.new_full]),
     (_like(0.0), [torch.zeros_like]),
     (_like(1.0), [torch.ones_like]),
     (_full_like, [torch.full_like]),

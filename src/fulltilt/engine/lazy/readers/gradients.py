@@ -8,6 +8,7 @@ from torch import Tensor
 from fulltilt.engine import internals
 from fulltilt.engine.fallback import NO_KERNEL, WRONG_SHAPES, require
 from fulltilt.engine.graph.values import Graph, Value, current_graph, inputs_of, leading_to
+from fulltilt.engine.lazy import strides
 from fulltilt.engine.lazy.readers.arguments import (
     Spellings,
     check_each_time,
@@ -33,7 +34,8 @@ def _grad(
 ) -> tuple[Value, ...]:
     require(only_inputs and not is_grads_batched and len(set(outputs)) == len(outputs), NO_KERNEL)
     require(all(each.requires_grad for each in (*outputs, *inputs)) and all(map(is_deferred, outputs)), NO_KERNEL)
-    given = grad_outputs if isinstance(grad_outputs, tuple | list) else [grad_outputs] * (1 if grad_outputs else len(outputs))
+    given = [None] * len(outputs) if grad_outputs is None else grad_outputs
+    given = [given] if type(given) is Value else given
     nodes = leading_to(current_reading().nodes, outputs)
     sources = [each for each in inputs_of(nodes) if each.requires_grad]
     check_each_time(_has_no_path_outside, [*sources, *(each for each in inputs if not is_deferred(each))], len(sources))
@@ -45,13 +47,15 @@ def _grad(
         require(len(found) == len(set(inputs)), "an input is not used")
         results = tuple(Reshape(each.shape)(found[each]) if create_graph else detach(found[each]) for each in inputs)
     outer.nodes += graph.nodes
+    for result, each in zip(results, inputs, strict=True):
+        result.strides = strides.like_input(each.shape, each)
     return results
 
 
 def _seed(output: Value, given: Value | None) -> Value:
     if given is None:
         require(output.numel() == 1, WRONG_SHAPES)
-        return Fill(output.shape, 1.0)()  # type: ignore[no-any-return]
+        return Fill(output.shape, 1.0)()
     require_floats(given)
     require(given.shape == output.shape, WRONG_SHAPES)
     return given

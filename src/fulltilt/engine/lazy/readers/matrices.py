@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -33,31 +32,41 @@ def _is_large(x: Value, weight: Value) -> bool:
 def linear(input: Value, weight: Value, bias: Any = None) -> Value:
     require_floats(input, weight, bias)
     require(weight.dim() == 2 and input.dim(), NO_KERNEL)
-    return Linear()(input, weight, bias) if _is_large(input, weight) else MATMUL(input, transpose(weight), bias)
+    if not _is_large(input, weight):
+        return MATMUL(input, transpose(weight), bias)
+    result: Value = Linear()(input, weight, bias)
+    return result
 
 
 def _times_matrix(x: Value, matrix: Value, bias: Value | None) -> Value:
     if not _is_large(x, matrix):
         return MATMUL(x, matrix, bias)
     is_transposed = matrix.strides[0] < matrix.strides[1]
-    return Linear()(x, transpose(matrix), bias) if is_transposed else Linear(True)(x, matrix, bias)
+    result: Value = Linear()(x, transpose(matrix), bias) if is_transposed else Linear(True)(x, matrix, bias)
+    return result
 
 
-def _matmul(input: Value, other: Value) -> Value:
+def matmul(input: Value, other: Value) -> Value:
     require_floats(input, other)
     require(input.dim() and other.dim(), WRONG_SHAPES)
     if other.dim() == 1:
-        return squeeze(_matmul(input, unsqueeze(other, 1)), input.dim() - 1)
+        return squeeze(matmul(input, unsqueeze(other, 1)), input.dim() - 1)
     if other.dim() == 2:
         return _times_matrix(input, other, None)
-    require(input.dim() > 2, NO_KERNEL)  # PyTorch may turn such a product round, and give it other strides
+    if input.dim() == 1:
+        return squeeze(matmul(unsqueeze(input, 0), other), other.dim() - 2)
     batch = broadcast_shape(input.shape[:-2], other.shape[:-2])
     return MATMUL(*(expand(each, (*batch, *each.shape[-2:])) for each in (input, other)), None)
 
 
 def _of_rank(rank: int, input: Value, mat2: Value) -> Value:
     require(input.dim() == mat2.dim() == rank and input.shape[:-2] == mat2.shape[:-2], WRONG_SHAPES)
-    return _matmul(input, mat2)
+    return matmul(input, mat2)
+
+
+def _times_vector(input: Value, vec: Value) -> Value:
+    require(input.dim() == 2 and vec.dim() == 1, WRONG_SHAPES)
+    return matmul(input, vec)
 
 
 def _plus(product: Value, addend: Value) -> Value:
@@ -81,11 +90,12 @@ def _outer(input: Value, vec2: Value) -> Value:
 
 SPELLINGS: Spellings = [
     (linear, [F.linear]),
-    (_matmul, [*spellings("matmul"), Tensor.__matmul__]),
+    (matmul, [*spellings("matmul"), Tensor.__matmul__]),
     (lambda input, mat2: _of_rank(2, input, mat2), spellings("mm")),
     (lambda input, mat2: _of_rank(3, input, mat2), spellings("bmm")),
     (lambda input, tensor: _of_rank(1, input, tensor), spellings("dot")),
+    (_times_vector, spellings("mv")),
     (_addmm, spellings("addmm")),
     (lambda input, batch1, batch2: _plus(_of_rank(3, batch1, batch2), input), spellings("baddbmm")),
-    (_outer, [torch.outer]),
+    (_outer, spellings("outer")),
 ]
