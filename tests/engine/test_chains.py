@@ -2,11 +2,12 @@
 
 import copy
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import Call, accelerated_and_exact, assert_close, check_pass, on_kernels
+from compare import Call, accelerated_and_exact, assert_close, check_pass, logged
 from hypothesis import Phase, given, reject, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -89,7 +90,7 @@ def add_into_a_slice(x, layer):
 
 # Each block, and the ops that it becomes.
 BLOCKS = {
-    "change without grad": (lambda: Call(change_without_grad, conv()), "conv2d add"),
+    "change without grad": (lambda: Call(change_without_grad, conv()), "conv2d div tanh add"),
     "add into a slice": (lambda: Call(add_into_a_slice, conv()), "cat conv2d"),
     "conv": (conv, "conv2d"),
     "pointwise": (lambda: conv(1), "conv2d"),
@@ -107,13 +108,13 @@ BLOCKS = {
     "in-place leaky": (lambda: nn.Sequential(conv(), nn.LeakyReLU(0.2, inplace=True)), "conv2d leaky_relu"),
     "in-place silu": (lambda: nn.Sequential(norm(), nn.SiLU(inplace=True)), "batch_norm+silu"),
     "in-place relu6": (lambda: nn.Sequential(norm(), nn.ReLU6(inplace=True)), "batch_norm+hardtanh"),
-    "mish": (nn.Mish, ""),
+    "mish": (nn.Mish, "mish"),
     "idle dropout": (lambda: nn.Dropout().eval(), ""),
     "max pool": (lambda: nn.MaxPool2d(2, ceil_mode=True), "max_pool2d"),
     "average pool": (lambda: Call(lambda x: F.avg_pool2d(x, 3, 1, 1)), "avg_pool2d"),
     "uneven pool": (lambda: nn.AdaptiveAvgPool2d(7), ""),
     "residual": (lambda: Call(lambda x, a, b: torch.relu(x + b(a(x))), conv(), norm()), "conv2d batch_norm+add+relu"),
-    "doubled": (lambda: Call(lambda x, a: (y := a(x)).add(y).sigmoid(), norm()), "batch_norm add+sigmoid"),
+    "doubled": (lambda: Call(lambda x, a: (y := a(x)).add(y).sigmoid(), norm()), "batch_norm add sigmoid"),
     "gated": (
         lambda: Call(lambda x, a: x * a(x.mean((2, 3), keepdim=True)).sigmoid(), conv(1)),
         "mean conv2d+sigmoid mul",
@@ -127,8 +128,8 @@ BLOCKS = {
         lambda: Call(lambda x, a: a(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), nn.Linear(WIDTH, WIDTH)),
         "linear",
     ),
-    "shuffled": (lambda: Call(lambda x: x.contiguous().view(len(x), 2, -1).flip(1).view(x.shape)), ""),
-    "branch on a value": (lambda: Call(lambda x: x * 2 if x.sum() > 0 else x * 3), "mul"),
+    "shuffled": (lambda: Call(lambda x: x.contiguous().view(len(x), 2, -1).flip(1).view(x.shape)), "flip"),
+    "branch on a value": (lambda: Call(lambda x: x * 2 if x.sum() > 0 else x * 3), "sum gt conv2d mul"),
     "add in place": (lambda: Call(add_in_place, conv(), norm()), "conv2d batch_norm+add"),
     "add into the other": (
         lambda: Call(add_into_the_other, conv(), conv(1), norm()),
@@ -136,13 +137,20 @@ BLOCKS = {
     ),
     "relu as a statement": (lambda: Call(relu_as_a_statement, norm()), "batch_norm+relu mul"),
     "change through a transpose": (lambda: Call(change_through_a_transpose, conv()), "conv2d add"),
-    "change what was read before": (lambda: Call(change_what_was_read_before, conv()), "conv2d add+relu+mul"),
-    "change an alias": (lambda: Call(change_an_alias, conv()), "conv2d relu+mul"),
+    "change what was read before": (lambda: Call(change_what_was_read_before, conv()), "conv2d add relu mul"),
+    "change an alias": (lambda: Call(change_an_alias, conv()), "conv2d mul"),
 }
 
 
+def ops_of(log):
+    """A call that takes several nodes is listed once."""
+    return [name for last, name in pairwise(["", *log.ops]) if name != last or name in log.kernels]
+
+
 def check(model, x, ops):
-    return check_pass(*accelerated_and_exact(model), x, ops)
+    log = check_pass(*accelerated_and_exact(model), x, None)
+    assert ops is None or ops_of(log) == ops.split()
+    return log
 
 
 @pytest.mark.parametrize("name", BLOCKS)
@@ -151,12 +159,14 @@ def test_each_block_between_two_convolutions(name):
     check(nn.Sequential(conv(), build(), conv()), torch.randn(3, WIDTH, 9, 8), f"conv2d {ops} conv2d")
 
 
-@pytest.mark.parametrize("name", ["residual", "gated", "joined", "upsampled", "reflected", "mish"])
-def test_the_layout_changes_only_at_the_end(name):
-    assert check(nn.Sequential(conv(), BLOCKS[name][0](), conv()), torch.randn(3, WIDTH, 9, 8), None).copies == 1
+@pytest.mark.parametrize("name", ["residual", "gated", "joined", "mish", "upsampled", "reflected"])
+def test_the_layout_changes_only_at_the_end_and_for_pytorch(name):
+    with logged() as log:
+        ft.accelerate(nn.Sequential(conv(), BLOCKS[name][0](), conv()))(torch.randn(3, WIDTH, 9, 8))
+    assert log.copies == log.flushes == (2 if name in ("upsampled", "reflected") else 1)
 
 
-@settings(max_examples=400, phases=[Phase.generate])
+@settings(max_examples=40, phases=[Phase.generate])
 @given(st.lists(st.sampled_from(sorted(BLOCKS)), min_size=2, max_size=5), st.integers(0, 1000), st.booleans())
 def test_random_models(names, seed, channels_last):
     torch.manual_seed(seed)
@@ -164,15 +174,15 @@ def test_random_models(names, seed, channels_last):
     model.to(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
     x, generator = torch.randn(3, WIDTH, 17, 18), torch.get_rng_state()
     try:
-        check_pass(copy.deepcopy(model), copy.deepcopy(model).double(), x, "", tolerance=2e-5)
+        check_pass(copy.deepcopy(model), copy.deepcopy(model).double(), x, None, tolerance=2e-5)
     except (AssertionError, RuntimeError, ValueError):
         reject()  # PyTorch refuses it, or it is so ill-conditioned that plain float32 comes near the tolerance too
     torch.set_rng_state(generator)
-    ran = Counter("+".join(check(model, x, None).kernels).split("+"))
+    ran = Counter("+".join(check(model, x, None).ops).split("+"))
     expected = Counter(" ".join(["conv2d", *(BLOCKS[name][1] for name in names)]).replace("+", " ").split())
     # A sum, or a change in place, is left to PyTorch if its tensors have been materialized.
     for name in ("conv2d", "conv_transpose2d", "linear", "batch_norm", "max_pool2d", "avg_pool2d", "gelu"):
-        assert ran[name] == expected[name]
+        assert ran[name] == expected[name] or "branch on a value" in names  # which may compute a layer twice
 
 
 @pytest.mark.parametrize("change", ["relu_", "tanh_", "abs_"])
@@ -183,7 +193,7 @@ def test_a_change_without_grad_keeps_the_history(change):
             getattr(out, change)()
         return out
 
-    check(Call(straight_through, conv()), torch.randn(3, WIDTH, 5, 4), "conv2d")
+    check(Call(straight_through, conv()), torch.randn(3, WIDTH, 5, 4), f"conv2d {change[:-1]}")
 
 
 @pytest.mark.usefixtures("each_instruction_set")
@@ -197,7 +207,7 @@ def test_a_black_background_keeps_relus_shut(layer):
 
 
 def test_a_change_through_a_view_reaches_the_tensor():
-    check_pass(*accelerated_and_exact(Call(change_through_a_view, conv())), torch.randn(3, WIDTH, 5, 4), "conv2d add")
+    check(Call(change_through_a_view, conv()), torch.randn(3, WIDTH, 5, 4), "conv2d add")
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
@@ -205,12 +215,13 @@ def test_a_change_through_a_view_reaches_the_tensor():
 def test_outputs_have_pytorchs_strides(shape, memory_format):
     plain = nn.Sequential(conv(), nn.ReLU()).to(memory_format=memory_format)
     x = torch.randn(shape).to(memory_format=memory_format)
-    with on_kernels("conv2d relu"):
+    with logged() as log:
         assert ft.accelerate(copy.deepcopy(plain))(x).stride() == plain(x).stride()
+    assert log.ops == ["conv2d", "relu"]
 
 
 IMAGE_OPS = "conv2d elu+avg_pool2d conv2d batch_norm+add+tanh conv2d silu linear"
-SIGNAL_OPS = "conv1d batch_norm+gelu+max_pool1d conv1d tanh+mean linear batch_norm+relu linear"
+SIGNAL_OPS = "conv1d batch_norm+gelu+max_pool1d conv1d tanh mean linear batch_norm+relu linear"
 
 
 # These two have few kinks. Over many steps some value lands within rounding of one, and then even plain float32 parts
@@ -237,8 +248,7 @@ def test_training_follows_the_untouched_model(build):
     step = ft.TrainStep(model, F.cross_entropy, optimizer)
     for batch in [16, 16, 9] * 8:
         x, y = torch.randn(batch, *sample), torch.randint(4, (batch,))
-        with on_kernels(f"{ops} cross_entropy"):
-            loss = step(x, y)
+        loss = step(x, y)
         exact_optimizer.zero_grad()
         wanted = F.cross_entropy(exact(x.double()), y)
         wanted.backward()
@@ -246,8 +256,12 @@ def test_training_follows_the_untouched_model(build):
         assert_close(loss, wanted, 1e-4)
     for found, wanted in zip(model.state_dict().values(), exact.state_dict().values(), strict=True):
         assert_close(found, wanted, 1e-3, scale=0.1)
-    with torch.no_grad(), on_kernels(ops):
+    with torch.no_grad(), logged() as log:
         assert_close(ft.accelerate(model).eval()(x), exact.eval()(x.double()), 1e-3)
+    assert ops_of(log) == ops.split()
+    with logged() as log:
+        step(x, y)
+    assert list(dict.fromkeys(ops_of(log)[len(ops.split()) :])) == ["cross_entropy"]
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])

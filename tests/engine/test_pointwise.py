@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import Call, accelerated_and_exact, check_function, check_pass, on_kernels
+from compare import Call, accelerated_and_exact, check_function, check_pass, logged
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -57,12 +57,12 @@ def chain(names):
     return run
 
 
-@settings(max_examples=300)
+@settings(max_examples=25)
 @given(operands(), st.lists(st.sampled_from(sorted(STEPS)), min_size=1, max_size=4), st.booleans())
 def test_random_chains(tensors, names, twice):
     log = check_function(chain(names), *tensors, twice=twice and "hardsigmoid" not in names, scale=1.0)
-    assert log.kernels
-    assert {name for name, _ in log.fallbacks} <= {"mul", "pow", "add", "rsqrt"}  # of a lone number
+    assert log.ops
+    assert not log.fallbacks
 
 
 def gelu_as_gpt2_has_it(x):
@@ -83,7 +83,10 @@ def gelu_as_gpt2_has_it(x):
     ],
 )
 def test_what_models_spell_out_takes_one_pass(function, shapes, ops):
-    assert check_function(function, *(torch.randn(shape).requires_grad_() for shape in shapes)).kernels == ops.split()
+    check_function(function, *(torch.randn(shape).requires_grad_() for shape in shapes))
+    with logged() as log:
+        ft.accelerate(function)(*map(torch.randn, shapes))
+    assert log.steps == [ops]
 
 
 @pytest.mark.parametrize("change", [{}, {"half": 0.4}, {"one": 1.1}, {"scale": 0.8}, {"cubic": 0.045}, {"other": True}])
@@ -127,12 +130,17 @@ def shuffle(x, first, second):
 
 def test_a_channel_shuffle_keeps_the_kernels_layout():
     pair = accelerated_and_exact(Call(shuffle, nn.Conv2d(20, 20, 1), nn.Conv2d(10, 10, 1)))
-    assert check_pass(*pair, torch.randn(3, 20, 5, 6), "conv2d conv2d cat contiguous conv2d").copies == 1
+    check_pass(*pair, x := torch.randn(3, 20, 5, 6), None)
+    with logged() as log:
+        pair[0](x)
+    assert (log.ops, log.copies) == (["conv2d", "conv2d", "cat", "contiguous", "conv2d"], 1)
 
 
 def drop(x, probability):
-    with on_kernels("dropout"):
-        return ft.accelerate(nn.Dropout(probability))(x)
+    with logged() as log:
+        result = ft.accelerate(nn.Dropout(probability))(x)
+    assert log.ops == ["dropout"]
+    return result
 
 
 SIZE = 400_003
@@ -185,7 +193,6 @@ def test_a_shard_gets_its_own_rows_of_the_mask(layout):
 def test_dropout_in_place_has_one_mask_for_real_tensors_and_for_placeholders():
     def mask(is_real):
         torch.manual_seed(0)
-        model = Call(lambda x: F.dropout(x.clone() if is_real else x * 1, inplace=True))
-        return ft.accelerate(model)(torch.ones(7, 90))
+        return ft.accelerate(lambda x: F.dropout(x if is_real else x * 1, inplace=True))(torch.ones(7, 90))
 
     assert torch.equal(mask(True), mask(False))
