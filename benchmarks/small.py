@@ -58,8 +58,9 @@ def actor(way: str) -> Step:
 
 
 def writer(way: str) -> Step:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
+    logging.disable_progress_bar()
     model = ft.accelerate(AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL), enabled=way == "accelerate")
     tokenizer = AutoTokenizer.from_pretrained(LANGUAGE_MODEL)
     prompt = tokenizer("The quickest way to train a small model is", return_tensors="pt")
