@@ -21,16 +21,19 @@ SIZES = {"vocab_size": 600, "num_hidden_layers": 2, "hidden_size": 128, "num_att
 
 
 def check(model, run):
-    """Returns how often each op ran on the kernels."""
+    """Returns how often each fused op, or each pass that joins several, ran on the kernels."""
     exact = copy.deepcopy(model.eval()).double()
     with logged() as log:
         found = run(ft.accelerate(model), torch.float32)
+    ran = Counter({**Counter(log.steps), **Counter(log.ops)})  # of the forward pass
+    ran["cross_entropy"] = log.kernels.count("cross_entropy")  # its mean is further ops
     wanted = run(exact, torch.float64)
     assert_close(found, wanted, 1e-4)
     upstream = torch.randn(found.shape)
     found.backward(upstream), wanted.backward(upstream.to(wanted.dtype))
     assert_same_state(model, exact)
-    return Counter(log.kernels)
+    assert log.flushes == 1
+    return ran
 
 
 @pytest.mark.parametrize(
