@@ -53,9 +53,16 @@ def compiled(op: Op, *inputs: Tensor | None) -> Callable[[], Tensor]:
     with Scope([]).active() as scope, Graph(True).active() as graph:
         output = op(*values)
         piece = Piece(graph.nodes[:], [output], [output] * output.requires_grad, [], {})
-    given = [x for x in inputs if x is not None]
-    run = Run(scope.calculation().evaluate([]), [], None, None, False)
-    return lambda: piece.run(run, given, given)[0]
+    given, numbers = [x for x in inputs if x is not None], scope.calculation().evaluate([])
+    assert numbers is not None
+
+    def run() -> Tensor:
+        made: list[Tensor] = piece.plan.run(numbers, given, None, None)
+        if piece.finish is not None:
+            piece.finish(Run(numbers, [], None, None, False), given, made)
+        return made[0]
+
+    return run
 
 
 def checked(op: Op, *inputs: Tensor | None) -> Tensor:

@@ -97,7 +97,10 @@ def call_op(op, *tensors):
         output = op(*values)
         piece = Piece(graph.nodes[:], [output], [output] * output.requires_grad, [output], {})
     given = [tensors[values.index(value)] for value in piece.inputs]
-    return piece.run(Run(scope.calculation().evaluate([]), [], None, None, False), given, given)[0]
+    made = piece.plan.run(numbers := scope.calculation().evaluate([]), given, None, None)
+    if piece.finish is not None:
+        piece.finish(Run(numbers, [], None, None, False), given, made)
+    return made[0]
 
 
 def check_op(op, *inputs, gradient_scale=0.0):

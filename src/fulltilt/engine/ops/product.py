@@ -10,7 +10,7 @@ from fulltilt._native import Algorithm, Kernel
 from fulltilt.engine import arithmetic, extension
 from fulltilt.engine.fallback import WRONG_SHAPES, require
 from fulltilt.engine.graph.shapes import Order, Shape, channels_last, contiguous
-from fulltilt.engine.graph.symbols import fixed
+from fulltilt.engine.graph.symbols import fixed, roughly
 from fulltilt.engine.graph.values import Node
 from fulltilt.engine.ops.base import Context, Layer
 from fulltilt.engine.ops.bfloat16 import Bfloat16Product
@@ -87,12 +87,15 @@ class Methods:
         problem, lanes = sizes.problem, extension.kernels.lanes
         forward = backward = DIRECT
         if problem.groups > 1 or problem.y.taps * problem.x.taps > 1:  # otherwise the rows can stay symbols
-            problem = Problem(*fixed(problem[:4]), *(Axis(*fixed(axis[:])) for axis in problem[4:]))
+            axes = (
+                Axis(roughly(axis.input), roughly(axis.output), *fixed(axis[2:])) for axis in (problem.y, problem.x)
+            )
+            problem = Problem(roughly(problem.batch), *fixed(problem[1:4]), *axes)
             forward, backward = choose_method(problem, lanes), choose_method(problem.mirrored(), lanes)
         products = (problem, forward), (problem.mirrored(), backward), (problem, forward, True)
         self.leading = forward
         self.may_give_way = (backward if sizes.transposed else forward).algorithm == Algorithm.winograd
-        self.in_bfloat16 = Bfloat16Product.of(problem) if arithmetic.wants_bfloat16() else None
+        self.in_bfloat16 = Bfloat16Product.of(sizes.problem) if arithmetic.wants_bfloat16() else None
         self.rounds = [arithmetic.wants_integers() and gains_from_integers(*product) for product in products]
         # Only activations are checked. Gradients span a huge range as a rule, and their small parts matter little.
         self.to_targets = forward.native(not sizes.transposed, self.rounds[0])

@@ -25,12 +25,9 @@ def _parts(tensors: Any) -> list[Value]:
 
 
 def _concatenation(tensors: Any, dim: Any = 0) -> Value:
-    require(type(tensors) in (list, tuple), NO_KERNEL)
-    # PyTorch skips an empty vector, which is what a transformer's cache starts from.
-    parts = _parts([x for x in tensors if x.shape != (0,) or x.dtype is not torch.float32 or x.requires_grad])
+    parts = _parts(tensors)
     result: Value = Concatenate(dimension(dim, parts[0].dim()))(*parts)
-    if len(parts) == len(tensors):
-        result.strides = strides.of_concatenation(result.shape, parts)
+    result.strides = strides.of_concatenation(result.shape, parts)
     return result
 
 
