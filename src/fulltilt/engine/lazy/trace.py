@@ -150,8 +150,8 @@ class Trace(_native.Matcher):
         return None if self.hooks or torch.is_anomaly_enabled() else self.step(slot)
 
     def tidy(self) -> None:
-        """After a flush, if the record has grown."""
-        self.is_untidy = False
+        """After a flush, if the record has grown. Under an observer after each one, which is followed by a new root."""
+        self.is_untidy = self.is_observed
         if self.is_observed:
             self.forget_context()
         if self._recorder.size > LARGEST_RECORD:
