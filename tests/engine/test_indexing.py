@@ -46,3 +46,15 @@ def test_refused_or_unusual(line):
 """)
 def test_changing_sizes_and_numbers(line):
     check_changing(line)
+
+
+@table("""
+    x[:0].sum() | x[:, :0].mean(1) | x[:0].max() | x[:0].logsumexp(0) | x[..., :0] @ q[:, :0] | x[:0].norm()
+    x[:, k[:0]] | x.index_add(1, k[:0], h[:, :0]) | F.cross_entropy(r[:0], o[:0]) | F.mse_loss(x[:0], y[:0])
+    x[:0].cumsum(0) | x[:0].var() | x.scatter_reduce(2, j[..., :0], y[..., :0], 'mean')
+    torch.einsum('abc,abc->a', x[:, :0], y[:, :0]) | x[:0].argmax() | F.linear(x[..., :0], w[:, :0], w[:, 0])
+    x[:0].flip(0) | x[:0].roll(1, 0) | x[:0].softmax(0).sum() | x[:0].view(-1, c) | y = x * 1; y[:0] = z[:0]; y
+    (x[:0] > 0).all() | torch.cdist(x[..., :0], y[..., :0]) | x[:, :0].index_select(1, k)
+""")
+def test_tensors_without_values(line):
+    check_like_pytorch(line)

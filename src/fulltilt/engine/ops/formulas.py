@@ -108,8 +108,14 @@ SUM, DIFFERENCE = Formula(Term.__add__, "sum"), Formula(Term.__sub__, "differenc
 PRODUCT, QUOTIENT = Formula(Term.__mul__, "product"), Formula(Term.__truediv__, "quotient")
 SQUARE, CUBE = Formula(lambda x: x * x, "square"), Formula(lambda x: x * x * x, "cube")
 ROOT, INVERSE_ROOT = Formula(terms.sqrt, "root"), Formula(lambda x: 1 / terms.sqrt(x), "inverse root")
-# A length, whose gradient at zero is zero.
-LENGTH = Formula(terms.sqrt, slopes=lambda g, y, x: [terms.select(terms.equal(y, 0), 0, g / (y * 2))])
+
+
+def _slope_of_length(g: Term, y: Term, x: Term) -> list[Term]:
+    """Zero at zero, where the next derivative must not divide by it either."""
+    return [terms.select(x, g / (terms.sqrt(terms.select(x, x, 1)) * 2), 0)]
+
+
+LENGTH = Formula(terms.sqrt, slopes=_slope_of_length)
 
 
 def times(factor: float) -> Formula:

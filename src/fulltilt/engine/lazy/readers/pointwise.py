@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
@@ -219,12 +219,14 @@ def clamp(input: Value, min: Any = None, max: Any = None) -> Value:
     share = _share_at_bounds(bool(tensors))
 
     def slopes(g: Term, y: Term, x: Term, low: Term, high: Term) -> list[Term | None]:
-        def is_inside(less: Callable[[Term, Term], Term]) -> Term:
-            sides = [less(a, b) for a, b, bound in ((low, x, min), (x, high, max)) if bound is not None]
-            return sides[0] if len(sides) == 1 else sides[0] * sides[1]
-
-        part = select(is_inside(Term.__le__ if share else Term.__lt__), g, 0)
-        return [part if share in (0, 1) else select(is_inside(Term.__lt__), g, part * share), None, None]
+        sides = [pair for pair, bound in (((low, x), min), ((x, high), max)) if bound is not None]
+        if share in (0, 1):
+            is_inside = reduce(Term.__mul__, [a <= b if share else a < b for a, b in sides])
+            return [select(is_inside, g, 0), None, None]
+        # As of `maximum`, except that a value between two equal bounds gets it all.
+        is_outside = reduce(Term.__add__, [b < a for a, b in sides])
+        is_tied = reduce(Term.__sub__, [terms.equal(a, b) for a, b in sides])
+        return [select(is_outside, 0, select(is_tied, g * share, g)), None, None]
 
     if tensors:
         return apply(lambda x, low, high: terms.minimum(terms.maximum(x, low), high), input, low, high, slopes=slopes)
