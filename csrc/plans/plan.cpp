@@ -59,7 +59,8 @@ Layout::Layout(const Plan& plan, const std::vector<double>& numbers) : plan_(pla
       arguments_.push_back({std::min(place, plan.tensors), numbers[line] + static_cast<double>(start)});
     }
     most_arguments_ = std::max(most_arguments_, step.operands.size());
-    if (const auto* lines = std::get_if<PointwiseLines>(&step.work)) programs_.push_back(fitted(*lines, numbers, sizes));
+    if (const auto* lines = std::get_if<PointwiseLines>(&step.work))
+      programs_.push_back(fitted(*lines, numbers, sizes));
   }
 }
 
@@ -68,7 +69,8 @@ void Layout::run(const Run& run, std::span<std::byte* const> tensors, double* se
   const Buffer memory = bytes_ ? allocate_floats(bytes_ / sizeof(float)) : nullptr;
   const auto address_of = [&](const Argument& argument) -> std::byte* {
     if (argument.place < 0) return nullptr;
-    std::byte* start = argument.place < plan_.tensors ? tensors[argument.place] : reinterpret_cast<std::byte*>(memory.get());
+    std::byte* start =
+        argument.place < plan_.tensors ? tensors[argument.place] : reinterpret_cast<std::byte*>(memory.get());
     return start + static_cast<Index>(argument.number);
   };
   std::vector<Word> words(most_arguments_);

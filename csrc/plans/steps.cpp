@@ -140,7 +140,8 @@ void recurrence_backward(const Kernels& kernels, const Sequences& s, const Recur
 
 void copy_bytes(const Kernels&, Index count, const char* source, char* target) {
   parallel_rows(ceil_div(count, 4), 1, [=](Range floats) {
-    std::memcpy(target + 4 * floats.begin, source + 4 * floats.begin, std::min(4 * floats.end, count) - 4 * floats.begin);
+    std::memcpy(target + 4 * floats.begin, source + 4 * floats.begin,
+                std::min(4 * floats.end, count) - 4 * floats.begin);
   });
 }
 

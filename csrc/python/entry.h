@@ -15,11 +15,11 @@ using Errand = std::tuple<nb::object, std::vector<int>, std::vector<int>, bool>;
 // What becomes of a call that is deferred.
 struct Deferral {
   std::vector<Errand> errands;
-  std::vector<int> written;                           // the slots of real tensors that it changes
+  std::vector<int> written;                          // the slots of real tensors that it changes
   std::vector<std::tuple<PortLines, bool>> outputs;  // for the next slots, and whether each needs a gradient
-  int overwritten;                                    // the slot whose placeholder moves on to the output, or -1
-  std::vector<int> results;                           // the slots whose tensors the model gets
-  nb::object container;                               // makes their tuple into the call's result. None for one tensor.
+  int overwritten;                                   // the slot whose placeholder moves on to the output, or -1
+  std::vector<int> results;                          // the slots whose tensors the model gets
+  nb::object container;                              // makes their tuple into the call's result. None for one tensor.
 };
 
 struct Entry {

@@ -18,10 +18,10 @@ constexpr int kMostSlots = 8192;  // in one trace, which bounds the size of a pl
 
 // What is known of a function. Its number in the table of readers comes above these bits.
 enum Trait {
-  kAnswersItself = 1,     // a placeholder does, since the call asks for nothing but its layout
-  kChangesNothing = 2,    // unless it is told to by a keyword
+  kAnswersItself = 1,   // a placeholder does, since the call asks for nothing but its layout
+  kChangesNothing = 2,  // unless it is told to by a keyword
   kTouchesOnlyItsArguments = 4,
-  kIsOpened = 8,          // the subclass takes it as a whole
+  kIsOpened = 8,    // the subclass takes it as a whole
   kOnlyLooks = 16,  // its result has no gradient, and shares no memory with its tensor
   kTraitBits = 5,
 };
@@ -162,7 +162,9 @@ class Matcher : public Slots {
     if (position == root || is_running_) return;
     const Finally restarting([&] { restart(); });
     const nb::tuple all_held = held();
-    run(nb::make_tuple(static_cast<int>(kFlush), all_held, has_choices ? self().attr("also_held")(all_held) : nb::tuple()), -1);
+    run(nb::make_tuple(static_cast<int>(kFlush), all_held,
+                       has_choices ? self().attr("also_held")(all_held) : nb::tuple()),
+        -1);
     start_again();
   }
 
@@ -203,7 +205,7 @@ class Matcher : public Slots {
       path = (path * 1'000'003 + static_cast<std::uint64_t>(digest)) >> 2;
       const bool switches = program.needs_grad_mode && !shared.is_grad_enabled().is(Py_True);
       if (switches) shared.set_grad_enabled(true);
-      const Finally switching_back([&] { switches && shared.set_grad_enabled(false).is_valid(); });
+      const Finally switching_back([&] { switches&& shared.set_grad_enabled(false).is_valid(); });
       const std::vector<nb::object> tensors = program.run(numbers, *this, self(), all_reduce);
       return slot < 0 ? nb::bool_(true) : tensors[slot];
     }
@@ -226,8 +228,10 @@ class Matcher : public Slots {
   Entry* new_root() { return &entries_.emplace_back(Entry{{}, {}, Calculation({}), {}, {}, {}, {}, {}, {}}); }
 
   // For the call that is being recorded.
-  void add_entry(nb::object note, std::vector<int> varying, const Calculation& calculation, std::optional<Deferral> deferral) {
-    entries_.push_back({signature_, std::move(varying), calculation, std::move(deferral), std::move(note), {}, {}, {}, {}});
+  void add_entry(nb::object note, std::vector<int> varying, const Calculation& calculation,
+                 std::optional<Deferral> deferral) {
+    entries_.push_back(
+        {signature_, std::move(varying), calculation, std::move(deferral), std::move(note), {}, {}, {}, {}});
     position->children.push_back(&entries_.back());
   }
 
@@ -352,7 +356,8 @@ class Matcher : public Slots {
       std::vector<nb::object> prototypes;
       for (const auto& [lines, needs_gradient] : deferral.outputs) {
         const Port port(lines, *numbers);
-        prototypes.push_back(shared.prototype(static_cast<int>(port.element), as_tuple(port.shape), as_tuple(port.strides)));
+        prototypes.push_back(
+            shared.prototype(static_cast<int>(port.element), as_tuple(port.shape), as_tuple(port.strides)));
       }
       entry.prototypes = std::move(prototypes), entry.numbers = numbers;
     }
@@ -391,9 +396,12 @@ class Matcher : public Slots {
 nb::object hand_to_mode(nb::args given, nb::kwargs kwargs) {
   const auto from = [&](Py_ssize_t first) { return nb::steal(PyTuple_GetSlice(given.ptr(), first, PY_SSIZE_T_MAX)); };
   const nb::handle tensors = given.size() > 2 ? given[2] : nb::handle(Py_None);
-  const auto is_usual = [](nb::handle each) { return each.is_none() || is_plain_tensor(each) || PyFloat_Check(each.ptr()) || PyLong_Check(each.ptr()); };
+  const auto is_usual = [](nb::handle each) {
+    return each.is_none() || is_plain_tensor(each) || PyFloat_Check(each.ptr()) || PyLong_Check(each.ptr());
+  };
   bool is_ours = PyTuple_Check(tensors.ptr()) && PyObject_IsTrue(shared.mode_count().ptr());
-  for (Py_ssize_t at = 0; is_ours && at < PyTuple_Size(tensors.ptr()); ++at) is_ours = is_usual(PyTuple_GetItem(tensors.ptr(), at));
+  for (Py_ssize_t at = 0; is_ours && at < PyTuple_Size(tensors.ptr()); ++at)
+    is_ours = is_usual(PyTuple_GetItem(tensors.ptr(), at));
   if (is_ours) {
     const nb::object mode = shared.pop_mode();
     const Finally pushing([&] { shared.push_mode(mode); });
@@ -437,14 +445,18 @@ void bind_matcher(nb::module_& m) {
       *each = nb::object(objects[at++]).release();
     }
   });
-  m.def("trace_of", [](nb::handle tensor) -> nb::object {
-    Slots* const owner = Slots::owner_of(tensor);
-    return owner ? nb::find(static_cast<Matcher*>(owner)) : nb::none();
-  }, nb::arg().none());
+  m.def(
+      "trace_of",
+      [](nb::handle tensor) -> nb::object {
+        Slots* const owner = Slots::owner_of(tensor);
+        return owner ? nb::find(static_cast<Matcher*>(owner)) : nb::none();
+      },
+      nb::arg().none());
 
   nb::class_<Entry>(m, "Entry");
   nb::class_<Deferral>(m, "Deferral")
-      .def(nb::init<std::vector<Errand>, std::vector<int>, std::vector<std::tuple<PortLines, bool>>, int, std::vector<int>, nb::object>(),
+      .def(nb::init<std::vector<Errand>, std::vector<int>, std::vector<std::tuple<PortLines, bool>>, int,
+                    std::vector<int>, nb::object>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   const auto handle = [](Matcher& self, nb::handle function, nb::handle, nb::handle args, nb::handle kwargs) {
     return self.handle({function, args, kwargs.is_none() ? nb::handle() : kwargs});
@@ -456,15 +468,18 @@ void bind_matcher(nb::module_& m) {
       .def("forget_context", &Matcher::forget_context)
       .def("forget_record", &Matcher::forget_record)
       .def("new_root", &Matcher::new_root, nb::rv_policy::reference)
-      .def("use_root", [](Matcher& self, Entry* root) { self.position = self.root = root; }, nb::arg().none())
+      .def(
+          "use_root", [](Matcher& self, Entry* root) { self.position = self.root = root; }, nb::arg().none())
       .def("add_entry", &Matcher::add_entry, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
-      .def_prop_ro("position", [](const Matcher& self) { return self.position != self.root ? self.position->note : nb::none(); })
+      .def_prop_ro("position",
+                   [](const Matcher& self) { return self.position != self.root ? self.position->note : nb::none(); })
       .def_ro("variables", &Matcher::variables)
       .def_rw("copy_of", &Matcher::copy_of)
       .def_rw("is_observed", &Matcher::is_observed)
       .def_ro("deferred", &Matcher::deferred)
       .def_rw("flush_after", &Matcher::flush_after)
-      .def("slot_of", [](const Matcher& self, nb::handle tensor) { return self.slot_of(tensor); }, nb::arg().none())
+      .def(
+          "slot_of", [](const Matcher& self, nb::handle tensor) { return self.slot_of(tensor); }, nb::arg().none())
       .def("tensor", [](const Matcher& self, int slot) { return nb::borrow(self.tensor(slot)); })
       .def("flush", &Matcher::flush)
       .def("step", &Matcher::step)

@@ -23,7 +23,8 @@ class Patches {
     if (--users_) return;
     for (const Patch& patch : patches_) {
       if (!patch.current().is(patch.replacement)) continue;  // someone has replaced ours
-      patch.original.is_none() ? nb::delattr(patch.owner, patch.name) : nb::setattr(patch.owner, patch.name, patch.original);
+      patch.original.is_none() ? nb::delattr(patch.owner, patch.name)
+                               : nb::setattr(patch.owner, patch.name, patch.original);
     }
   }
 
@@ -31,7 +32,9 @@ class Patches {
   struct Patch {
     nb::object owner, attributes, name, wrap, original, replacement;
 
-    nb::object current() const { return PySequence_Contains(attributes.ptr(), name.ptr()) ? nb::object(attributes[name]) : nb::none(); }
+    nb::object current() const {
+      return PySequence_Contains(attributes.ptr(), name.ptr()) ? nb::object(attributes[name]) : nb::none();
+    }
   };
 
   static void apply(Patch& patch) {

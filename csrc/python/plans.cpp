@@ -46,7 +46,8 @@ Step step_from(const StepLines& lines) {
     auto [program, shape, strides, offsets] = nb::cast<ProgramLines>(work);
     PointwiseLines pointwise{{}, std::move(shape), std::move(strides), std::move(offsets)};
     for (const auto& [opcode, a, b, c, operand, first, second, kind] : program) {
-      pointwise.program.push_back({opcode, a, b, c, operand, static_cast<double>(first), static_cast<double>(second), kind});
+      pointwise.program.push_back(
+          {opcode, a, b, c, operand, static_cast<double>(first), static_cast<double>(second), kind});
     }
     step.work = std::move(pointwise);
   } else {
@@ -84,7 +85,11 @@ class PlanOfTensors {
   PlanOfTensors(const Kernels& kernels, std::vector<PortLines> inputs, std::vector<PortLines> outputs,
                 const std::vector<std::tuple<int, int, int>>& blocks, const std::vector<StepLines>& steps,
                 nb::object conform, std::size_t recycled)
-      : kernels_(kernels), inputs_(std::move(inputs)), outputs_(std::move(outputs)), conform_(std::move(conform)), spares_(recycled) {
+      : kernels_(kernels),
+        inputs_(std::move(inputs)),
+        outputs_(std::move(outputs)),
+        conform_(std::move(conform)),
+        spares_(recycled) {
     plan_.tensors = static_cast<int>(inputs_.size() + outputs_.size());
     for (const auto& [bytes, first, last] : blocks) plan_.blocks.push_back({bytes, first, last});
     for (const StepLines& step : steps) plan_.steps.push_back(step_from(step));
@@ -142,7 +147,8 @@ class PlanOfTensors {
         const Port& port = output.port;
         const Index count = TensorView{port.element, port.shape, port.strides, nullptr}.count();
         output.is_small = count <= kLargestSpare;
-        if (port.element != Element::float32 || count < kSmallestInArena || port.shape.size() > ArenaTensor::kMostDimensions) {
+        if (port.element != Element::float32 || count < kSmallestInArena ||
+            port.shape.size() > ArenaTensor::kMostDimensions) {
           output.shape = as_tuple(port.shape), output.strides = as_tuple(port.strides);
         }
       }
@@ -187,9 +193,12 @@ void bind_plans(nb::module_& m) {
       .value("require_unequal", Arithmetic::require_unequal);
   enum class Kernel : std::size_t {};
   nb::enum_<Kernel> kernels(m, "Kernel");
-  for (std::size_t number = 0; number < step_kinds().size(); ++number) kernels.value(step_kinds()[number].name, Kernel{number});
+  for (std::size_t number = 0; number < step_kinds().size(); ++number)
+    kernels.value(step_kinds()[number].name, Kernel{number});
 
-  nb::class_<Results>(m, "Numbers").def("__getitem__", [](const Results& self, std::size_t line) { return self.numbers->at(line); });
+  nb::class_<Results>(m, "Numbers").def("__getitem__", [](const Results& self, std::size_t line) {
+    return self.numbers->at(line);
+  });
   nb::class_<Calculation>(m, "Calculation")
       .def("__init__",
            [](Calculation* self, const std::vector<std::tuple<Arithmetic, double, int>>& given) {
@@ -203,7 +212,8 @@ void bind_plans(nb::module_& m) {
       });
   nb::class_<PlanOfTensors>(m, "Plan")
       .def(nb::init<const Kernels&, std::vector<PortLines>, std::vector<PortLines>,
-                    const std::vector<std::tuple<int, int, int>>&, const std::vector<StepLines>&, nb::object, std::size_t>())
+                    const std::vector<std::tuple<int, int, int>>&, const std::vector<StepLines>&, nb::object,
+                    std::size_t>())
       .def("run", &PlanOfTensors::run, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
 }
 

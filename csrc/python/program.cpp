@@ -8,7 +8,8 @@ bool Program::has_plain_leaves(const Slots& slots) const {
   return std::ranges::all_of(leaves, [&](int slot) { return is_plain_leaf(slots.tensor(slot)); });
 }
 
-std::vector<nb::object> Program::run(const Numbers& numbers, Slots& slots, nb::handle trace, nb::handle all_reduce) const {
+std::vector<nb::object> Program::run(const Numbers& numbers, Slots& slots, nb::handle trace,
+                                     nb::handle all_reduce) const {
   std::vector<nb::object> tensors(places);
   std::vector<std::byte*> addresses(places);  // as a tensor was when its call was made. Null for a stage's result.
   for (int slot = 0; slot < slots.size(); ++slot) {
@@ -52,11 +53,10 @@ std::vector<nb::object> Program::run(const Numbers& numbers, Slots& slots, nb::h
 }
 
 void bind_programs(nb::module_& m) {
-  nb::class_<Stage>(m, "Stage").def(
-      nb::init<nb::object, nb::object, std::vector<int>, std::vector<std::pair<int, bool>>, int>(), nb::arg().none(),
-      nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
-  nb::class_<Program>(m, "Program")
-      .def(nb::init<Calculation, bool, int, std::vector<Stage>, std::vector<int>, bool>());
+  nb::class_<Stage>(m, "Stage")
+      .def(nb::init<nb::object, nb::object, std::vector<int>, std::vector<std::pair<int, bool>>, int>(),
+           nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+  nb::class_<Program>(m, "Program").def(nb::init<Calculation, bool, int, std::vector<Stage>, std::vector<int>, bool>());
 }
 
 }  // namespace fulltilt

@@ -16,13 +16,15 @@ void use_argument_types(nb::dict kinds, nb::list objects) {
   kinds_by_type = kinds.release(), objects_met = objects.release(), object_numbers = nb::dict().release();
 }
 
-Signature::Outcome Signature::read(int function, bool is_grad_enabled, nb::handle args, nb::handle kwargs, Slots& slots) {
+Signature::Outcome Signature::read(int function, bool is_grad_enabled, nb::handle args, nb::handle kwargs,
+                                   Slots& slots) {
   tokens.assign({function, is_grad_enabled});
   numbers.clear();
   Outcome outcome = add(args, slots);
   tokens.push_back(kwargs.is_valid() ? PyDict_Size(kwargs.ptr()) : 0);
   PyObject *name, *value;
-  for (Py_ssize_t at = 0; outcome == Outcome::read && kwargs.is_valid() && PyDict_Next(kwargs.ptr(), &at, &name, &value);) {
+  for (Py_ssize_t at = 0;
+       outcome == Outcome::read && kwargs.is_valid() && PyDict_Next(kwargs.ptr(), &at, &name, &value);) {
     if ((outcome = add(name, slots)) == Outcome::read) outcome = add(value, slots);
   }
   return outcome;
@@ -68,7 +70,8 @@ Signature::Outcome Signature::add(nb::handle argument, Slots& slots) {
 
 Signature::Outcome Signature::add_number(Token token, double number) {
   if (PyErr_Occurred()) return PyErr_Clear(), Outcome::unreadable;
-  if (std::isnan(number) || (token == Token::integer && std::abs(number) >= kLargestInteger)) return Outcome::unreadable;
+  if (std::isnan(number) || (token == Token::integer && std::abs(number) >= kLargestInteger))
+    return Outcome::unreadable;
   add_token(token);
   numbers.push_back(number);
   return Outcome::read;
@@ -84,7 +87,8 @@ Signature::Outcome Signature::add_tensor(nb::handle tensor, Slots& slots) {
       return Outcome::read;
     case Slots::Admission::added:
       add_token(Token::new_tensor);
-      tokens.insert(tokens.end(), {static_cast<Index>(view.element), nb::getattr(tensor, FULLTILT_NAME_OF("requires_grad")).is(Py_True),
+      tokens.insert(tokens.end(), {static_cast<Index>(view.element),
+                                   nb::getattr(tensor, FULLTILT_NAME_OF("requires_grad")).is(Py_True),
                                    is_parameter(tensor), std::ssize(view.shape)});
       for (const auto sizes : {view.shape, view.strides}) numbers.insert(numbers.end(), sizes.begin(), sizes.end());
       return Outcome::read;

@@ -24,6 +24,13 @@ std::unordered_map<PyObject*, Place>& placeholders() {
   return *all;
 }
 
+// PyTorch marks a storage that NumPy has seen, or that it did not allocate, as one that cannot be resized.
+bool is_exposed(nb::handle tensor, nb::handle storage, const TensorView& view) {
+  if (storage.attr(FULLTILT_NAME_OF("resizable"))().is(Py_True)) return false;
+  if (is_in_arena(view.data)) return may_share_memory(tensor, false).is(Py_True);
+  return !is_parameter(tensor) || may_share_memory(tensor).is(Py_True);
+}
+
 std::uint64_t digest(const TensorView& view) {
   std::uint64_t digest = view.shape.size();
   for (const auto sizes : {view.shape, view.strides}) {
@@ -60,10 +67,7 @@ Slots::Admission Slots::admit(nb::handle tensor, int& slot, TensorView& view) {
   if (!found) return Admission::unreadable;
   if (is_written(storage)) return Admission::must_flush;
   view = *found;
-  // PyTorch marks a storage that NumPy has seen, or that it did not allocate, as one that cannot be resized.
-  const bool is_exposed = !storage.attr(FULLTILT_NAME_OF("resizable"))().is(Py_True) &&
-                          (!is_parameter(tensor) || may_share_memory(tensor).is(Py_True));
-  const Index bytes = is_exposed ? view.span() * bytes_of(view.element) : 0;
+  const Index bytes = is_exposed(tensor, storage, view) ? view.span() * bytes_of(view.element) : 0;
   if (bytes > kMostWastedBytes && view.span() > 8 * view.count()) return Admission::unreadable;
   real_.emplace(tensor.ptr(), slot = size());
   ++readers_[storage.ptr()];
@@ -110,7 +114,9 @@ bool Slots::note_write(int slot) {
   return std::exchange(slots_[slot].bytes, 0) != 0 && may_share_memory(slots_[slot].tensor).is(Py_True);
 }
 
-bool Slots::is_written(nb::handle storage) const { return std::ranges::find(written_, storage.ptr()) != written_.end(); }
+bool Slots::is_written(nb::handle storage) const {
+  return std::ranges::find(written_, storage.ptr()) != written_.end();
+}
 
 bool Slots::reads(nb::handle tensor) const {
   const nb::object storage = storage_of(tensor);

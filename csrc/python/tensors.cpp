@@ -54,7 +54,8 @@ std::optional<TensorView> view_through(Handle handle) {
     return std::nullopt;
   }
   const auto size = static_cast<std::size_t>(rank);
-  return TensorView{static_cast<Element>(known - torch.c.dtypes), {shape, size}, {strides, size}, static_cast<std::byte*>(data)};
+  return TensorView{
+      static_cast<Element>(known - torch.c.dtypes), {shape, size}, {strides, size}, static_cast<std::byte*>(data)};
 }
 
 }  // namespace
@@ -91,7 +92,9 @@ bool TensorView::lies_as(std::span<const Index> other_shape, std::span<const Ind
   return true;
 }
 
-bool is_tensor(nb::handle object) { return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor.ptr())); }
+bool is_tensor(nb::handle object) {
+  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor.ptr()));
+}
 bool is_parameter(nb::handle object) { return object.type().is(torch.parameter); }
 bool is_plain_tensor(nb::handle object) { return object.type().is(torch.tensor) || is_parameter(object); }
 
@@ -142,7 +145,8 @@ std::array<Index, 4> count_holders(nb::handle tensor, nb::handle storage) {
 
 nb::tuple as_tuple(std::span<const Index> sizes) {
   auto tuple = nb::steal<nb::tuple>(PyTuple_New(std::ssize(sizes)));
-  for (Py_ssize_t at = 0; at < std::ssize(sizes); ++at) PyTuple_SetItem(tuple.ptr(), at, PyLong_FromLongLong(sizes[at]));
+  for (Py_ssize_t at = 0; at < std::ssize(sizes); ++at)
+    PyTuple_SetItem(tuple.ptr(), at, PyLong_FromLongLong(sizes[at]));
   return tuple;
 }
 
@@ -170,11 +174,14 @@ void bind_tensors(nb::module_& m) {
       *each = nb::object(objects[at++]).release();
     }
   });
-  m.def("is_float_array", [](nb::handle object) {
-    nb::object storage;
-    const auto view = view_of(object, storage);
-    return view && view->element == Element::float32;
-  }, nb::arg().none());
+  m.def(
+      "is_float_array",
+      [](nb::handle object) {
+        nb::object storage;
+        const auto view = view_of(object, storage);
+        return view && view->element == Element::float32;
+      },
+      nb::arg().none());
   // Whether each value of an int64 tensor is `ignored`, or from `least` to below `limit`.
   m.def("is_in_range", [](nb::handle tensor, double least, double limit, double ignored) {
     const TensorView view = *view_of_weight(tensor);
@@ -183,7 +190,8 @@ void bind_tensors(nb::module_& m) {
       const Index size = view.shape.empty() ? 1 : view.shape[dim], stride = view.shape.empty() ? 0 : view.strides[dim];
       for (Index at = 0; at < (stride ? size : 1); ++at, values += stride) {
         const auto value = static_cast<double>(*values);
-        if (!(is_last ? (least <= value && value < limit) || value == ignored : fits(fits, values, dim + 1))) return false;
+        if (!(is_last ? (least <= value && value < limit) || value == ignored : fits(fits, values, dim + 1)))
+          return false;
       }
       return true;
     };

@@ -15,7 +15,9 @@ namespace fulltilt {
 
 enum class Element { float32, boolean, int64 };
 
-constexpr Index bytes_of(Element element) { return element == Element::float32 ? 4 : element == Element::int64 ? 8 : 1; }
+constexpr Index bytes_of(Element element) {
+  return element == Element::float32 ? 4 : element == Element::int64 ? 8 : 1;
+}
 
 // Values in this process's memory. The spans last until the tensor's shape changes.
 struct TensorView {
@@ -54,10 +56,10 @@ nb::object new_tensor(Element element, nb::handle shape, nb::handle strides);
 nb::object new_large_tensor(std::span<const Index> shape, std::span<const Index> strides);
 
 // A Python string that is made once.
-#define FULLTILT_NAME_OF(text)                                    \
-  [] {                                                            \
+#define FULLTILT_NAME_OF(text)                                      \
+  [] {                                                              \
     static PyObject* const name = PyUnicode_InternFromString(text); \
-    return nb::handle(name);                                      \
+    return nb::handle(name);                                        \
   }()
 
 void bind_tensors(nb::module_&);

@@ -74,14 +74,19 @@ double number(nb::handle value) {
 // The settings have the names of a parameter group's.
 void adam(const Kernels& kernels, const Parameters& parameters, const nb::dict& settings) {
   const nb::object betas = settings[(FULLTILT_NAME_OF("betas"))];
-  const Adam adam{FULLTILT_SETTING("lr"), number(betas[0]), number(betas[1]), FULLTILT_SETTING("eps"),
-                  FULLTILT_SETTING("weight_decay"), FULLTILT_SETTING("decoupled_weight_decay") != 0, FULLTILT_SETTING("maximize") != 0};
+  const Adam adam{FULLTILT_SETTING("lr"),
+                  number(betas[0]),
+                  number(betas[1]),
+                  FULLTILT_SETTING("eps"),
+                  FULLTILT_SETTING("weight_decay"),
+                  FULLTILT_SETTING("decoupled_weight_decay") != 0,
+                  FULLTILT_SETTING("maximize") != 0};
   const nb::gil_scoped_release released;
   kernels.adam(adam, parameters.all);
 }
 
 void sgd(const Kernels& kernels, const Parameters& parameters, const nb::dict& settings) {
-  const Sgd sgd{FULLTILT_SETTING("lr"), FULLTILT_SETTING("momentum"), FULLTILT_SETTING("dampening"),
+  const Sgd sgd{FULLTILT_SETTING("lr"),           FULLTILT_SETTING("momentum"),      FULLTILT_SETTING("dampening"),
                 FULLTILT_SETTING("weight_decay"), FULLTILT_SETTING("nesterov") != 0, FULLTILT_SETTING("maximize") != 0};
   const nb::gil_scoped_release released;
   kernels.sgd(sgd, parameters.all);
@@ -93,9 +98,11 @@ void bind_updates(nb::module_& m, nb::class_<Kernels>& kernels) {
   nb::class_<Parameters>(m, "Parameters").def_ro("weights", &Parameters::weights);
   m.def("checked_parameters", checked);
   m.def("checked_group", checked_group);
-  kernels.def("adam", adam).def("sgd", sgd).def(
-      "clip", [](const Kernels& k, const Parameters& parameters, double most) { k.clip(most, parameters.all); },
-      nb::call_guard<nb::gil_scoped_release>());
+  kernels.def("adam", adam)
+      .def("sgd", sgd)
+      .def(
+          "clip", [](const Kernels& k, const Parameters& parameters, double most) { k.clip(most, parameters.all); },
+          nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace fulltilt

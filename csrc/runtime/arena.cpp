@@ -119,6 +119,12 @@ void arena_free(void* block) noexcept {
   std::ranges::find_if(arena().regions, [&](const Region& region) { return region.holds(start); })->give_back(start);
 }
 
+bool is_in_arena(const void* address) {
+  const std::lock_guard guard(arena().lock);
+  const auto* place = static_cast<const std::byte*>(address);
+  return std::ranges::any_of(arena().regions, [&](const Region& region) { return region.holds(place); });
+}
+
 std::size_t arena_resident_bytes() {
   const std::lock_guard guard(arena().lock);
   std::size_t total = 0;

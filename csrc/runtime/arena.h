@@ -15,6 +15,8 @@ namespace fulltilt {
 void* arena_allocate(std::size_t bytes);
 void arena_free(void* block) noexcept;
 
+bool is_in_arena(const void* address);
+
 // The memory that the arena holds, in use or not.
 std::size_t arena_resident_bytes();
 

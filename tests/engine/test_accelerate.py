@@ -133,7 +133,12 @@ def test_a_parametrization_of_the_model_itself_can_be_removed():
 def test_the_rest_of_the_process_is_left_as_it_was(pair, fails):
     places = [
         *(type(torch.autograd.Function), torch.ScriptFunction, torch.ScriptMethod, nn.TransformerEncoder),
-        *(nn.MultiheadAttention, sys.modules["torch.optim.adam"], torch.utils.checkpoint, torch.utils.checkpoint.CheckpointFunction),
+        *(
+            nn.MultiheadAttention,
+            sys.modules["torch.optim.adam"],
+            torch.utils.checkpoint,
+            torch.utils.checkpoint.CheckpointFunction,
+        ),
     ]
     before = [dict(vars(place)) for place in places]
     with pytest.raises(RuntimeError, match=r"^Given groups=1") if fails else nullcontext():

@@ -27,7 +27,9 @@ class Spy(nn.Module):
 
 
 def mlp(width=16):
-    return nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 3), Spy())
+    return nn.Sequential(
+        nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 3), Spy()
+    )
 
 
 def on_engine_at_last(model, x, calls=5):
@@ -50,6 +52,14 @@ def test_a_single_small_input_costs_a_batch_nothing():
     assert on_engine_at_last(model, torch.randn(32, 256))
 
 
+def test_a_slow_start_does_not_cost_the_rest_its_kernels():
+    network = mlp()
+    update = ft.accelerate(lambda x, is_ready: network(x) if is_ready else network[-1](x.long()))
+    for is_ready in [False] * 10 + [True] * 40:
+        update(torch.randn(32, 16), is_ready)
+    assert network[-1].on_engine[9::40] == [False, True]
+
+
 class Wandering(nn.Module):
     """No two of its steps make the same calls."""
 
@@ -69,7 +79,9 @@ def test_a_model_that_never_repeats_itself_is_left_to_pytorch_and_resumes_exactl
     def train(out, *epochs):
         for count in epochs:
             torch.manual_seed(0)
-            ft.fit(model := Wandering(), data, epochs=count, batch_size=8, scheduler=None, out=tmp_path / out, resume=True)
+            ft.fit(
+                model := Wandering(), data, epochs=count, batch_size=8, scheduler=None, out=tmp_path / out, resume=True
+            )
         return model
 
     unbroken = train("unbroken", 9)

@@ -411,3 +411,12 @@ def test_results_are_freed_without_the_garbage_collector():
         assert count_tensors() == before
     finally:
         gc.enable()
+
+
+def test_an_expanded_result_gets_the_gradient_of_its_view_where_that_lies():
+    def forward(x):
+        wide = (x * 2).expand(3, 4)
+        return wide, wide[1]
+
+    wide, row = ft.accelerate(forward)(torch.ones(4, requires_grad=True))
+    assert torch.autograd.grad(row.sum(), wide)[0].sum(1).tolist() == [0, 4, 0]

@@ -20,7 +20,14 @@ class Net(nn.Module):
         super().__init__()
         self.conv, self.norm = nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4)
         self.middle, self.other, self.head = nn.Linear(20, 9), nn.Linear(20, 9), nn.Linear(9, 3)
-        self.scale, self.takes_other, self.keeps, self.kept, self.limit, self.detour = 0.5, False, False, None, 1e9, False
+        self.scale, self.takes_other, self.keeps, self.kept, self.limit, self.detour = (
+            0.5,
+            False,
+            False,
+            None,
+            1e9,
+            False,
+        )
 
     def forward(self, x):
         h = self.norm(self.conv(x)).tanh().flatten(1)
@@ -96,7 +103,10 @@ CHANGES = {
     "a backward hook": lambda run, draw: run.model.head.register_full_backward_hook(lambda _, g, __: (g[0] * draw,)),
     "a weight's hook": lambda run, draw: run.model.head.bias.register_hook(lambda gradient: gradient * draw),
     "an accumulator's hook": lambda run, draw: run.held.extend(
-        [node := torch.autograd.graph.get_gradient_edge(run.model.norm.bias).node, node.register_prehook(lambda g: (-g[0],))]
+        [
+            node := torch.autograd.graph.get_gradient_edge(run.model.norm.bias).node,
+            node.register_prehook(lambda g: (-g[0],)),
+        ]
     ),
     "a frozen weight": lambda run, draw: run.model.conv.weight.requires_grad_(not run.model.conv.weight.requires_grad),
     "a replaced weight": replace_a_weight,
@@ -212,7 +222,9 @@ def test_a_whole_step_needs_no_autograd(monkeypatch):
 def test_the_record_is_bounded(monkeypatch):
     monkeypatch.setattr(trace, "LARGEST_RECORD", 200)
     sizes, record = [], recording.Recorder.record
-    monkeypatch.setattr(recording.Recorder, "record", lambda self, *given: sizes.append(self.size) or record(self, *given))
+    monkeypatch.setattr(
+        recording.Recorder, "record", lambda self, *given: sizes.append(self.size) or record(self, *given)
+    )
 
     @ft.accelerate
     def wander(x, turns):
@@ -247,3 +259,19 @@ def test_a_gradient_that_is_kept_is_not_overwritten(hold):
     for _ in range(3):
         step(*batch(4))
     assert kept.tolist() == before
+
+
+def test_a_convolution_is_replayed_for_sizes_nearby(work):
+    layers = nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 3, 3, 2, 1)
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    exact = copy.deepcopy(model).double()
+    step = ft.TrainStep(model, F.cross_entropy, torch.optim.SGD(model.parameters(), 0.0))
+    for number, (size, height) in enumerate(zip(range(17, 25), range(34, 48, 2), strict=False)):
+        if number == 2:
+            work.clear()
+        x, y = torch.randn(size, 3, height, height + 1), torch.randint(3, (size,))
+        exact.zero_grad()
+        F.cross_entropy(exact(x.double()), y).backward()
+        step(x, y)
+        assert_close(model[0].weight.grad, exact[0].weight.grad, 2e-4)
+    assert work == []

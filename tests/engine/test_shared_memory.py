@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import Call, accelerated_and_exact, assert_close, assert_same_state
+from compare import Call, accelerated_and_exact, assert_close, assert_same_state, logged
 from torch import nn
 
 import fulltilt as ft
@@ -123,3 +123,19 @@ def test_a_subclass_beside_a_placeholder_is_asked_as_in_pytorch(use):
         results.append(model(x))
         assert (type(results[-1]), Counting.calls) == (Counting, 1)
     assert_close(*results)
+
+
+def test_a_large_result_of_our_own_is_watched_only_once_numpy_has_it():
+    def forward(x, writes):
+        h = x.exp()
+        array = h.numpy() if writes else h.data_ptr()
+        result = (h * 2).sin()
+        if writes:
+            array[:] = 0
+        return result
+
+    x = torch.zeros(5_000_000)
+    for writes, flushes in ((False, 2), (True, 3)):
+        with logged() as log:
+            assert_close(ft.accelerate(forward)(x, writes), torch.full_like(x, 2).sin())
+        assert log.flushes == flushes

@@ -26,8 +26,8 @@ def accelerate(model: Target, *, precision: str = "float32", enabled: bool = Tru
     """Make a model or a function run on fulltilt's CPU kernels, and return it.
 
     A model stays the same object, with the same parameters and `state_dict` keys. A function or a method comes back
-    wrapped, and its losses, backward passes and optimizers run on the kernels too. The Python of either runs as written.
-    Whatever the kernels do not cover runs in PyTorch as before; `explain` shows what and why.
+    wrapped, and its losses, backward passes and optimizers run on the kernels too. The Python of either runs as
+    written. Whatever the kernels do not cover runs in PyTorch as before; `explain` shows what and why.
 
     `precision` is "float32" or "fast", which multiplies in 16-bit integers where that is quicker. Tensors stay float32.
     A model that has been made fast stays so.

@@ -1,5 +1,6 @@
 """The state that a thread puts PyTorch in, and the states in which PyTorch has to do the work itself."""
 
+from collections.abc import Callable
 from operator import call
 
 import torch
@@ -8,7 +9,7 @@ from fulltilt.engine import internals
 from fulltilt.engine.sharding.draws import WholeBatchDraws
 
 # Apart from the grad mode, one of these answers differently whenever PyTorch might run a call differently.
-PROBES = (
+PROBES: tuple[Callable[[], object], ...] = (
     torch.is_inference_mode_enabled,
     torch.get_default_dtype,
     internals.is_autocast_enabled,

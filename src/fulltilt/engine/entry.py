@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fulltilt.engine import context, extension, internals
 from fulltilt.engine.nested import tensors_in

@@ -85,7 +85,9 @@ version: Callable[[Tensor], int] = operator.attrgetter("_version")
 ALL_TRUE = [_find("torch:_is_all_true"), _find("torch:Tensor._is_all_true")]  # as distributions check their arguments
 ASSERT = _find("torch:_assert")  # timm's layers check their shapes with it
 # An optimizer's methods tell the profiler of themselves through these.
-PROFILER_CALLS = [_find(f"torch:ops.profiler._record_function_{name}") for name in ("enter_new", "exit._RecordFunction")]
+PROFILER_CALLS = [
+    _find(f"torch:ops.profiler._record_function_{name}") for name in ("enter_new", "exit._RecordFunction")
+]
 from_dlpack: Callable[[object], Tensor] = _find("torch:_C._from_dlpack")
 swap_tensors: Callable[[Tensor, Tensor], None] = _find("torch:_C._swap_tensor_impl")
 use_count: Callable[[Tensor], int] = _find("torch:Tensor._use_count")
@@ -143,13 +145,13 @@ def hollow_tensor(dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int
     return hollow
 
 
-def may_share_memory(tensor: Tensor) -> bool:
+def may_share_memory(tensor: Tensor, is_borrowed: bool | None = None) -> bool:
     """For one whose storage cannot be resized: whether NumPy, or anything else outside PyTorch, may see its memory.
 
     `torch.load` makes such storages too. They own their memory, which only a copy-on-write clone tells.
     """
     storage = tensor.untyped_storage()
-    if (is_borrowed := getattr(storage, "_fulltilt_is_borrowed", None)) is None:
+    if is_borrowed is None and (is_borrowed := getattr(storage, "_fulltilt_is_borrowed", None)) is None:
         try:
             _lazy_clone(tensor.detach())
             tensor.data_ptr()  # with the clone gone, this takes the memory back as it was

@@ -136,7 +136,7 @@ class SplitStep:
 
     def state_dict(self) -> dict[str, Any]:
         """For which calls the engine steps aside. PyTorch rounds differently, so an exact resume needs that."""
-        return {} if self._runner is None else self._runner.state_dict()  # type: ignore[no-any-return]
+        return {} if self._runner is None else self._runner.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._runner is not None:
@@ -153,7 +153,9 @@ class SplitStep:
 
     def update(self) -> bool:
         """False if the gradients overflowed in float16, so that the weights and the optimizer were left alone."""
-        update = self._update if self._clip_norm is None else partial(_clip_and, self._update, self._clip, self._clip_norm)
+        update = (
+            self._update if self._clip_norm is None else partial(_clip_and, self._update, self._clip, self._clip_norm)
+        )
         if self.precision.may_overflow:
             return self.precision.update(self.optimizer, update)
         update(self.optimizer)

@@ -51,11 +51,11 @@ class Trials:
             end = time.perf_counter() + MOST_SECONDS
             while not plain or (len(plain) < MOST_ROUNDS and time.perf_counter() < end):
                 for account in runner.accounts.values():
-                    account.is_aside = False
+                    account.calls_aside = 0
                 plain.append(self._time(None))
                 watch.seconds = 0.0
                 ours.append((self._time(runner), watch.seconds))
-        steps_aside = any(account.is_aside for account in runner.accounts.values())
+        steps_aside = any(account.calls_aside for account in runner.accounts.values())
         return Race(statistics.median_low(plain), *statistics.median_low(ours), steps_aside)
 
     def profile(self) -> list[Work]:

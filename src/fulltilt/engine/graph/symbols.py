@@ -180,6 +180,17 @@ def fixed(value: Any) -> Any:
     return type(value)(map(fixed, value)) if type(value) in (tuple, list) else value
 
 
+def roughly(size: Any) -> int:
+    """For a choice that need not be exact, and can so serve all sizes nearby: 1 to 8, 12, 16, 24, 32..."""
+    scope = _current.get() if type(size) is Symbol else Scope(())
+    exact = int(scope.values[scope.line_of(size)])
+    step = 1 if exact <= 8 else 1 << (exact - 1).bit_length() - 2
+    rounded = -(-exact // step) * step
+    scope.is_less(rounded - step, size)
+    scope.is_less(rounded, size)
+    return rounded
+
+
 def line_of(number: Any) -> int:
     """Its place among the results of the current scope's calculation. Equal places mean equal numbers in every step."""
     return _current.get().line_of(number)

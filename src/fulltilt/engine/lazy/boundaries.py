@@ -167,7 +167,7 @@ class _CheckpointHooks(internals.CheckpointHooks):  # type: ignore[misc]
         self._exits.__exit__(*error)
 
 
-for _patch in (
+_PATCHES: tuple[tuple[Any, str, Function], ...] = (
     (torch.autograd.function.FunctionMeta, "__getattribute__", lambda _: _look_up_on_function),
     (torch, "compile", _compile),
     (torch.ScriptFunction, "__call__", _script_call),
@@ -183,7 +183,8 @@ for _patch in (
     *((module, "handle_torch_function", partial(partial, hand_to_mode)) for module in internals.DISPATCHING_MODULES),
     (sys.modules["torch.optim.adam"], "adam", _update_with(update.adam)),
     (sys.modules["torch.optim.sgd"], "sgd", _update_with(update.sgd)),
-):
+)
+for _patch in _PATCHES:
     PATCHES.add(*_patch)
 
 

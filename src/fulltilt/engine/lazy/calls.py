@@ -1,5 +1,6 @@
 """What we know about PyTorch's calls, apart from their readers. Of any other call, nothing is assumed."""
 
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -46,10 +47,12 @@ _ONLY_LOOK = spellings("item tolist __bool__ __float__ __int__ is_nonzero multin
 _READING = [
     *TAKE_NO_VALUES,
     *getters("T mT data grad grad_fn is_leaf retains_grad"),
-    Tensor.grad.__set__,  # type: ignore[attr-defined]
+    inspect.getattr_static(Tensor, "grad").__set__,
     *internals.ALL_TRUE,
     *internals.PROFILER_CALLS,
-    *spellings("view reshape flatten unflatten chunk split unbind permute transpose t squeeze unsqueeze expand movedim"),
+    *spellings(
+        "view reshape flatten unflatten chunk split unbind permute transpose t squeeze unsqueeze expand movedim"
+    ),
     *spellings("contiguous __getitem__ narrow select detach clone repeat repeat_interleave expand_as view_as cpu"),
     *spellings("eq ne lt le gt ge __eq__ __invert__ __and__ __or__ logical_not logical_and all any isnan isfinite"),
     *spellings("to float bool long int double type_as triu tril cat stack where masked_fill broadcast_tensors tensor"),

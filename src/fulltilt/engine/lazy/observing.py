@@ -63,7 +63,11 @@ class _ObservedPlan:
 
 
 def plan_of(
-    steps: Sequence[Call | Loop], inputs: Sequence[Array], outputs: Sequence[Array], within: Within | None = None, gradients: int = 0
+    steps: Sequence[Call | Loop],
+    inputs: Sequence[Array],
+    outputs: Sequence[Array],
+    within: Within | None = None,
+    gradients: int = 0,
 ) -> Any:
     """The assembled plan, which reports to the observer or the stopwatch if there is one."""
     plan = assemble(steps, inputs, outputs, within, gradients)

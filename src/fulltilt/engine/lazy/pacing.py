@@ -15,6 +15,7 @@ LOSS_OF_ENTERING, LOSS_OF_A_PASSED_CALL, LOSS_OF_COMPILING_A_STEP = 14, 2, 200
 MOST_LOSSES = 2  # calls in a row that lose even as replays
 CREDIT = 24  # how many calls' worth of compiling may go unpaid
 MOST_PATHS = 128
+SHORTEST_WAIT, SHORTEST_WAIT_AFTER_COMPILING = 32, 512  # in calls
 
 
 class Tally(NamedTuple):
@@ -32,7 +33,8 @@ class Tally(NamedTuple):
 class Account:
     """For one kind of call."""
 
-    is_aside: bool = False
+    calls_aside: int = 0  # before the engine tries again
+    last_wait: int = 0
     losses: int = 0
     debt: int = 0
     paths: list[int] = field(default_factory=list)
@@ -41,11 +43,16 @@ class Account:
     def weigh(self, tally: Tally, has_gradient: bool) -> None:
         gain = tally.deferred * GAIN_OF_A_CALL[has_gradient] + tally.cost // MULTIPLICATIONS_FOR_A_GAIN[has_gradient]
         gain -= LOSS_OF_ENTERING + tally.passed * LOSS_OF_A_PASSED_CALL + tally.flushes * LOSS_OF_A_FLUSH[has_gradient]
-        self.losses, self.latest = 0 if gain > 0 else self.losses + 1, tally
-        compiling = tally.size * LOSS_OF_COMPILING_A_STEP
-        if tally.path in self.paths:
-            self.debt, self.is_aside = max(0, self.debt - gain), self.losses >= MOST_LOSSES
-        else:
+        compiling = 0 if tally.path in self.paths else tally.size * LOSS_OF_COMPILING_A_STEP
+        if tally.path not in self.paths:
             self.paths = [tally.path, *self.paths[: MOST_PATHS - 1]]
-            self.debt += compiling - gain
-            self.is_aside = self.losses >= MOST_LOSSES or self.debt > CREDIT * compiling > 0
+        self.losses, self.latest = 0 if gain > 0 else self.losses + 1, tally
+        self.debt = max(0, self.debt + compiling - gain)
+        if self.debt > CREDIT * compiling > 0:
+            self._step_aside(SHORTEST_WAIT_AFTER_COMPILING)
+        elif self.losses >= MOST_LOSSES:
+            self._step_aside(SHORTEST_WAIT)
+
+    def _step_aside(self, calls: int) -> None:
+        """For twice as long each time, so that trying again costs next to nothing."""
+        self.calls_aside = self.last_wait = max(calls, 2 * self.last_wait)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -11,20 +12,21 @@ from torch import Tensor
 from fulltilt import _native
 from fulltilt.engine import internals
 from fulltilt.engine.functions import KernelFunction, applier
-from fulltilt.engine.graph.symbols import line_of
+from fulltilt.engine.graph.symbols import Scope, line_of, roughly
 from fulltilt.engine.graph.values import Graph, Node, Value, inputs_of, leading_to
 from fulltilt.engine.lazy import fusion, partition
+from fulltilt.engine.lazy.attaching import FREED, Run, attach
 from fulltilt.engine.lazy.observing import observer, plan_of
-from fulltilt.engine.lazy.pieces import Piece, Run, gradient_strides
+from fulltilt.engine.lazy.pieces import Piece, gradient_strides
 from fulltilt.engine.lazy.references import InPytorch
 from fulltilt.engine.ops import formulas
 from fulltilt.engine.ops.base import Layer
 from fulltilt.engine.ops.convolution import Convolve
-from fulltilt.engine.ops.volume import ConvolveVolume
 from fulltilt.engine.ops.differentiating import differentiate
 from fulltilt.engine.ops.matmul import MatMul
 from fulltilt.engine.ops.product import Product
 from fulltilt.engine.ops.reductions import Softmax
+from fulltilt.engine.ops.volume import ConvolveVolume
 from fulltilt.engine.plans.lowering import Lowering
 from fulltilt.engine.plans.scheduling import joined, needed_from_before, pruned, with_recomputation
 from fulltilt.engine.sharding import shard
@@ -41,10 +43,16 @@ class RealView:
     strides: list[int]
     offset: int  # in bytes
     detaches: bool
+    # If the source is expanded: the views that lead from it. `as_strided` would spread its gradient over the repeats.
+    steps: Sequence[Node] = ()
     changes, size, plan = (), 1, None
 
     def finish(self, run: Run, tensors: Sequence[Tensor], made: list[Tensor]) -> None:
         (source,), number = tensors, run.numbers.__getitem__
+        if self.steps:
+            with Scope(run.variables).active():
+                made.append(reduce(lambda view, node: node.op.reference(view), self.steps, source))
+            return
         shape, strides = list(map(int, map(number, self.shape))), list(map(int, map(number, self.strides)))
         start = source.storage_offset() + int(number(self.offset)) // source.element_size()
         made.append((source.detach() if self.detaches else source).as_strided(shape, strides, start))
@@ -65,7 +73,9 @@ class WholeStep:
         first, second = lowering.lower(nodes), lowering.lower(backward.nodes)
         made = [lowering.deliver(value, value.strides, first) for value in outputs]
         own = {array.buffer for array in made}
-        made += [lowering.deliver(g, gradient_strides(lowering.arrays[value]), second) for value, g in gradients.items()]
+        made += [
+            lowering.deliver(g, gradient_strides(lowering.arrays[value]), second) for value, g in gradients.items()
+        ]
         wanted = {array.buffer for array in made}
         second = pruned(second, wanted)
         second = with_recomputation(pruned(first, wanted.union(*(step.reads for step in second))), wanted, second)
@@ -84,10 +94,7 @@ class _Spent(KernelFunction):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> None:
-        raise RuntimeError(
-            "Trying to backward through the graph a second time, after the first backward pass has freed its saved "
-            "tensors. Give that one retain_graph=True."
-        )
+        raise RuntimeError(FREED)
 
 
 _spend = applier(_Spent)
@@ -106,13 +113,16 @@ class Program:
         self.cost = line_of(0)
         self.fixed_sizes = 0  # a digest of the sizes that it has to be compiled again for
 
-    def add(self, stage: Any, inputs: Sequence[Value], outputs: Sequence[Value], hidden: Collection[Value] = ()) -> None:
+    def add(
+        self, stage: Any, inputs: Sequence[Value], outputs: Sequence[Value], hidden: Collection[Value] = ()
+    ) -> None:
         """A stage has a `plan` and a `finish`, as in csrc/python/program.h, and a `size`."""
         materialized = self._held.difference(hidden)
         sources = [self._places[value] for value in inputs]
         places = [(self._places.setdefault(each, len(self._places)), each in materialized) for each in outputs]
         offset = stage.offset if type(stage) is RealView else -1
-        self._stages.append(_native.Stage(stage.plan and stage.plan.run, stage.finish, sources, places, offset))
+        finish = stage.finish if type(stage) is not Piece else partial(attach, stage) if stage.sources else None
+        self._stages.append(_native.Stage(stage.plan and stage.plan.run, finish, sources, places, offset))
         self.size += stage.size
 
     def native(self, calculation: _native.Calculation) -> _native.Program:
@@ -151,11 +161,15 @@ def _add_piece(
     program: Program, nodes: Any, outputs: Any, tracked: Collection[Value], exposed: Collection[Value], hidden: Any
 ) -> None:
     piece = Piece(nodes, outputs, tracked, exposed, hidden)
-    hidden.update((value, each) for value, each in zip(piece.outputs, piece.strides, strict=True) if value not in exposed)
+    hidden.update(
+        (value, each) for value, each in zip(piece.outputs, piece.strides, strict=True) if value not in exposed
+    )
     program.add(piece, piece.inputs, piece.outputs, hidden)
 
 
-def peeking(nodes: Sequence[Node], slots: dict[Value, int], wanted: Sequence[Value], held: Sequence[Value]) -> Any:
+def peeking(
+    nodes: Sequence[Node], slots: dict[Value, int], wanted: Sequence[Value], held: Sequence[Value]
+) -> Program | None:
     """Computes `wanted` without a gradient, and leaves the trace as it is. None if that would cost too much.
 
     Those that are `held` are materialized, so they must need no gradient.
@@ -208,8 +222,8 @@ def _freed_by(nodes: Sequence[Node], loss: Value) -> set[Value]:
 def _fused(nodes: list[Node], held: Collection[Value], program: Program) -> list[Node]:
     nodes = fusion.fuse(nodes, set(held))
     program.cost = line_of(sum(node.op.cost(node) for node in nodes if type(node.op) is not RealView))
-    convolved = [node.output.numel() for node in nodes if isinstance(node.op, Convolve | ConvolveVolume)]
-    program.fixed_sizes = int(sum(convolved))
+    convolved = [node.output for node in nodes if isinstance(node.op, Convolve | ConvolveVolume)]
+    program.fixed_sizes = hash(tuple(roughly(size) for value in convolved for size in value.shape))
     if (watcher := observer.get()) is not None:
         watcher.note_nodes([node for node in nodes if type(node.op) is not RealView])
     return nodes
@@ -228,10 +242,13 @@ def _with_bases(held: Sequence[Value]) -> tuple[dict[Value, None], list[Node]]:
             exposed[root] = None
         for view in members:
             source: Any = view
+            steps: list[Node] = []
             while source is not root and (source is view or source not in members):
+                steps.insert(0, source.node)
                 source = source.node.inputs[0]
             if view is not root:
                 lines = list(map(line_of, view.shape)), list(map(line_of, view.strides))
-                op = RealView(*lines, line_of((view.offset - source.offset) * view.dtype.itemsize), not view.requires_grad)
+                offset = line_of((view.offset - source.offset) * view.dtype.itemsize)
+                op = RealView(*lines, offset, not view.requires_grad, steps if source.repeats() else ())
                 views.append(Node(op, (source,), (view,)))
     return exposed, views

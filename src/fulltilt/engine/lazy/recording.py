@@ -21,10 +21,12 @@ from fulltilt.engine.ops.views import Reshape
 from fulltilt.engine.plans.assembly import port_of
 
 _OBJECTS: list[Any] = []  # each setting that is no number, by the number that it has in a signature
-_TYPES = {
+_TYPES: dict[Any, int] = {
     **dict.fromkeys((int, np.int64, np.int32), Token.integer.value),
     **dict.fromkeys((float, np.float64, np.float32), Token.real.value),
-    **dict.fromkeys((bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format), Token.object.value),
+    **dict.fromkeys(
+        (bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format), Token.object.value
+    ),
 }
 _native.use_argument_types(_TYPES, _OBJECTS)
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}  # which all of PyTorch's functions in C take too
@@ -95,7 +97,10 @@ class Recorder:
                 call = Call(last, graph.nodes, arguments.new, path)
                 deferral = _deferral(call, result, reading, history, aliases=func in readers.ALIASING)
                 # A checkpoint's second run may find in a cache what its first computed, and must still save the same.
-                require(not trace.must_save_alike or any(map(Node.is_differentiable, graph.nodes)), "under hooks on saved tensors")
+                require(
+                    not trace.must_save_alike or any(map(Node.is_differentiable, graph.nodes)),
+                    "under hooks on saved tensors",
+                )
                 note: object = call
             except FallbackError as fallback:
                 note, deferral = str(fallback), None

@@ -36,7 +36,9 @@ class InPytorch:
         with Scope(run.variables).active():
             found = run_references(self._nodes, tensors, is_repeat=False)
             layouts = [fixed((each.shape, each.strides)) for each in self.outputs]
-        made += [_with_layout(found[value], value, *layout) for value, layout in zip(self.outputs, layouts, strict=True)]
+        made += [
+            _with_layout(found[value], value, *layout) for value, layout in zip(self.outputs, layouts, strict=True)
+        ]
 
 
 def _with_layout(tensor: Tensor, value: Value, shape: Sequence[int], strides: Sequence[int]) -> Tensor:

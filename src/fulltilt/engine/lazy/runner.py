@@ -29,9 +29,12 @@ class Runner:
         if (session.current() and _is_running()) or internals.is_tracing() or sole_runner.get() not in (None, self):
             return function(*args, **kwargs)
         first, has_gradient = _first_tensor(args or kwargs.values()), torch.is_grad_enabled()
-        kind = has_gradient + 2 * is_training + (0 if first is None else 4 + first.numel().bit_length() // 2 * 4)
+        # Calls are of one kind if they agree in the modes, and in their first tensor's type and rough size.
+        size = 0 if first is None else first.itemsize + first.numel().bit_length() // 2 * 32
+        kind = has_gradient + 2 * is_training + 4 * size
         account = self.accounts.get(kind) or self.accounts.setdefault(kind, pacing.Account())
-        if account.is_aside and _may_choose():
+        if account.calls_aside and _may_choose():
+            account.calls_aside -= 1
             return self._alone(function, args, kwargs) if self._is_sole else function(*args, **kwargs)
         if (first is not None and not first.is_cpu) or internals.compiler_callback():
             return function(*args, **kwargs)
@@ -49,6 +52,9 @@ class Runner:
         if (tally != account.latest or account.debt or account.losses) and (tally[0] or tally[1]) and _may_choose():
             account.weigh(pacing.Tally(*tally), has_gradient)
         return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runner, (self._is_sole,)  # a copy starts with no record
 
     def state_dict(self) -> dict[str, Any]:
         return {str(kind): asdict(account) | {"latest": []} for kind, account in self.accounts.items()}

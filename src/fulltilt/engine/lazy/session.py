@@ -35,7 +35,7 @@ class Session:
     def run(
         self, function: Callable[..., Any], args: Any, kwargs: Any, finish: Callable[[Trace, int], Any] | None = None
     ) -> Any:
-        """No placeholder enters or leaves it. If the result is one, `finish` gets its slot, and gives the result instead.
+        """No placeholder enters or leaves it. If the result is one, `finish` gets its slot and gives the result.
 
         Where the engine can do nothing in this context, it only calls the function.
         """

@@ -20,9 +20,9 @@ from fulltilt.engine import arithmetic, context, extension, internals
 from fulltilt.engine.fallback import NO_KERNEL, report_fault
 from fulltilt.engine.graph.symbols import Scope
 from fulltilt.engine.lazy import calls, opened, placeholders, programs, readers
+from fulltilt.engine.lazy.attaching import Run
 from fulltilt.engine.lazy.calls import Arguments, Function, Keywords
 from fulltilt.engine.lazy.observing import observer
-from fulltilt.engine.lazy.pieces import Run
 from fulltilt.engine.lazy.programs import Program
 from fulltilt.engine.lazy.recording import History, Recorder
 from fulltilt.engine.nested import tensors_in
@@ -132,13 +132,18 @@ class Trace(_native.Matcher):
         if slot >= 0 and func in calls.TAKE_NO_VALUES and not any(map(self._is_own, tensors_in([args[1:], kwargs]))):
             like = args[0]
             layout = (like.shape, like.stride()) if calls.TAKE_NO_VALUES[func] else ((0,), (1,))
-            return self.run_in_pytorch(func, (torch.empty_strided(*layout, dtype=like.dtype, device="cpu"), *args[1:]), kwargs, None)
+            return self.run_in_pytorch(
+                func, (torch.empty_strided(*layout, dtype=like.dtype, device="cpu"), *args[1:]), kwargs, None
+            )
         if func is torch.cat and args and "out" not in kwargs and (parts := calls.without_empty_vectors(args[0])):
             joined = self.__torch_function__(func, (), (parts, *args[1:]), kwargs)
             return self.__torch_function__(Tensor.contiguous, (), (joined,), None)  # as the vector's own layout has it
         given = [each for each in tensors_in([args, kwargs]) if self._is_own(each)]
         slots = tuple(map(self.slot_of, given))
-        if any(each.requires_grad for each in given) or self.run((Request.materialize.value, slots, self.held()), -1) is None:
+        if (
+            any(each.requires_grad for each in given)
+            or self.run((Request.materialize.value, slots, self.held()), -1) is None
+        ):
             self.flush()
         return NotImplemented
 
@@ -146,7 +151,7 @@ class Trace(_native.Matcher):
         return self.slot_of(tensor) >= 0
 
     def backward(self, slot: int) -> Tensor | None:
-        """A flush and `backward()` in one plan. Returns the loss, or None if autograd has to do it and nothing is done."""
+        """A flush and `backward()` in one plan. Returns the loss, or does nothing if autograd has to do it."""
         return None if self.hooks or torch.is_anomaly_enabled() else self.step(slot)
 
     def tidy(self) -> None:
@@ -190,7 +195,7 @@ class Trace(_native.Matcher):
                 program = _unwatched(make, history, *slots)
             except Exception as error:
                 report_fault(error)
-                program = _flushing(history, *slots, in_pytorch=True) if make is _flushing else None
+                program = _flushing(history, slots[0], slots[1], in_pytorch=True) if make is _flushing else None
         self._recorder.size += 1 if program is None else program.size
         self.is_untidy = True
         if program is None:
@@ -218,7 +223,9 @@ def _flushing(history: History, held: Sequence[int], also: Sequence[int], in_pyt
 
 
 def _stepping(history: History, held: Sequence[int], loss: int) -> Program | None:
-    return programs.stepping(history.nodes, history.slots, [history.values[slot] for slot in held], history.values[loss])
+    return programs.stepping(
+        history.nodes, history.slots, [history.values[slot] for slot in held], history.values[loss]
+    )
 
 
 def _peeking(history: History, slot: int) -> Program | None:

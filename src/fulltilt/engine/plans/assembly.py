@@ -20,7 +20,9 @@ from fulltilt.engine.plans.steps import Call
 _LOADS = dict(zip(extension.DTYPES, (Opcode.load, Opcode.load_mask, Opcode.load_integer), strict=True))
 _STORES = dict(zip(extension.DTYPES, (Opcode.store, Opcode.store_mask, Opcode.store_integer), strict=True))
 
-Within = Mapping[Buffer, tuple[Buffer, int]]  # buffers that lie inside an input or an output, so many bytes from its start
+Within = Mapping[
+    Buffer, tuple[Buffer, int]
+]  # buffers that lie inside an input or an output, so many bytes from its start
 
 
 def port_of(tensor: Strided) -> tuple[int, list[int], list[int]]:
@@ -28,7 +30,11 @@ def port_of(tensor: Strided) -> tuple[int, list[int], list[int]]:
 
 
 def assemble(
-    steps: Sequence[Call | Loop], inputs: Sequence[Array], outputs: Sequence[Array], within: Within | None = None, gradients: int = 0
+    steps: Sequence[Call | Loop],
+    inputs: Sequence[Array],
+    outputs: Sequence[Array],
+    within: Within | None = None,
+    gradients: int = 0,
 ) -> _native.Plan:
     """The plan is given a tensor for each input, and makes one for each output. It finds room for all other buffers.
 
@@ -51,6 +57,7 @@ def assemble(
             blocks[place - first_block][2] = now
         return place, line_of(start + word.offset * buffer.dtype.itemsize)
 
+    work: object
     for step in steps:
         if isinstance(step, Loop):
             program = _Program(step)
@@ -100,7 +107,9 @@ class _Program:
 
     def _operand(self, array: Array, strides: Shape, first: int = 0) -> int:
         steps = [line_of(strides[dim]) for dim in self._order]
-        number = self._layouts.setdefault((array.buffer, line_of(array.offset), line_of(first), *steps), len(self.operands))
+        number = self._layouts.setdefault(
+            (array.buffer, line_of(array.offset), line_of(first), *steps), len(self.operands)
+        )
         if number == len(self.operands):
             self.operands.append(array)
             self._strides += steps
@@ -111,7 +120,9 @@ class _Program:
 def _conformed(tensor: Tensor, element: int, shape: Shape, strides: Shape) -> Tensor:
     """For a gradient in another layout, or a saved tensor that a hook has handed back in one."""
     if tensor.shape != shape:
-        raise RuntimeError(f"A tensor that the backward pass needs has changed its shape from {shape} to {tensor.shape}.")
+        raise RuntimeError(
+            f"A tensor that the backward pass needs has changed its shape from {shape} to {tensor.shape}."
+        )
     distinct = tuple(size if stride else 1 for size, stride in zip(shape, strides, strict=True))
     memory = torch.empty(span(shape, strides), dtype=extension.DTYPES[element], device="cpu")
     return memory.as_strided(distinct, strides).copy_(tensor.detach()[tuple(map(slice, distinct))])

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 from fulltilt.engine.graph.shapes import Shape, order_of, span, steps_alike, strides_in
 from fulltilt.engine.graph.values import Node, Value
@@ -29,6 +30,7 @@ class Lowering:
         with steps.collecting() as made:
             for node in nodes:
                 start, given = len(made), [value and self.arrays[value] for value in node.inputs]
+                results: Any
                 if type(node.op) is Backward:
                     found = node.op.node.op.backward(self._contexts[node.op.node], *given)
                     results = [each for each, need in zip(found, node.op.needed, strict=False) if need]
@@ -39,9 +41,7 @@ class Lowering:
                     step.works = list(node.labels)
         return made
 
-    def deliver(
-        self, value: Value, strides: Shape | None, made: list[Step], private: Collection[Buffer] = ()
-    ) -> Array:
+    def deliver(self, value: Value, strides: Shape | None, made: list[Step], private: Collection[Buffer] = ()) -> Array:
         """The value in a buffer that can become a tensor of its own: with these strides, or else in its own order.
 
         A copy is added to `made` unless those steps leave it so, in a buffer that is not `private`.

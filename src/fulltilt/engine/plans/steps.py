@@ -110,7 +110,7 @@ def call(kernel: Kernel | Callable[..., None], *arguments: Any) -> None:
 def call_pytorch(function: Callable[..., object], *arrays: Array | Written | Changed | None) -> None:
     """Calls it with a tensor over the memory of each array."""
     plain = [each.array if isinstance(each, Written | Changed) else each for each in arrays]
-    layouts = [each and (each.dtype, *fixed((each.shape, each.strides))) for each in plain]
+    layouts: list[Any] = [each and (each.dtype, *fixed((each.shape, each.strides))) for each in plain]
 
     def over(address: int, dtype: torch.dtype, shape: Shape, strides: Shape) -> torch.Tensor:
         memory = (ctypes.c_char * (span(shape, strides) * dtype.itemsize)).from_address(address)

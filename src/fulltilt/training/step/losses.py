@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fulltilt.engine.internals import tree_flatten, tree_unflatten
 from fulltilt.engine.functions import applier
+from fulltilt.engine.internals import tree_flatten, tree_unflatten
 from fulltilt.engine.sharding.shard import Peers, Shard
 from fulltilt.training.batches.batch import Batch, leaves_of, map_leaves
 from fulltilt.training.step.calling import logits_of, own_loss

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -56,7 +56,9 @@ def check_each_time(function: Callable[..., Any], tensors: Sequence[Value], *num
     current_reading().errands.append(Errand(function, tuple(tensors), numbers))
 
 
-def made_each_time(function: Callable[..., Tensor], like: Value, tensors: Sequence[Value] = (), *numbers: float) -> Value:
+def made_each_time(
+    function: Callable[..., Tensor], like: Value, tensors: Sequence[Value] = (), *numbers: float
+) -> Value:
     """Returns `like`, a new value, which stands for the real tensor that `function` makes as the call is made."""
     current_reading().errands.append(Errand(function, tuple(tensors), numbers, like))
     return like
@@ -94,11 +96,11 @@ def number(value: Any) -> float:
     """It may be a symbol."""
     require(is_number(value), "a setting is not a plain number")
     require(-LARGEST_FLOAT <= value <= LARGEST_FLOAT or abs(value) == float("inf"), "a number is too large for float32")
-    return value + 0 if type(value) is bool else value  # type: ignore[no-any-return]
+    return int(value) if type(value) is bool else cast(float, value)
 
 
 def plain_number(value: Any) -> float:
-    return fixed(number(value))  # type: ignore[no-any-return]
+    return cast(float, fixed(number(value)))
 
 
 def plain_sizes(value: Any, dimensions: int, least: int = 1) -> tuple[int, ...]:
