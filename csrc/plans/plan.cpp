@@ -4,12 +4,13 @@
 
 #include "runtime/arena.h"
 #include "runtime/platform.h"
-#include "runtime/range.h"
+#include "runtime/threads.h"
 
 namespace fulltilt {
 namespace {
 
 constexpr Index kCacheLine = 64, kPage = 4096;
+constexpr double kCheapestShared = 12e6;  // among threads
 
 // Each block takes the first gap that holds it, so that a small plan keeps reusing what is in the cache.
 std::vector<Index> place_blocks(std::span<const Block> blocks, const std::vector<double>& numbers, Index& total) {
@@ -50,7 +51,8 @@ Pointwise fitted(const PointwiseLines& lines, const std::vector<double>& numbers
 
 }  // namespace
 
-Layout::Layout(const Plan& plan, const std::vector<double>& numbers) : plan_(plan) {
+Layout::Layout(const Plan& plan, const std::vector<double>& numbers)
+    : plan_(plan), is_small_(numbers[plan.cost_line] < kCheapestShared) {
   const std::vector<Index> starts = place_blocks(plan.blocks, numbers, bytes_);
   std::vector<Index> sizes;
   for (const Step& step : plan.steps) {
@@ -78,6 +80,7 @@ void Layout::run(const Run& run, std::span<std::byte* const> tensors, double* se
   const Argument* argument = arguments_.data();
   const Pointwise* program = programs_.data();
   const FlushDenormals flush;
+  const OnOneThread alone(is_small_);
   for (const Step& step : plan_.steps) {
     const auto started = seconds ? Clock::now() : Clock::time_point{};
     const std::size_t count = step.operands.size();

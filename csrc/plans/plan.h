@@ -36,6 +36,7 @@ struct Block {
 // The places are the tensors that a run is given, followed by the blocks.
 struct Plan {
   int tensors;
+  int cost_line;              // roughly, in multiplications
   std::vector<Block> blocks;  // by their first steps
   std::vector<Step> steps;
 };
@@ -60,6 +61,7 @@ class Layout {
   std::vector<Pointwise> programs_;
   std::size_t most_arguments_ = 0;
   Index bytes_ = 0;
+  bool is_small_;
 };
 
 }  // namespace fulltilt

@@ -34,6 +34,7 @@ struct Entry {
   // Hollow tensors with the layouts of the outputs, for the latest numbers.
   Numbers numbers;
   std::vector<nb::object> prototypes;
+  std::vector<nb::object> spares;  // placeholders from earlier steps that nothing holds, or null
 
   bool has_signature(const Signature& other) const {
     if (signature.tokens != other.tokens) return false;

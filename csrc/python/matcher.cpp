@@ -1,4 +1,4 @@
-// The torch function mode that sees each call of a model, and matches it against the record.
+// Sees each call of a model, and matches it against the record.
 //
 // A call that matches takes no Python of ours. Anything else goes to a method of the subclass in lazy/trace.py.
 #include <nanobind/stl/optional.h>
@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <chrono>
 #include <deque>
+#include <mutex>
 #include <thread>
 
+#include "python/call.h"
 #include "python/entry.h"
 #include "python/program.h"
 
@@ -30,7 +32,8 @@ enum Trait {
 enum Request { kFlush, kStep, kPeek, kMaterialize };
 
 struct {
-  nb::handle traits, probes, prototype, is_grad_enabled, set_grad_enabled, mode_count, pop_mode, push_mode;
+  nb::handle traits, probes, prototype, is_grad_enabled, set_grad_enabled;
+  std::size_t quick_probes;  // the first ones. The others' answers change only along with theirs, or between sessions.
 } shared;
 
 // Recursive. It needs no atomics, since it is used under the GIL.
@@ -51,54 +54,7 @@ class Lock {
   int depth_ = 0;
 };
 
-struct Locked {
-  explicit Locked(Lock& lock) : lock(lock) { lock.lock(); }
-  ~Locked() { lock.unlock(); }
-  Lock& lock;
-};
-
-template <class Undo>
-struct Finally {
-  explicit Finally(Undo undo) : undo(undo) {}
-  ~Finally() { undo(); }
-  Undo undo;
-};
-
-nb::object checked(PyObject* result) { return result ? nb::steal(result) : throw nb::python_error(); }
-
-// Whether `test` holds for some tensor among the arguments.
-template <class Test>
-bool any_tensor(nb::handle argument, const Test& test) {
-  PyObject* const object = argument.ptr();
-  if (is_tensor(argument)) return test(argument);
-  if (const bool is_tuple = PyTuple_Check(object); is_tuple || PyList_Check(object)) {
-    for (Py_ssize_t at = 0; at < (is_tuple ? PyTuple_Size(object) : PyList_Size(object)); ++at) {
-      if (any_tensor(is_tuple ? PyTuple_GetItem(object, at) : PyList_GetItem(object, at), test)) return true;
-    }
-  } else if (PyDict_Check(object)) {
-    PyObject *name, *value;
-    for (Py_ssize_t at = 0; PyDict_Next(object, &at, &name, &value);) {
-      if (any_tensor(value, test)) return true;
-    }
-  }
-  return false;
-}
-
-struct Call {
-  nb::handle function, args, kwargs;  // the last may be null
-
-  nb::object run() const { return checked(PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr())); }
-  nb::object keywords() const { return kwargs.is_valid() ? nb::borrow(kwargs) : nb::dict(); }
-  bool is_told_to_write() const {
-    if (!kwargs.is_valid()) return false;
-    PyObject* const in_place = PyDict_GetItem(kwargs.ptr(), FULLTILT_NAME_OF("inplace").ptr());
-    return PyDict_GetItem(kwargs.ptr(), FULLTILT_NAME_OF("out").ptr()) || (in_place && in_place != Py_False);
-  }
-  template <class Test>
-  bool has_tensor(const Test& test) const {
-    return any_tensor(args, test) || (kwargs.is_valid() && any_tensor(kwargs, test));
-  }
-};
+using Locked = std::lock_guard<Lock>;
 
 long traits_of(nb::handle function) {
   if (PyObject* traits = PyDict_GetItem(shared.traits.ptr(), function.ptr())) return PyLong_AsLong(traits);
@@ -106,9 +62,11 @@ long traits_of(nb::handle function) {
   return is_in_c ? kTouchesOnlyItsArguments : 0;
 }
 
-class Matcher : public Slots {
+class Matcher : public Slots, Listener {
  public:
-  nb::object handle(const Call& call) {
+  virtual ~Matcher() { silence(mode), truncate(0); }
+
+  nb::object handle(const Call& call) override {
     const long traits = traits_of(call.function);
     if (traits & kAnswersItself) return call.run();
     if (traits & kIsOpened) {
@@ -135,11 +93,10 @@ class Matcher : public Slots {
     return self().attr("run_in_pytorch")(call.function, call.args, call.keywords(), reason);
   }
 
-  void check_context() {
+  void check_context(bool is_thorough) {
     bool has_changed = false;
-    const auto count = static_cast<std::size_t>(PyTuple_Size(shared.probes.ptr()));
-    context_.resize(count);
-    for (std::size_t at = 0; at < count; ++at) {
+    context_.resize(PyTuple_Size(shared.probes.ptr()));
+    for (std::size_t at = 0; at < (is_thorough || has_changed ? context_.size() : shared.quick_probes); ++at) {
       nb::object now = checked(PyObject_CallNoArgs(PyTuple_GetItem(shared.probes.ptr(), at)));
       if (now.is(context_[at]) || (context_[at].is_valid() && now.equal(context_[at]))) continue;
       context_[at] = std::move(now);
@@ -205,7 +162,9 @@ class Matcher : public Slots {
       path = (path * 1'000'003 + static_cast<std::uint64_t>(digest)) >> 2;
       const bool switches = program.needs_grad_mode && !shared.is_grad_enabled().is(Py_True);
       if (switches) shared.set_grad_enabled(true);
-      const Finally switching_back([&] { switches&& shared.set_grad_enabled(false).is_valid(); });
+      const Finally switching_back([&] {
+        if (switches) shared.set_grad_enabled(false);
+      });
       const std::vector<nb::object> tensors = program.run(numbers, *this, self(), all_reduce);
       return slot < 0 ? nb::bool_(true) : tensors[slot];
     }
@@ -225,13 +184,13 @@ class Matcher : public Slots {
     truncate(0);
   }
 
-  Entry* new_root() { return &entries_.emplace_back(Entry{{}, {}, Calculation({}), {}, {}, {}, {}, {}, {}}); }
+  Entry* new_root() { return &entries_.emplace_back(Entry{{}, {}, Calculation({}), {}, {}, {}, {}, {}, {}, {}}); }
 
   // For the call that is being recorded.
   void add_entry(nb::object note, std::vector<int> varying, const Calculation& calculation,
                  std::optional<Deferral> deferral) {
     entries_.push_back(
-        {signature_, std::move(varying), calculation, std::move(deferral), std::move(note), {}, {}, {}, {}});
+        {signature_, std::move(varying), calculation, std::move(deferral), std::move(note), {}, {}, {}, {}, {}});
     position->children.push_back(&entries_.back());
   }
 
@@ -242,6 +201,7 @@ class Matcher : public Slots {
     context_.clear();
   }
 
+  const nb::object mode = new_mode(this);
   Lock lock;
   Entry *root = nullptr, *position = nullptr;  // without a root, PyTorch runs every call
   std::vector<double> variables;
@@ -274,7 +234,7 @@ class Matcher : public Slots {
     for (std::size_t at = 0; at < made_in.size(); ++at) {
       if (!checked(PyObject_CallNoArgs(PyTuple_GetItem(shared.probes.ptr(), at))).equal(made_in[at])) return false;
     }
-    return !PyObject_IsTrue(shared.mode_count().ptr());
+    return !is_any_mode_active();
   }
 
   // Whether a call on real tensors may run before the calls that have been deferred.
@@ -288,7 +248,7 @@ class Matcher : public Slots {
 
   // The result, or null.
   nb::object try_to_defer(int reader, const Call& call, nb::object& reason) {
-    check_context();
+    check_context(false);
     if (deferred == flush_after || size() >= kMostSlots) flush();
     if (!root) return {};
     const int old_size = size();
@@ -359,15 +319,21 @@ class Matcher : public Slots {
         prototypes.push_back(
             shared.prototype(static_cast<int>(port.element), as_tuple(port.shape), as_tuple(port.strides)));
       }
+      entry.spares.assign(prototypes.size(), {});
       entry.prototypes = std::move(prototypes), entry.numbers = numbers;
     }
     bool must_flush = false;
     for (const int slot : deferral.written) must_flush |= note_write(slot);
     must_flush |= copy_exposed(old_size);
     for (std::size_t at = 0; at < deferral.outputs.size(); ++at) {
-      nb::object placeholder = deferral.overwritten < 0 ? copy_of(entry.prototypes[at]) : take(deferral.overwritten);
-      if (std::get<1>(deferral.outputs[at])) nb::setattr(placeholder, FULLTILT_NAME_OF("requires_grad"), Py_True);
-      add_placeholder(std::move(placeholder));
+      nb::object* const spare = deferral.overwritten < 0 ? &entry.spares[at] : nullptr;
+      const bool is_reused = spare && spare->is_valid();
+      nb::object placeholder = is_reused ? std::move(*spare)
+                               : spare   ? copy_of(entry.prototypes[at])
+                                         : take(deferral.overwritten);
+      if (!is_reused && std::get<1>(deferral.outputs[at]))
+        nb::setattr(placeholder, FULLTILT_NAME_OF("requires_grad"), Py_True);
+      add_placeholder(std::move(placeholder), spare);
     }
     position = &entry;
     ++deferred;
@@ -390,25 +356,6 @@ class Matcher : public Slots {
   Signature signature_;
   std::vector<nb::object> context_;  // what the probes last gave
 };
-
-// Stands in for `handle_torch_function`, through which PyTorch's Python functions reach a mode. That takes longer than
-// all else in such a call. `given` is the original, the function, its tensors, and then its arguments.
-nb::object hand_to_mode(nb::args given, nb::kwargs kwargs) {
-  const auto from = [&](Py_ssize_t first) { return nb::steal(PyTuple_GetSlice(given.ptr(), first, PY_SSIZE_T_MAX)); };
-  const nb::handle tensors = given.size() > 2 ? given[2] : nb::handle(Py_None);
-  const auto is_usual = [](nb::handle each) {
-    return each.is_none() || is_plain_tensor(each) || PyFloat_Check(each.ptr()) || PyLong_Check(each.ptr());
-  };
-  bool is_ours = PyTuple_Check(tensors.ptr()) && PyObject_IsTrue(shared.mode_count().ptr());
-  for (Py_ssize_t at = 0; is_ours && at < PyTuple_Size(tensors.ptr()); ++at)
-    is_ours = is_usual(PyTuple_GetItem(tensors.ptr(), at));
-  if (is_ours) {
-    const nb::object mode = shared.pop_mode();
-    const Finally pushing([&] { shared.push_mode(mode); });
-    if (nb::isinstance<Matcher>(mode)) return nb::cast<Matcher&>(mode).handle({given[1], from(3), kwargs});
-  }
-  return Call{given[0], from(1), kwargs}.run();
-}
 
 }  // namespace
 
@@ -434,16 +381,14 @@ void bind_matcher(nb::module_& m) {
       .value("peek", kPeek)
       .value("materialize", kMaterialize);
   bind_programs(m);
-  m.def("hand_to_mode", hand_to_mode);
+  bind_mode(m);
   m.attr("TRAIT_BITS") = static_cast<int>(kTraitBits);
   m.def("use_sharing_check", use_sharing_check);
   m.def("use_argument_types", use_argument_types);
-  m.def("use_calls", [](nb::args objects) {
-    std::size_t at = 0;
-    for (nb::handle* each : {&shared.traits, &shared.probes, &shared.prototype, &shared.is_grad_enabled,
-                             &shared.set_grad_enabled, &shared.mode_count, &shared.pop_mode, &shared.push_mode}) {
-      *each = nb::object(objects[at++]).release();
-    }
+  m.def("use_calls", [](nb::dict traits, nb::tuple probes, std::size_t quick_probes, nb::object prototype,
+                        nb::object is_grad_enabled, nb::object set_grad_enabled) {
+    shared = {traits.release(),          probes.release(),           prototype.release(),
+              is_grad_enabled.release(), set_grad_enabled.release(), quick_probes};
   });
   m.def(
       "trace_of",
@@ -458,12 +403,9 @@ void bind_matcher(nb::module_& m) {
       .def(nb::init<std::vector<Errand>, std::vector<int>, std::vector<std::tuple<PortLines, bool>>, int,
                     std::vector<int>, nb::object>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
-  const auto handle = [](Matcher& self, nb::handle function, nb::handle, nb::handle args, nb::handle kwargs) {
-    return self.handle({function, args, kwargs.is_none() ? nb::handle() : kwargs});
-  };
   nb::class_<Matcher>(m, "Matcher")
       .def(nb::init<>())
-      .def("__torch_function__", handle, nb::arg(), nb::arg(), nb::arg() = nb::tuple(), nb::arg().none() = nb::none())
+      .def_ro("mode", &Matcher::mode)
       .def("check_context", &Matcher::check_context)
       .def("forget_context", &Matcher::forget_context)
       .def("forget_record", &Matcher::forget_record)

@@ -84,12 +84,13 @@ class PlanOfTensors {
  public:
   PlanOfTensors(const Kernels& kernels, std::vector<PortLines> inputs, std::vector<PortLines> outputs,
                 const std::vector<std::tuple<int, int, int>>& blocks, const std::vector<StepLines>& steps,
-                nb::object conform, std::size_t recycled)
+                nb::object conform, int cost_line, std::size_t recycled)
       : kernels_(kernels),
         inputs_(std::move(inputs)),
         outputs_(std::move(outputs)),
         conform_(std::move(conform)),
         spares_(recycled) {
+    plan_.cost_line = cost_line;
     plan_.tensors = static_cast<int>(inputs_.size() + outputs_.size());
     for (const auto& [bytes, first, last] : blocks) plan_.blocks.push_back({bytes, first, last});
     for (const StepLines& step : steps) plan_.steps.push_back(step_from(step));
@@ -212,7 +213,7 @@ void bind_plans(nb::module_& m) {
       });
   nb::class_<PlanOfTensors>(m, "Plan")
       .def(nb::init<const Kernels&, std::vector<PortLines>, std::vector<PortLines>,
-                    const std::vector<std::tuple<int, int, int>>&, const std::vector<StepLines>&, nb::object,
+                    const std::vector<std::tuple<int, int, int>>&, const std::vector<StepLines>&, nb::object, int,
                     std::size_t>())
       .def("run", &PlanOfTensors::run, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
 }

@@ -31,6 +31,13 @@ bool is_exposed(nb::handle tensor, nb::handle storage, const TensorView& view) {
   return !is_parameter(tensor) || may_share_memory(tensor).is(Py_True);
 }
 
+// Any call that could have changed it otherwise has made it real.
+bool is_as_new(nb::handle placeholder) {
+  return Py_REFCNT(placeholder.ptr()) == 1 && is_plain_tensor(placeholder) && !is_parameter(placeholder) &&
+         nb::getattr(placeholder, FULLTILT_NAME_OF("__weakref__"), nb::handle(Py_True)).is_none() &&
+         nb::len(nb::getattr(placeholder, FULLTILT_NAME_OF("__dict__"))) == 0;
+}
+
 std::uint64_t digest(const TensorView& view) {
   std::uint64_t digest = view.shape.size();
   for (const auto sizes : {view.shape, view.strides}) {
@@ -75,9 +82,9 @@ Slots::Admission Slots::admit(nb::handle tensor, int& slot, TensorView& view) {
   return Admission::added;
 }
 
-void Slots::add_placeholder(nb::object placeholder) {
+void Slots::add_placeholder(nb::object placeholder, nb::object* spare) {
   placeholders().emplace(placeholder.ptr(), Place{this, size()});
-  slots_.push_back({std::move(placeholder), {}});
+  slots_.push_back({.tensor = std::move(placeholder), .storage = {}, .spare = spare});
 }
 
 nb::object Slots::take(int slot) {
@@ -88,10 +95,11 @@ nb::object Slots::take(int slot) {
 void Slots::truncate(int size) {
   if (size == 0) written_.clear(), copied_bytes_ = 0;
   while (this->size() > size) {
-    const Slot slot = std::move(slots_.back());  // freeing a tensor may run any code, so that comes last
+    Slot slot = std::move(slots_.back());  // freeing a tensor may run any code, so that comes last
     slots_.pop_back();
     if (!slot.storage.is_valid()) {
       placeholders().erase(slot.tensor.ptr());
+      if (slot.spare && slot.tensor.is_valid() && is_as_new(slot.tensor)) *slot.spare = std::move(slot.tensor);
     } else {
       real_.erase(slot.tensor.ptr());
       if (--readers_[slot.storage.ptr()] == 0) readers_.erase(slot.storage.ptr());

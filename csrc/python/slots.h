@@ -27,7 +27,8 @@ class Slots {
 
   // `view` is set if the tensor is added.
   Admission admit(nb::handle tensor, int& slot, TensorView& view);
-  void add_placeholder(nb::object placeholder);
+  // If the model leaves no trace on it, it goes to `spare` afterwards, unless that is null.
+  void add_placeholder(nb::object placeholder, nb::object* spare);
   // The placeholder leaves, to stand for another value or to become real.
   nb::object take(int slot);
   void truncate(int size);
@@ -54,6 +55,7 @@ class Slots {
     Index bytes = 0;  // of an exposed tensor: one whose memory can change without a word to PyTorch
     std::uint64_t layout = 0;
     Buffer copy = nullptr;
+    nb::object* spare = nullptr;
   };
 
   bool is_written(nb::handle storage) const;

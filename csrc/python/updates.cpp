@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "python/tensors.h"
+#include "runtime/threads.h"
 
 namespace fulltilt {
 namespace {
@@ -14,6 +15,9 @@ namespace {
 struct Parameters {
   std::vector<Parameter> all;
   nb::list weights;
+  Index floats = 0;
+
+  bool is_small() const { return floats < 65'536; }
 };
 
 // `state` has up to three lists: the momentum, the variance and the largest variance. `steps` may be empty.
@@ -36,6 +40,7 @@ std::optional<Parameters> checked(const nb::list& weights, const nb::list& gradi
     bool fits = take(gradients, p.gradient) && (steps.size() == 0 || take(steps, p.steps, true));
     for (std::size_t column = 0; column < state.size(); ++column) fits = fits && take(state[column], *kept[column]);
     if (!fits) return std::nullopt;
+    parameters.floats += p.size;
     if (p.size) occupied.push_back(p.values);
   }
   std::ranges::sort(occupied);  // a parameter that is listed twice steps twice
@@ -82,6 +87,7 @@ void adam(const Kernels& kernels, const Parameters& parameters, const nb::dict& 
                   FULLTILT_SETTING("decoupled_weight_decay") != 0,
                   FULLTILT_SETTING("maximize") != 0};
   const nb::gil_scoped_release released;
+  const OnOneThread alone(parameters.is_small());
   kernels.adam(adam, parameters.all);
 }
 
@@ -89,6 +95,7 @@ void sgd(const Kernels& kernels, const Parameters& parameters, const nb::dict& s
   const Sgd sgd{FULLTILT_SETTING("lr"),           FULLTILT_SETTING("momentum"),      FULLTILT_SETTING("dampening"),
                 FULLTILT_SETTING("weight_decay"), FULLTILT_SETTING("nesterov") != 0, FULLTILT_SETTING("maximize") != 0};
   const nb::gil_scoped_release released;
+  const OnOneThread alone(parameters.is_small());
   kernels.sgd(sgd, parameters.all);
 }
 

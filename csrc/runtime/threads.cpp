@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <new>
+#include <utility>
 
 #include "runtime/platform.h"
 
@@ -9,6 +10,7 @@ namespace fulltilt {
 namespace {
 
 ThreadPool pool{};
+thread_local bool is_alone = false;
 
 struct Job {
   Index count;
@@ -29,9 +31,12 @@ void work(Index begin, Index end, void* context) {
 
 void use_thread_pool(ThreadPool lent) { pool = lent; }
 
+OnOneThread::OnOneThread(bool is_wanted) : before_(std::exchange(is_alone, is_wanted)) {}
+OnOneThread::~OnOneThread() { is_alone = before_; }
+
 Index thread_count() {
   std::uint32_t threads = 1;
-  if (pool.get_size) pool.get_size(&threads);
+  if (pool.get_size && !is_alone) pool.get_size(&threads);
   return threads;
 }
 

@@ -16,6 +16,17 @@ struct ThreadPool {
 void use_thread_pool(ThreadPool pool);
 Index thread_count();
 
+// While one lasts, this thread's work stays with it. Work that fits its cache is done before others could fetch it.
+class OnOneThread {
+ public:
+  explicit OnOneThread(bool is_wanted);
+  ~OnOneThread();
+  OnOneThread(const OnOneThread&) = delete;
+
+ private:
+  bool before_;
+};
+
 // Which thread runs a task varies, so a task that sums must write a result of its own. Denormals count as zero.
 void run_tasks(Index count, void (*run)(Index task, const void* context), const void* context);
 

@@ -69,7 +69,7 @@ for kernels in n.usable_kernels():
             (n.Kernel.convolve.value, [*words, X, W, NONE, Y, NONE]),
             (n.Kernel.weight_gradient.value, [*words, Y, X, W, NONE]),
         ]
-        plan = n.Plan(kernels, [(0, [], [])] * 3, [], [], steps, print)
+        plan = n.Plan(kernels, [(0, [], [])] * 3, [], [], steps, print, 0, 0)
         plan.run(numbers, [values.buffer_info()[0] for values in (x, w, y)], None, None)
         assert all(abs(value - 180 * 36) < 0.1 for value in w)
     print(kernels.name)

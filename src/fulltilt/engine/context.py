@@ -10,20 +10,17 @@ from fulltilt.engine.sharding.draws import WholeBatchDraws
 
 # Apart from the grad mode, one of these answers differently whenever PyTorch might run a call differently.
 PROBES: tuple[Callable[[], object], ...] = (
-    torch.is_inference_mode_enabled,
-    torch.get_default_dtype,
     internals.is_autocast_enabled,
     internals.is_tracing,
     internals.is_transform_active,
     internals.forward_ad_level,
-    internals.is_forward_ad_enabled,
+    internals.is_forward_ad_enabled,  # which inference mode and autograd functions switch off
     internals.dispatch_mode_count,
     internals.saved_tensor_hooks,
 )
 
 
 def snapshot() -> tuple[object, ...]:
-    """It starts with the inference mode."""
     return tuple(map(call, PROBES))
 
 

@@ -88,3 +88,8 @@ def inputs_of(nodes: Sequence[Node]) -> list[Value]:
     """What these nodes read and do not make."""
     made = {output for node in nodes for output in node.outputs}
     return list(dict.fromkeys(value for node in nodes for value in node.reads() if value not in made))
+
+
+def cost_of(nodes: Sequence[Node]) -> int:
+    """Roughly, in multiplications."""
+    return sum(node.op.cost(node) for node in nodes)

@@ -45,7 +45,7 @@ def _run_as_a_whole(what: object, reason: str, function: Function, *args: Any, *
             return function(*args, **kwargs)
         return watcher.run_fallback([watcher.label(what)], reason, lambda: function(*args, **kwargs), (args, kwargs))
     finally:
-        internals.push_function_mode(current.trace)
+        internals.push_function_mode(current.trace.mode)
 
 
 def _script_call(original: Function) -> Function:

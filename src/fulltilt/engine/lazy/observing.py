@@ -66,11 +66,12 @@ def plan_of(
     steps: Sequence[Call | Loop],
     inputs: Sequence[Array],
     outputs: Sequence[Array],
+    cost: int,
     within: Within | None = None,
     gradients: int = 0,
 ) -> Any:
     """The assembled plan, which reports to the observer or the stopwatch if there is one."""
-    plan = assemble(steps, inputs, outputs, within, gradients)
+    plan = assemble(steps, inputs, outputs, cost, within, gradients)
     if (watcher := observer.get()) is not None:
         return _ObservedPlan(plan, steps, watcher)
     return plan if (watch := stopwatch.get()) is None else _TimedPlan(plan, watch)

@@ -16,7 +16,7 @@ def _listening(trace: Any, function: Callable[..., Any], *args: Any, **kwargs: A
     """A mode is off while it handles a call."""
     if any(isinstance(each, Tensor) and type(each) not in (Tensor, nn.Parameter) for each in args):
         return NotImplemented
-    internals.push_function_mode(trace)
+    internals.push_function_mode(trace.mode)
     try:
         return function(*args, **kwargs)
     finally:

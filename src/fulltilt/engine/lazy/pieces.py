@@ -8,7 +8,7 @@ import torch
 
 from fulltilt._native import Kernel
 from fulltilt.engine.graph.shapes import Shape, strides_in
-from fulltilt.engine.graph.values import Graph, Node, Value, inputs_of
+from fulltilt.engine.graph.values import Graph, Node, Value, cost_of, inputs_of
 from fulltilt.engine.lazy.observing import plan_of
 from fulltilt.engine.ops.differentiating import differentiate
 from fulltilt.engine.plans import steps
@@ -87,12 +87,13 @@ class Piece:
         self.saved = [place for place, _ in saved] + [len(inputs) + len(made)] * len(frame)
         self.saved_as_aliases = [at for at, (_, array) in enumerate(saved) if array.buffer in viewed]
 
+        cost = cost_of(nodes)
         stored = {array.buffer for array in made} | before.keys()
-        self.plan = plan_of(joined(pruned(forward_steps, stored), stored), inputs, made + frame, before)
+        self.plan = plan_of(joined(pruned(forward_steps, stored), stored), inputs, made + frame, cost, before)
         self.backward: Any = None
         if results:
             scheduled = joined(backward_steps, {result.buffer for result in results})
-            self.backward = plan_of(scheduled, [*(array for _, array in saved), *frame, *given], results, after)
+            self.backward = plan_of(scheduled, [*(array for _, array in saved), *frame, *given], results, cost, after)
         self.size = len(forward_steps) + len(backward_steps)
 
 

@@ -13,7 +13,7 @@ from fulltilt import _native
 from fulltilt.engine import internals
 from fulltilt.engine.functions import KernelFunction, applier
 from fulltilt.engine.graph.symbols import Scope, line_of, roughly
-from fulltilt.engine.graph.values import Graph, Node, Value, inputs_of, leading_to
+from fulltilt.engine.graph.values import Graph, Node, Value, cost_of, inputs_of, leading_to
 from fulltilt.engine.lazy import fusion, partition
 from fulltilt.engine.lazy.attaching import FREED, Run, attach
 from fulltilt.engine.lazy.observing import observer, plan_of
@@ -81,7 +81,8 @@ class WholeStep:
         second = with_recomputation(pruned(first, wanted.union(*(step.reads for step in second))), wanted, second)
         stored = own.union(wanted, needed_from_before(second))
         scheduled = joined(pruned(first, stored), stored) + joined(second, wanted)
-        self.plan, self.size = plan_of(scheduled, inputs, made, None, len(gradients)), len(first) + len(second)
+        self.plan = plan_of(scheduled, inputs, made, cost_of(nodes), None, len(gradients))
+        self.size = len(first) + len(second)
         self.finish = (lambda run, _, made: _spend(_ANCHOR, [made[at] for at in spent_places])) if spent else None
 
 
@@ -178,7 +179,7 @@ def peeking(
     exposed, views = _with_bases(wanted) if held else (dict.fromkeys(wanted), [])
     outputs = [value for value in exposed if all(value is not view.output for view in views)]
     nodes = leading_to(nodes, outputs)
-    if sum(node.op.cost(node) + COST_OF_A_STEP for node in nodes) > MOST_TO_PEEK:
+    if cost_of(nodes) + len(nodes) * COST_OF_A_STEP > MOST_TO_PEEK:
         return None
     if shard.with_peers() and any(isinstance(node.op, Layer) for node in nodes):  # it might send them a message
         return None
@@ -221,7 +222,7 @@ def _freed_by(nodes: Sequence[Node], loss: Value) -> set[Value]:
 
 def _fused(nodes: list[Node], held: Collection[Value], program: Program) -> list[Node]:
     nodes = fusion.fuse(nodes, set(held))
-    program.cost = line_of(sum(node.op.cost(node) for node in nodes if type(node.op) is not RealView))
+    program.cost = line_of(cost_of([node for node in nodes if type(node.op) is not RealView]))
     convolved = [node.output for node in nodes if isinstance(node.op, Convolve | ConvolveVolume)]
     program.fixed_sizes = hash(tuple(roughly(size) for value in convolved for size in value.shape))
     if (watcher := observer.get()) is not None:

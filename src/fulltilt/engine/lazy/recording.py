@@ -88,7 +88,7 @@ class Recorder:
         seen = self._seen.get(place := (path, hash(tuple(tokens))), numbers)
         self._seen[place] = known = [now if now == before else None for now, before in zip(numbers, seen, strict=True)]
         varying = [at for at, number in enumerate(known) if number is None]
-        watcher, reading = observer.get(), Reading(history.nodes, trace.sets_no_defaults)
+        watcher, reading = observer.get(), Reading(history.nodes)
         graph = Graph(bool(tokens[1]), () if watcher is None else (watcher.label(func),))
         with Scope(trace.variables).active() as scope, graph.active(), reading.active():
             arguments = _Arguments(tokens[2:], numbers, varying, history.values, scope)

@@ -30,7 +30,7 @@ class Session:
 
     def is_innermost(self) -> bool:
         count = internals.function_mode_count()
-        return count > 0 and internals.function_mode_at(count - 1) is self.trace
+        return count > 0 and internals.function_mode_at(count - 1) is self.trace.mode
 
     def run(
         self, function: Callable[..., Any], args: Any, kwargs: Any, finish: Callable[[Trace, int], Any] | None = None
@@ -42,17 +42,26 @@ class Session:
         trace, outer = self.trace, _this_thread.session
         if outer is not None:
             outer.trace.flush()
+        trace.check_context(True)
+        if trace.is_usual:
+            return self._listen(function, args, kwargs, finish, outer)
         # Inside a reentrant checkpoint, so that the autograd functions within it can still be told apart.
         if in_function := context.is_inside_autograd_function():
             internals.set_forward_ad_enabled(True)
         try:
             trace.enter_context(in_function)
-            trace.check_context()
-            if trace.reason:
-                return function(*args, **kwargs)
-            _this_thread.session = self
+            trace.check_context(True)
+            return function(*args, **kwargs) if trace.reason else self._listen(function, args, kwargs, finish, outer)
+        finally:
+            trace.leave_context()
+            if in_function:
+                internals.set_forward_ad_enabled(False)
+
+    def _listen(self, function: Callable[..., Any], args: Any, kwargs: Any, finish: Any, outer: Any) -> Any:
+        trace, _this_thread.session = self.trace, self
+        try:
             with PATCHES:
-                internals.push_function_mode(trace)
+                internals.push_function_mode(trace.mode)
                 try:
                     result = function(*args, **kwargs)
                 finally:
@@ -62,14 +71,9 @@ class Session:
             del result
             return finish(trace, slot)
         finally:
-            try:
-                trace.flush()
-            finally:
-                _this_thread.session = outer
-                trace.forwarders.clear()
-                trace.leave_context()
-                if in_function:
-                    internals.set_forward_ad_enabled(False)
+            _this_thread.session = outer
+            trace.flush()
+            trace.forwarders.clear()
 
 
 def take_from(pool: list[Session]) -> Session:
@@ -92,7 +96,7 @@ def current() -> Session | None:
 def listening() -> Session | None:
     """It is not while it handles a call, which may lead back to a model, as `backward` does for a checkpoint."""
     session = _this_thread.session
-    return session if session is not None and session.trace in context.function_modes() else None
+    return session if session is not None and session.trace.mode in context.function_modes() else None
 
 
 def flush() -> None:

@@ -32,8 +32,9 @@ Result = TypeVar("Result")
 
 LARGEST_RECORD = 60_000  # in nodes and steps, of a few kilobytes each. Then the record starts anew.
 
-_OWN_PROBES = (
-    arithmetic.is_fast.get,
+_AT_EACH_CALL = (*context.PROBES, arithmetic.is_fast.get)
+_AT_THE_START = (
+    torch.is_inference_mode_enabled,
     partial(getattr, shard, "current"),
     partial(getattr, extension, "kernels"),
     internals.function_mode_count,
@@ -42,10 +43,9 @@ _TRAITS = calls.traits()
 _TRAITS |= {func: _TRAITS.get(func, 0) | _native.Trait.is_opened.value for func in opened.CALLS}
 for _number, (_func, _) in enumerate(readers.READERS[1:], 1):
     _TRAITS[_func] = _TRAITS.get(_func, calls.default_traits(_func)) | _number << _native.TRAIT_BITS
-_native.use_calls(
-    *(_TRAITS, context.PROBES + _OWN_PROBES, placeholders.prototype, torch.is_grad_enabled, internals.set_grad_enabled),
-    *(internals.function_mode_count, internals.pop_function_mode, internals.push_function_mode),
-)
+_GRAD_MODE = torch.is_grad_enabled, internals.set_grad_enabled
+_native.use_calls(_TRAITS, _AT_EACH_CALL + _AT_THE_START, len(_AT_EACH_CALL), placeholders.prototype, *_GRAD_MODE)
+_native.use_mode_stack(internals.function_mode_count, internals.pop_function_mode, internals.push_function_mode)
 _native.use_sharing_check(internals.may_share_memory)
 
 
@@ -70,10 +70,10 @@ class Trace(_native.Matcher):
         self.must_save_alike = False  # as another run of these calls does, for a checkpoint
         self.choices: Choices | None = None
         self.reason: str | None = None  # why PyTorch has to run whatever is called now
-        self.sets_no_defaults = True
+        self.is_usual = False  # whether a session needs to do nothing but start listening
         self.forwarders: list[Tensor] = []
         self._recorder, self._roots = Recorder(), dict[object, _native.Entry]()
-        self._is_fast, self._shard = False, shard.current
+        self._is_fast, self._is_inference, self._shard = False, False, shard.current
 
     def change_context(self) -> None:
         self.flush()
@@ -85,12 +85,13 @@ class Trace(_native.Matcher):
             self.reason = "inside an autograd.Function"
         elif internals.saved_tensor_hooks() != self.hooks:
             self.reason = "under hooks on saved tensors"
-        elif not all(isinstance(mode, Trace) for mode in context.function_modes()):
+        elif not all(type(mode) is _native.Mode for mode in context.function_modes()):
             self.reason = "PyTorch's calls are being traced"
-        self.sets_no_defaults = not internals.function_mode_count() and torch.get_default_dtype() is torch.float32
+        self.is_usual = not (self.reason or self.hooks or self._shard or self.is_observed)
+        self._is_inference = torch.is_inference_mode_enabled()
         self.copy_of = placeholders.copy_under_dispatch_modes if internals.dispatch_mode_count() else attrgetter("data")
         kernels, rows = extension.kernels, (shard.current_rows(), shared is None)
-        key = kernels, self._is_fast, arithmetic.wants_integers(), rows, self.must_save_alike, self.sets_no_defaults
+        key = kernels, self._is_fast, arithmetic.wants_integers(), rows, self.must_save_alike
         # An entry has the label of its first call, so repeated blocks must not share entries under an observer.
         place = key, self.deferred * self.is_observed
         if place not in self._roots:
@@ -99,16 +100,15 @@ class Trace(_native.Matcher):
 
     def enter_context(self, is_in_function: bool) -> None:
         """For the calls from here on. Within an autograd function nothing is saved, whatever hooks there are."""
-        if (hooks := internals.saved_tensor_hooks()) or self.hooks:
-            self.hooks, self.must_save_alike = hooks, hooks is not None and not is_in_function
-            self.forget_context()
+        self.hooks = internals.saved_tensor_hooks()
+        self.must_save_alike = self.hooks is not None and not is_in_function
+        self.forget_context()
 
     def leave_context(self) -> None:
         """Lets go of the hooks and the peers that it was last used with."""
-        if self.hooks or self._shard or self.is_observed:
-            self.hooks = self._shard = self.all_reduce = None
-            self.made_in, self.must_save_alike = (), False
-            self.forget_context()
+        self.hooks = self._shard = self.all_reduce = None
+        self.made_in, self.must_save_alike = (), False
+        self.forget_context()
 
     def record(self, tokens: list[int], numbers: list[float]) -> None:
         _unwatched(self._recorder.record, self, tokens, numbers)
@@ -136,8 +136,8 @@ class Trace(_native.Matcher):
                 func, (torch.empty_strided(*layout, dtype=like.dtype, device="cpu"), *args[1:]), kwargs, None
             )
         if func is torch.cat and args and "out" not in kwargs and (parts := calls.without_empty_vectors(args[0])):
-            joined = self.__torch_function__(func, (), (parts, *args[1:]), kwargs)
-            return self.__torch_function__(Tensor.contiguous, (), (joined,), None)  # as the vector's own layout has it
+            joined = self.mode(func, (), (parts, *args[1:]), kwargs)
+            return self.mode(Tensor.contiguous, (), (joined,), None)  # as the vector's own layout has it
         given = [each for each in tensors_in([args, kwargs]) if self._is_own(each)]
         slots = tuple(map(self.slot_of, given))
         if (
@@ -184,7 +184,7 @@ class Trace(_native.Matcher):
             return None
         # The model has since entered some context. Whichever it is, a new thread is outside it.
         with ThreadPoolExecutor(1) as thread:
-            work = torch.inference_mode(self.made_in[0])(partial(self.run_here, request, slot))
+            work = torch.inference_mode(self._is_inference)(partial(self.run_here, request, slot))
             return thread.submit(copy_context().run, work).result()
 
     def compile(self, request: int, *slots: Any) -> tuple[_native.Program, tuple[int, int, int]]:

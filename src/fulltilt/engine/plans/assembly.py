@@ -33,12 +33,14 @@ def assemble(
     steps: Sequence[Call | Loop],
     inputs: Sequence[Array],
     outputs: Sequence[Array],
+    cost: int,
     within: Within | None = None,
     gradients: int = 0,
 ) -> _native.Plan:
     """The plan is given a tensor for each input, and makes one for each output. It finds room for all other buffers.
 
-    So many of the last outputs are `gradients`, whose tensors it uses again once nothing else holds them.
+    `cost` is that of its nodes. So many of the last outputs are `gradients`, whose tensors it uses again once nothing
+    else holds them.
     """
     ports = {array.buffer: place for place, array in enumerate([*inputs, *outputs])}
     places = {buffer: (place, 0) for buffer, place in ports.items()}
@@ -66,7 +68,7 @@ def assemble(
             work, words = step.kernel.value if isinstance(step.kernel, Kernel) else step.kernel, step.words
         assembled.append((work, list(map(operand, words))))
     tensors = list(map(port_of, inputs)), list(map(port_of, outputs))
-    return _native.Plan(extension.kernels, *tensors, blocks, assembled, _conformed, gradients)
+    return _native.Plan(extension.kernels, *tensors, blocks, assembled, _conformed, line_of(cost), gradients)
 
 
 class _Program:

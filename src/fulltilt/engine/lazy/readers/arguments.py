@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from fulltilt.engine import internals
 from fulltilt.engine.fallback import NO_KERNEL, WRONG_SHAPES, FallbackError, require
 from fulltilt.engine.graph.symbols import fixed, is_integer, is_number
 from fulltilt.engine.graph.values import Node, Value
@@ -16,6 +17,9 @@ from fulltilt.engine.graph.values import Node, Value
 Spellings = list[tuple[Callable[..., Any], list[Any]]]  # each reader, and the functions of PyTorch's that it stands for
 
 LARGEST_FLOAT = torch.finfo(torch.float32).max
+
+with internals.without_function_modes(), torch.inference_mode(False):
+    _new_integers = torch.empty(0, dtype=torch.int64, device="cpu").new_empty
 
 
 @dataclass
@@ -33,7 +37,6 @@ class Reading:
     """What a reader may know of the trace, and what it asks for besides nodes."""
 
     nodes: Sequence[Node]  # those of earlier calls
-    sets_no_defaults: bool = True  # whether a new tensor is float32 and on the CPU unless the call says otherwise
     errands: list[Errand] = field(default_factory=list)
     overwritten: tuple[Value, Value] | None = None
 
@@ -64,13 +67,22 @@ def made_each_time(
     return like
 
 
+def require_no_defaults() -> None:
+    """For a call whose result is float32, and on the CPU, only while the user has set no other default."""
+    check_each_time(_has_no_defaults, ())
+
+
+def _has_no_defaults() -> bool:
+    return torch.get_default_dtype() is torch.float32 and not internals.function_mode_count()
+
+
 def new_seed() -> Value:
     """From PyTorch's generator, so that seeding it, and replaying it for a checkpoint, fix the mask."""
     return made_each_time(_draw_seed, Value((), torch.int64, False))
 
 
 def _draw_seed() -> Tensor:
-    return torch.empty((), dtype=torch.int64, device="cpu").random_()
+    return _new_integers(()).random_()
 
 
 def overwrite(target: Value, result: Value, in_place: bool = True) -> Value:

@@ -18,13 +18,13 @@ from fulltilt.engine.lazy import strides
 from fulltilt.engine.lazy.calls import spellings
 from fulltilt.engine.lazy.readers.arguments import (
     Spellings,
-    current_reading,
     dimension,
     is_deferred,
     new_seed,
     number,
     overwrite,
     require_floats,
+    require_no_defaults,
     sizes_of,
 )
 from fulltilt.engine.lazy.readers.views import compact
@@ -107,7 +107,7 @@ def _filled(shape: Shape, value: Any, dtype: Any, device: Any, requires_grad: bo
 
 
 def _new(value: float, *size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Value:
-    require(current_reading().sets_no_defaults, NO_KERNEL)
+    require_no_defaults()
     return _filled(sizes_of(size), value, dtype or torch.float32, device, requires_grad)
 
 

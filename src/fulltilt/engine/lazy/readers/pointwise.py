@@ -23,12 +23,12 @@ from fulltilt.engine.lazy.calls import spellings
 from fulltilt.engine.lazy.readers.arguments import (
     LARGEST_FLOAT,
     Spellings,
-    current_reading,
     dimension,
     is_deferred,
     number,
     overwrite,
     require_floats,
+    require_no_defaults,
 )
 from fulltilt.engine.ops import formulas
 from fulltilt.engine.ops.activations import RELU, SIGMOID, TANH, Activation
@@ -79,7 +79,9 @@ def _require_a_float(*operands: Any) -> None:
     """Then PyTorch converts the others, and the result is float32."""
     values = [each for each in operands if type(each) is Value]
     has_fraction = any(type(each) not in (Value, bool) and not is_integer(each) for each in operands)
-    if not (has_fraction and any(map(is_deferred, values)) and current_reading().sets_no_defaults):
+    if has_fraction and any(map(is_deferred, values)) and all(each.dtype is not torch.float32 for each in values):
+        require_no_defaults()
+    else:
         require(values, NO_KERNEL)
         require_floats(max(values, key=lambda each: each.dtype is torch.float32))
 
