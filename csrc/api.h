@@ -309,8 +309,8 @@ struct Kernels {
                                  const float* statistics, const float* upstream, float* of_scores);
   void (*adam)(const Adam&, std::span<const Parameter>);
   void (*sgd)(const Sgd&, std::span<const Parameter>);
-  // Scales the gradients as `clip_grad_norm_` does.
-  void (*clip)(double largest_norm, std::span<const Parameter>);
+  // Scales the gradients as `clip_grad_norm_` does, and returns their norm from before.
+  double (*clip)(double largest_norm, std::span<const Parameter>);
 };
 
 }  // namespace fulltilt

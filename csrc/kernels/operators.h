@@ -35,6 +35,6 @@ void cross_entropy_backward(const CrossEntropy&, const float* scores, const Inde
                             const float* upstream, float* of_scores);
 void adam(const Adam&, std::span<const Parameter>);
 void sgd(const Sgd&, std::span<const Parameter>);
-void clip(double largest_norm, std::span<const Parameter>);
+double clip(double largest_norm, std::span<const Parameter>);
 
 }  // namespace fulltilt::FULLTILT_ISA

@@ -128,7 +128,7 @@ void sgd(const Sgd& settings, std::span<const Parameter> parameters) {
   });
 }
 
-void clip(double largest_norm, std::span<const Parameter> parameters) {
+double clip(double largest_norm, std::span<const Parameter> parameters) {
   const Shares shares(parameters);
   double total = 0;
   std::vector<double> others(shares.count - 1);
@@ -141,13 +141,14 @@ void clip(double largest_norm, std::span<const Parameter> parameters) {
   });
   for (const double sum : others) total += sum;
   const auto factor = static_cast<float>(largest_norm / (std::sqrt(total) + 1e-6));
-  if (factor >= 1) return;
+  if (factor >= 1) return std::sqrt(total);
   for_each_share(parameters, [=](const Parameter& p, Range floats) {
     float* const gradient = p.gradient + floats.begin;
     for_each_vector(floats.size(), [=](Index at, int lanes) FULLTILT_INLINE_LAMBDA {
       store(gradient + at, factor * load(gradient + at, lanes), lanes);
     });
   });
+  return std::sqrt(total);
 }
 
 }  // namespace fulltilt::FULLTILT_ISA

@@ -95,6 +95,7 @@ NB_MODULE(_native, m) {
   bind_matcher(m);
   bind_updates(m, kernels);
   bind_patches(m);
+  bind_tickets(m);
   m.def("usable_kernels", usable_kernels, nb::rv_policy::reference);
   m.def("is_amd", is_amd);
   m.def("arena_resident_bytes", arena_resident_bytes);

@@ -8,7 +8,7 @@ namespace {
 
 class Patches {
  public:
-  // `wrap` takes the original, or None if the owner has none of its own.
+  // `wrap` takes the original, or None if the owner has none of its own. It returns None to leave it so.
   void add(nb::object owner, nb::object name, nb::object wrap) {
     Patch& patch = patches_.emplace_back(Patch{owner, owner.attr("__dict__"), name, wrap, {}, {}});
     if (users_) apply(patch);
@@ -22,7 +22,8 @@ class Patches {
   void leave() {
     if (--users_) return;
     for (const Patch& patch : patches_) {
-      if (!patch.current().is(patch.replacement)) continue;  // someone has replaced ours
+      // Someone may have replaced ours.
+      if (patch.replacement.is_none() || !patch.current().is(patch.replacement)) continue;
       patch.original.is_none() ? nb::delattr(patch.owner, patch.name)
                                : nb::setattr(patch.owner, patch.name, patch.original);
     }
@@ -42,7 +43,7 @@ class Patches {
       patch.replacement = patch.wrap(current);
       patch.original = std::move(current);
     }
-    nb::setattr(patch.owner, patch.name, patch.replacement);
+    if (!patch.replacement.is_none()) nb::setattr(patch.owner, patch.name, patch.replacement);
   }
 
   std::vector<Patch> patches_;

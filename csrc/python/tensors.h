@@ -67,5 +67,6 @@ void bind_plans(nb::module_&);
 void bind_matcher(nb::module_&);
 void bind_updates(nb::module_&, nb::class_<Kernels>&);
 void bind_patches(nb::module_&);
+void bind_tickets(nb::module_&);
 
 }  // namespace fulltilt

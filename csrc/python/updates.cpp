@@ -99,17 +99,19 @@ void sgd(const Kernels& kernels, const Parameters& parameters, const nb::dict& s
   kernels.sgd(sgd, parameters.all);
 }
 
+double clip(const Kernels& kernels, const Parameters& parameters, double largest_norm) {
+  const nb::gil_scoped_release released;
+  const OnOneThread alone(parameters.is_small());
+  return kernels.clip(largest_norm, parameters.all);
+}
+
 }  // namespace
 
 void bind_updates(nb::module_& m, nb::class_<Kernels>& kernels) {
   nb::class_<Parameters>(m, "Parameters").def_ro("weights", &Parameters::weights);
   m.def("checked_parameters", checked);
   m.def("checked_group", checked_group);
-  kernels.def("adam", adam)
-      .def("sgd", sgd)
-      .def(
-          "clip", [](const Kernels& k, const Parameters& parameters, double most) { k.clip(most, parameters.all); },
-          nb::call_guard<nb::gil_scoped_release>());
+  kernels.def("adam", adam).def("sgd", sgd).def("clip", clip);
 }
 
 }  // namespace fulltilt

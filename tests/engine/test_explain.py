@@ -216,7 +216,7 @@ def test_it_says_when_the_engine_would_step_aside(model, x):
         text = ft.explain(tiny, torch.randn(1, 3))
     assert "forward only). The engine steps aside" in text.splitlines()[0]
     assert "matrix product" in text
-    assert entry._runners[id(tiny)].accounts == {}
+    assert entry.runners[id(tiny)].accounts == {}
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -11,9 +11,10 @@ from fulltilt.engine import arithmetic
 from fulltilt.engine.accelerate import on_engine
 from fulltilt.engine.graph.symbols import Scope
 from fulltilt.engine.graph.values import Graph, Value
+from fulltilt.engine.lazy.attaching import Run, attach
 from fulltilt.engine.lazy.calls import name_of
 from fulltilt.engine.lazy.observing import observer
-from fulltilt.engine.lazy.pieces import Piece, Run
+from fulltilt.engine.lazy.pieces import Piece
 from fulltilt.engine.nested import tensors_in
 from fulltilt.engine.ops.base import Layer
 from fulltilt.engine.ops.views import View
@@ -98,8 +99,8 @@ def call_op(op, *tensors):
         piece = Piece(graph.nodes[:], [output], [output] * output.requires_grad, [output], {})
     given = [tensors[values.index(value)] for value in piece.inputs]
     made = piece.plan.run(numbers := scope.calculation().evaluate([]), given, None, None)
-    if piece.finish is not None:
-        piece.finish(Run(numbers, [], None, None, False), given, made)
+    if piece.sources:
+        attach(piece, Run(numbers, [], None, None, False), given, made)
     return made[0]
 
 

@@ -17,7 +17,7 @@ from compare import logged
 
 import fulltilt as ft
 from fulltilt.engine import internals
-from fulltilt.engine.lazy.pieces import Piece
+from fulltilt.engine.lazy import attaching
 from fulltilt.engine.nested import tensors_in
 
 # Each tensor's sizes and values. A capital letter is one that needs no gradient. `t` is a number between 0 and 1.
@@ -198,7 +198,7 @@ def _compare(line, given, second=None, in_float32=False, must_defer=False, accel
     _assert_close("gradient", gradients := _gradients(found, given), _gradients(exact, twins), 2e-5)
     if second:
         first = _gradients(exact, twins, True)
-        with mock.patch.object(Piece, "_derive", return_value=None) if second == "reference" else nullcontext():
+        with mock.patch.object(attaching, "_derive", return_value=None) if second == "reference" else nullcontext():
             ours = inner or _gradients(found, given, True)
         _assert_close(f"gradient {second}", ours, first, 2e-5)
         try:

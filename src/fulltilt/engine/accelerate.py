@@ -10,12 +10,14 @@ from typing import Any, SupportsIndex, TypeVar
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.parametrize import is_parametrized
 
 from fulltilt.engine import arithmetic, entry
+from fulltilt.engine.entry import runners
 from fulltilt.engine.internals import is_compiled
 from fulltilt.errors import InputError
 
@@ -61,9 +63,9 @@ class AcceleratedFunction:
         if self._runner is None or torch.compiler.is_compiling():
             return self.__wrapped__(*args, **kwargs)
         if not self._is_fast:
-            return self._runner.run(self.__wrapped__, args, kwargs, True)
+            return self._runner.run_update(self.__wrapped__, args, kwargs)
         with arithmetic.fast():
-            return self._runner.run(self.__wrapped__, args, kwargs, True)
+            return self._runner.run_update(self.__wrapped__, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         is_method = instance is not None and inspect.isfunction(self.__wrapped__)
@@ -150,6 +152,9 @@ def _accelerated_class(plain: Any, other_entries: tuple[str, ...], is_fast: bool
 
         @functools.wraps(getattr(plain, name))
         def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            runner = None if is_dynamo_compiling() else runners.get(id(self))
+            if runner and (ticket := runner.tickets.get(plain_method)) and ticket.use(self, args):
+                return getattr(plain, name)(self, *args, **kwargs)
             if not is_fast or torch.compiler.is_compiling():
                 return entry.run(self, plain_method, (self, *args), kwargs)
             with arithmetic.fast():

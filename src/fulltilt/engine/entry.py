@@ -19,18 +19,18 @@ Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 # By the model's id, so that copies and pickles carry nothing of it.
-_runners: "dict[int, Runner]" = {}
+runners: "dict[int, Runner]" = {}
 
 
 def run(model: nn.Module, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
     """Return `function(*args, **kwargs)`, which runs the layers of `model`."""
     if torch.compiler.is_compiling():
         return function(*args, **kwargs)
-    if (runner := _runners.get(id(model))) is None:
+    if (runner := runners.get(id(model))) is None:
         if (runner := new_runner()) is None:
             return function(*args, **kwargs)
-        _runners[id(model)] = runner
-        weakref.finalize(model, _runners.pop, id(model), None)
+        runners[id(model)] = runner
+        weakref.finalize(model, runners.pop, id(model), None)
     return runner.run(function, args, kwargs, model.training)
 
 
@@ -43,7 +43,7 @@ def new_runner(is_sole: bool = False) -> "Runner | None":
 
 
 def forget(model: nn.Module) -> None:
-    _runners.pop(id(model), None)
+    runners.pop(id(model), None)
 
 
 def fallback_reason(args: Arguments, kwargs: Keywords) -> str | None:

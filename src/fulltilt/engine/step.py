@@ -15,6 +15,7 @@ from fulltilt.engine.gpu.gradients import GradientGraph
 from fulltilt.engine.gpu.layout import ChannelsLast
 from fulltilt.engine.gpu.recorder import recorder_for
 from fulltilt.engine.gpu.updates import FusedUpdate
+from fulltilt.engine.optimizers import clear_gradients
 from fulltilt.engine.precision import Precision
 from fulltilt.engine.saved_tensors import SavedTensors
 from fulltilt.errors import InputError
@@ -33,7 +34,7 @@ def _loss_of(forward: Callable[[Any], Any], loss_fn: Loss, x: Any, y: Any) -> Te
 
 def _clip_and(update: Callable[[Optimizer], object], clip: Any, most: float, optimizer: Optimizer) -> None:
     parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    if clip is None or not clip(parameters, most):
+    if clip is None or clip(parameters, most) is None:
         values = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in parameters]
         nn.utils.clip_grads_with_norm_(parameters, most, nn.utils.get_total_norm(values))
     update(optimizer)
@@ -145,11 +146,8 @@ class SplitStep:
     def clear_gradients(self) -> None:
         if type(self.optimizer).zero_grad is not Optimizer.zero_grad:
             self.optimizer.zero_grad()
-            return
-        # The same, without its profiler and compiler wrappers, which take longer than a small layer.
-        for group in self.optimizer.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
+        else:
+            clear_gradients(self.optimizer)
 
     def update(self) -> bool:
         """False if the gradients overflowed in float16, so that the weights and the optimizer were left alone."""

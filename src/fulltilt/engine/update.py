@@ -21,24 +21,32 @@ _SGD_STATE = (None, "momentum_buffer")
 
 
 def update(optimizer: Optimizer) -> None:
+    if not try_to_update(optimizer):
+        optimizer.step()
+
+
+def try_to_update(optimizer: Optimizer) -> bool:
     is_sgd, work = type(optimizer) is SGD, []
     for group in optimizer.param_groups if is_plain(optimizer) else ():
         names = _SGD_STATE[: 2 if group["momentum"] else 1] if is_sgd else _ADAM_STATE[: 4 if group["amsgrad"] else 3]
         if (checked := _native.checked_group(group["params"], optimizer.state, names)) and _is_usual(group):
             work.append((checked, group))
     if len(work) < len(optimizer.param_groups):
-        optimizer.step()
-        return
+        return False
     for checked, group in work:
         _run(extension.kernels.sgd if is_sgd else extension.kernels.adam, checked, group)
     internals.note_step(optimizer)
+    return True
 
 
-def clip(parameters: list[Tensor], largest_norm: float) -> bool:
-    """Scales their gradients as `clip_grad_norm_` does, or returns False."""
-    if (checked := _native.checked_parameters(parameters, [each.grad for each in parameters], [], [])) is not None:
-        extension.kernels.clip(checked, largest_norm)
-    return checked is not None
+def clip(weights: list[Tensor], largest_norm: float) -> float | None:
+    """Scales their gradients as `clip_grad_norm_` does, and returns the norm. None if it cannot, and did nothing."""
+    gradients: list[Any] = [each.grad for each in weights]
+    if (checked := _native.checked_parameters(gradients, gradients, [], [])) is None:
+        return None
+    norm = extension.kernels.clip(checked, largest_norm)
+    internals.increment_versions(gradients)
+    return norm
 
 
 def adam(weights: Any, gradients: Any, means: Any, squares: Any, largest: Any, steps: Any, **settings: Any) -> bool:

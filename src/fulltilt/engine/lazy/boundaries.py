@@ -5,7 +5,6 @@ They are wrapped only while some session is running, and act only on a thread th
 
 import functools
 import inspect
-import sys
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from fulltilt._native import hand_to_mode
-from fulltilt.engine import arithmetic, internals, update
+from fulltilt.engine import arithmetic, internals
 from fulltilt.engine.lazy import session
 from fulltilt.engine.lazy.calls import Function
 from fulltilt.engine.lazy.observing import observer
@@ -32,25 +31,22 @@ def _look_up_on_function(cls: type, name: str) -> Any:
     return type.__getattribute__(cls, name)
 
 
-def _run_as_a_whole(what: object, reason: str, function: Function, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch runs it, on real tensors and with no mode to slow it down."""
+def run_as_a_whole(what: object, reason: str, function: Function, *args: Any, **kwargs: Any) -> Any:
+    """On real tensors, and with no mode to slow it down. `reason` is why PyTorch runs it, unless the kernels do."""
     if (current := session.current()) is None:
         return function(*args, **kwargs)
     current.trace.flush()
     if not current.is_innermost():
         return function(*args, **kwargs)
-    internals.pop_function_mode()
-    try:
-        if (watcher := observer.get()) is None:
-            return function(*args, **kwargs)
-        return watcher.run_fallback([watcher.label(what)], reason, lambda: function(*args, **kwargs), (args, kwargs))
-    finally:
-        internals.push_function_mode(current.trace.mode)
+    if (watcher := observer.get()) is None or not reason:
+        return current.unheard(function, *args, **kwargs)
+    work = partial(function, *args, **kwargs)
+    return current.unheard(watcher.run_fallback, [watcher.label(what)], reason, work, (args, kwargs))
 
 
 def _script_call(original: Function) -> Function:
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return _run_as_a_whole(self.name, "it is TorchScript", original, self, *args, **kwargs)
+        return run_as_a_whole(self.name, "it is TorchScript", original, self, *args, **kwargs)
 
     return call
 
@@ -67,7 +63,7 @@ def _forward_with_fast_path(original: Function) -> Function:
             or (torch.is_grad_enabled() and any(p.requires_grad for p in self.parameters()))
         ):
             return original(self, *args, **kwargs)
-        return _run_as_a_whole(type(self).__name__, "its own path for inference", original, self, *args, **kwargs)
+        return run_as_a_whole(type(self).__name__, "its own path for inference", original, self, *args, **kwargs)
 
     return forward
 
@@ -93,23 +89,9 @@ def _compile(original: Function) -> Function:
         if not (session.current() and inspect.isfunction(model) and model.__module__.startswith("torch.")):
             return compiled
         with_compiler = torch.compiler.set_stance("default")(compiled)
-        return functools.partial(_run_as_a_whole, model.__name__, "it needs torch.compile", with_compiler)
+        return functools.partial(run_as_a_whole, model.__name__, "it needs torch.compile", with_compiler)
 
     return compile
-
-
-def _update_with(update_natively: Function) -> Function:
-    """For the function in which an optimizer's `step` ends, once its hooks have run and its state exists."""
-
-    def wrap(original: Function) -> Function:
-        @functools.wraps(original)
-        def step(*args: Any, **kwargs: Any) -> None:
-            if session.listening() is None or not _run_as_a_whole("step", "", update_natively, *args, **kwargs):
-                _run_as_a_whole("step", "no kernel for this optimizer", original, *args, **kwargs)
-
-        return step
-
-    return wrap
 
 
 def _apart(function: Function, pool: list[Session], choices: Choices | None = None) -> Function:
@@ -181,8 +163,6 @@ _PATCHES: tuple[tuple[Any, str, Function], ...] = (
     (torch.utils.checkpoint, internals.CHECKPOINT_FRAME, lambda _: _new_checkpoint_frame),
     (torch.utils.checkpoint, internals.CHECKPOINT_HOOKS, lambda _: _CheckpointHooks),
     *((module, "handle_torch_function", partial(partial, hand_to_mode)) for module in internals.DISPATCHING_MODULES),
-    (sys.modules["torch.optim.adam"], "adam", _update_with(update.adam)),
-    (sys.modules["torch.optim.sgd"], "sgd", _update_with(update.sgd)),
 )
 for _patch in _PATCHES:
     PATCHES.add(*_patch)

@@ -3,17 +3,25 @@
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from fulltilt._native import Ticket
 from fulltilt.engine import context, internals
-from fulltilt.engine.lazy import boundaries, pacing, session
+from fulltilt.engine.lazy import boundaries, pacing, session, updating
 from fulltilt.engine.lazy.foreign_calls import Watch
 from fulltilt.engine.lazy.observing import observer, sole_runner
 from fulltilt.engine.lazy.session import Session
 from fulltilt.engine.sharding import shard
+
+# While these answer alike, so do `_may_choose` and the kind of a call.
+_CHOICE_PROBES = (
+    *(torch.is_grad_enabled, internals.saved_tensor_hooks, internals.is_forward_ad_enabled),
+    *(internals.backward_pass_number, partial(getattr, shard, "current"), observer.get, sole_runner.get),
+)
 
 
 class Runner:
@@ -21,6 +29,9 @@ class Runner:
         """While one that `is_sole` steps aside, so do the accelerated parts of what it runs."""
         self._is_sole = is_sole
         self.accounts: dict[int, pacing.Account] = {}
+        # For each of a model's methods, some calls that its account has already counted as aside.
+        self.tickets: dict[object, Ticket] = {}
+        self._payers: dict[object, pacing.Account] = {}
         self._pool: list[Session] = []
         self._cleared: set[bool] = set()  # the modes in which it has called no C++ extension
 
@@ -35,6 +46,8 @@ class Runner:
         account = self.accounts.get(kind) or self.accounts.setdefault(kind, pacing.Account())
         if account.calls_aside and _may_choose():
             account.calls_aside -= 1
+            if len(args) > 1 and args[1] is first and isinstance(args[0], nn.Module):
+                self._issue_ticket(function, account, first, is_training)
             return self._alone(function, args, kwargs) if self._is_sole else function(*args, **kwargs)
         if (first is not None and not first.is_cpu) or internals.compiler_callback():
             return function(*args, **kwargs)
@@ -61,6 +74,18 @@ class Runner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.accounts = {int(kind): pacing.Account(**fields) for kind, fields in state.items()}
+
+    def run_update(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """For a function that may step optimizers."""
+        with updating.PATCHES:
+            return self.run(function, args, kwargs, True)
+
+    def _issue_ticket(self, method: object, account: pacing.Account, first: Any, is_training: bool) -> None:
+        if method in self.tickets:
+            self._payers[method].calls_aside += self.tickets[method].cancel()
+        count = account.calls_aside // 2  # the rest are for other shapes of this kind
+        self.tickets[method], self._payers[method] = Ticket(_CHOICE_PROBES, first, is_training, count), account
+        account.calls_aside -= count
 
     def _alone(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         token = sole_runner.set(self)

@@ -32,6 +32,14 @@ class Session:
         count = internals.function_mode_count()
         return count > 0 and internals.function_mode_at(count - 1) is self.trace.mode
 
+    def unheard(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """For a session that is innermost."""
+        internals.pop_function_mode()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            internals.push_function_mode(self.trace.mode)
+
     def run(
         self, function: Callable[..., Any], args: Any, kwargs: Any, finish: Callable[[Trace, int], Any] | None = None
     ) -> Any:
