@@ -158,7 +158,7 @@ class Matcher : public Slots, Listener {
       if (!numbers) continue;
       if (!program.exists || !program.has_plain_leaves(*this)) return nb::none();
       const auto [cost_line, steps, digest] = nb::cast<std::tuple<int, Index, Index>>(compiled[1]);
-      ++flushes, cost += static_cast<Index>((*numbers)[cost_line]), size_run += steps;
+      stages += std::ssize(program.stages), cost += static_cast<Index>((*numbers)[cost_line]), size_run += steps;
       path = (path * 1'000'003 + static_cast<std::uint64_t>(digest)) >> 2;
       const bool switches = program.needs_grad_mode && !shared.is_grad_enabled().is(Py_True);
       if (switches) shared.set_grad_enabled(true);
@@ -172,8 +172,8 @@ class Matcher : public Slots, Listener {
 
   // The counts since the last time, for lazy/pacing.py.
   nb::tuple take_tally() {
-    const nb::tuple tally = nb::make_tuple(deferred, passed, flushes, cost, size_run, path);
-    deferred = passed = flushes = cost = size_run = 0, path = 0;
+    const nb::tuple tally = nb::make_tuple(deferred, passed, stages, cost, size_run, path);
+    deferred = passed = stages = cost = size_run = 0, path = 0;
     return tally;
   }
 
@@ -349,7 +349,7 @@ class Matcher : public Slots, Listener {
     return result;
   }
 
-  Index flushes = 0, cost = 0, size_run = 0;
+  Index stages = 0, cost = 0, size_run = 0;
   std::uint64_t path = 0;
   bool is_running_ = false;
   std::deque<Entry> entries_;

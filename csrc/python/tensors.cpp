@@ -10,7 +10,8 @@
 namespace fulltilt {
 namespace {
 
-// An AtenTensorHandle points at a tensor, which is one pointer: the one that Python shows as `_cdata`.
+// An AtenTensorHandle points at a tensor, which is one pointer: the one that Python shows as `_cdata`. A tensor's
+// Python object holds that pointer, and `use_torch` finds out where.
 using Handle = void* const*;
 
 struct Interface {
@@ -29,33 +30,43 @@ struct Interface {
 // The references are never given back, since tensors may be freed while the process exits.
 struct {
   Interface c;
+  std::int32_t strided, cpu, dtypes[3];
+  std::size_t handle_offset;
   nb::handle tensor, parameter, makers[3];
   // From engine/internals.py.
   nb::handle pointer_name, hook_names[2], from_dlpack, swap, use_count, storage_use_count;
 } torch;
 
-void* pointer_of(nb::handle tensor) { return PyLong_AsVoidPtr(nb::getattr(tensor, torch.pointer_name).ptr()); }
+Handle handle_of(nb::handle tensor) { return reinterpret_cast<Handle>(tensor.ptr()) + torch.handle_offset; }
+
+void find_handles(nb::handle sample) {
+  void* const pointer = PyLong_AsVoidPtr(nb::getattr(sample, torch.pointer_name).ptr());
+  const auto words = nb::cast<std::size_t>(sample.type().attr("__basicsize__")) / sizeof(void*);
+  const Handle first = reinterpret_cast<Handle>(sample.ptr());
+  torch.handle_offset = std::find(first, first + words, pointer) - first;
+  if (torch.handle_offset == words) throw nb::attribute_error("this torch lays its tensors out in an unknown way");
+}
 
 bool is_strided_on_cpu(Handle handle) {
   std::int32_t layout, device;
   torch.c.get_layout(handle, &layout);
   torch.c.get_device_type(handle, &device);
-  return layout == torch.c.layout_strided() && device == torch.c.device_type_cpu();
+  return layout == torch.strided && device == torch.cpu;
 }
 
 std::optional<TensorView> view_through(Handle handle) {
   std::int32_t dtype;
   torch.c.get_dtype(handle, &dtype);
-  const auto* known = std::ranges::find_if(torch.c.dtypes, [=](auto code) { return code() == dtype; });
+  const auto* known = std::ranges::find(torch.dtypes, dtype);
   Index rank, *shape, *strides;
   void* data;
-  if (known == std::end(torch.c.dtypes) || torch.c.get_dim(handle, &rank) || torch.c.get_sizes(handle, &shape) ||
+  if (known == std::end(torch.dtypes) || torch.c.get_dim(handle, &rank) || torch.c.get_sizes(handle, &shape) ||
       torch.c.get_strides(handle, &strides) || torch.c.get_data_ptr(handle, &data)) {
     return std::nullopt;
   }
   const auto size = static_cast<std::size_t>(rank);
   return TensorView{
-      static_cast<Element>(known - torch.c.dtypes), {shape, size}, {strides, size}, static_cast<std::byte*>(data)};
+      static_cast<Element>(known - torch.dtypes), {shape, size}, {strides, size}, static_cast<std::byte*>(data)};
 }
 
 }  // namespace
@@ -100,8 +111,7 @@ bool is_plain_tensor(nb::handle object) { return object.type().is(torch.tensor) 
 
 std::optional<TensorView> view_of_weight(nb::handle tensor) {
   if (!is_plain_tensor(tensor)) return std::nullopt;
-  void* const pointer = pointer_of(tensor);
-  return is_strided_on_cpu(&pointer) ? view_through(&pointer) : std::nullopt;
+  return is_strided_on_cpu(handle_of(tensor)) ? view_through(handle_of(tensor)) : std::nullopt;
 }
 
 nb::object storage_of(nb::handle tensor) {
@@ -115,13 +125,12 @@ nb::object storage_of(nb::handle tensor) {
 
 std::optional<TensorView> view_of(nb::handle object, nb::object& storage) {
   if (!is_plain_tensor(object)) return std::nullopt;
-  void* const pointer = pointer_of(object);
-  if (!is_strided_on_cpu(&pointer) || !(storage = storage_of(object)).is_valid()) return std::nullopt;
+  if (!is_strided_on_cpu(handle_of(object)) || !(storage = storage_of(object)).is_valid()) return std::nullopt;
   if (!is_parameter(object) && (nb::getattr(object, FULLTILT_NAME_OF("is_nested")).is(Py_True) ||
                                 object.attr(FULLTILT_NAME_OF("is_neg"))().is(Py_True))) {
     return std::nullopt;
   }
-  const auto view = view_through(&pointer);
+  const auto view = view_through(handle_of(object));
   return view && view->data && view->count() ? view : std::nullopt;
 }
 
@@ -173,6 +182,9 @@ void bind_tensors(nb::module_& m) {
                              &torch.swap, &torch.use_count, &torch.storage_use_count}) {
       *each = nb::object(objects[at++]).release();
     }
+    torch.strided = torch.c.layout_strided(), torch.cpu = torch.c.device_type_cpu();
+    std::ranges::transform(torch.c.dtypes, torch.dtypes, [](auto code) { return code(); });
+    find_handles(torch.makers[0].attr("__self__"));
   });
   m.def(
       "is_float_array",

@@ -2,7 +2,6 @@
 #include <nanobind/stl/optional.h>
 
 #include <algorithm>
-#include <unordered_map>
 #include <vector>
 
 #include "python/tensors.h"
@@ -18,55 +17,71 @@ struct Parameters {
   Index floats = 0;
 
   bool is_small() const { return floats < 65'536; }
-};
 
-// `state` has up to three lists: the momentum, the variance and the largest variance. `steps` may be empty.
-std::optional<Parameters> checked(const nb::list& weights, const nb::list& gradients, const nb::list& state,
-                                  const nb::list& steps) {
-  Parameters parameters{{}, weights};
-  std::vector<float*> occupied;
-  for (std::size_t row = 0; row < weights.size(); ++row) {
-    const auto weight = view_of_weight(weights[row]);
-    if (!weight || weight->element != Element::float32 || !weight->is_dense()) return std::nullopt;
-    const auto floats = [](const TensorView& view) { return reinterpret_cast<float*>(view.data); };
-    const auto take = [&](nb::handle column, float*& address, bool is_scalar = false) {
-      const auto view = view_of_weight(nb::borrow<nb::list>(column)[row]);
+  // `state` is up to three of these: the momentum, the variance and the largest variance. `steps` may be null.
+  bool add(nb::handle tensor, nb::handle gradient, std::span<const nb::handle> state, nb::handle steps) {
+    const auto weight = view_of_weight(tensor);
+    if (!weight || weight->element != Element::float32 || !weight->is_dense()) return false;
+    const auto take = [&](nb::handle other, float*& address, bool is_scalar = false) {
+      const auto view = view_of_weight(other);
       if (!view || view->element != Element::float32) return false;
-      address = floats(*view);
+      address = reinterpret_cast<float*>(view->data);
       return is_scalar ? view->count() == 1 : view->lies_as(weight->shape, weight->strides);
     };
-    Parameter& p = parameters.all.emplace_back(Parameter{weight->count(), floats(*weight), {}, {}, {}, {}, {}});
+    Parameter p{weight->count(), reinterpret_cast<float*>(weight->data), {}, {}, {}, {}, {}};
     float** const kept[]{&p.momentum, &p.variance, &p.largest_variance};
-    bool fits = take(gradients, p.gradient) && (steps.size() == 0 || take(steps, p.steps, true));
-    for (std::size_t column = 0; column < state.size(); ++column) fits = fits && take(state[column], *kept[column]);
-    if (!fits) return std::nullopt;
-    parameters.floats += p.size;
-    if (p.size) occupied.push_back(p.values);
+    bool fits = take(gradient, p.gradient) && (!steps.is_valid() || take(steps, p.steps, true));
+    for (std::size_t at = 0; at < state.size(); ++at) fits = fits && take(state[at], *kept[at]);
+    all.push_back(p), weights.append(tensor), floats += p.size;
+    return fits;
   }
-  std::ranges::sort(occupied);  // a parameter that is listed twice steps twice
-  if (std::ranges::adjacent_find(occupied) != occupied.end()) return std::nullopt;
-  return parameters;
+
+  // A parameter that is listed twice steps twice.
+  std::optional<Parameters> unless_repeated() && {
+    std::vector<float*> occupied;
+    occupied.reserve(all.size());
+    for (const Parameter& p : all) {
+      if (p.size) occupied.push_back(p.values);
+    }
+    std::ranges::sort(occupied);
+    if (std::ranges::adjacent_find(occupied) != occupied.end()) return std::nullopt;
+    return std::move(*this);
+  }
+};
+
+// `state` has a list for each kind of state. `steps` may be empty.
+std::optional<Parameters> checked(const nb::list& weights, const nb::list& gradients, const nb::list& state,
+                                  const nb::list& steps) {
+  Parameters parameters;
+  std::vector<nb::handle> own(state.size());
+  for (std::size_t row = 0; row < weights.size(); ++row) {
+    for (std::size_t at = 0; at < own.size(); ++at) own[at] = nb::borrow<nb::list>(state[at])[row];
+    const nb::handle count = steps.size() ? nb::handle(steps[row]) : nb::handle();
+    if (!parameters.add(weights[row], gradients[row], own, count)) return std::nullopt;
+  }
+  return std::move(parameters).unless_repeated();
 }
 
 // Those of a group's weights that have a gradient. `names` are those of the state, after that of the steps, or None.
 std::optional<Parameters> checked_group(const nb::list& group, const nb::dict& states, const nb::tuple& names) {
-  std::unordered_map<PyObject*, PyObject*> by_weight;  // a tensor's hash is written in Python
-  for (const auto [weight, state] : states) by_weight.emplace(weight.ptr(), state.ptr());
-  nb::list weights, gradients, state;
-  std::vector<nb::list> columns(names.size());
+  std::vector<std::pair<PyObject*, PyObject*>> by_weight;  // a tensor's hash is written in Python
+  by_weight.reserve(states.size());
+  for (const auto [weight, state] : states) by_weight.emplace_back(weight.ptr(), state.ptr());
+  std::ranges::sort(by_weight);
+  Parameters parameters;
+  parameters.all.reserve(group.size());
+  std::vector<nb::handle> own(names.size());
   for (const nb::handle weight : group) {
     const nb::object gradient = nb::getattr(weight, FULLTILT_NAME_OF("grad"));
     if (gradient.is_none()) continue;
-    weights.append(weight), gradients.append(gradient);
-    PyObject* const own = by_weight[weight.ptr()];
-    for (std::size_t column = names[0].is_none(); column < columns.size(); ++column) {
-      PyObject* const tensor = own && PyDict_Check(own) ? PyDict_GetItem(own, names[column].ptr()) : nullptr;
-      if (!tensor) return std::nullopt;
-      columns[column].append(nb::handle(tensor));
+    const auto found = std::ranges::lower_bound(by_weight, weight.ptr(), {}, [](auto pair) { return pair.first; });
+    const bool has_state = found != by_weight.end() && found->first == weight.ptr() && PyDict_Check(found->second);
+    for (std::size_t at = names[0].is_none(); at < own.size(); ++at) {
+      if (!has_state || !(own[at] = PyDict_GetItem(found->second, names[at].ptr())).is_valid()) return std::nullopt;
     }
+    if (!parameters.add(weight, gradient, std::span(own).subspan(1), own[0])) return std::nullopt;
   }
-  for (const nb::list& column : std::span(columns).subspan(1)) state.append(column);
-  return checked(weights, gradients, state, columns[0]);
+  return std::move(parameters).unless_repeated();
 }
 
 double number(nb::handle value) {

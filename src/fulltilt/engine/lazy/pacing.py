@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 # Rough microseconds on a slow core, beside plain PyTorch. Each pair is without and with a gradient.
-GAIN_OF_A_CALL, LOSS_OF_A_FLUSH, MULTIPLICATIONS_FOR_A_GAIN = (1, 14), (14, 45), (400_000, 100_000)
+GAIN_OF_A_CALL, LOSS_OF_A_STAGE, MULTIPLICATIONS_FOR_A_GAIN = (1, 14), (14, 45), (400_000, 100_000)
 LOSS_OF_ENTERING, LOSS_OF_A_PASSED_CALL, LOSS_OF_COMPILING_A_STEP = 14, 2, 200
 
 MOST_LOSSES = 2  # calls in a row that lose even as replays
@@ -19,11 +19,11 @@ SHORTEST_WAIT, SHORTEST_WAIT_AFTER_COMPILING = 32, 512  # in calls
 
 
 class Tally(NamedTuple):
-    """Of one call. The last three are of the programs that it ran."""
+    """Of one call. The last four are of the programs that it ran."""
 
     deferred: int
     passed: int
-    flushes: int
+    stages: int
     cost: int
     size: int
     path: int  # a digest
@@ -42,7 +42,7 @@ class Account:
 
     def weigh(self, tally: Tally, has_gradient: bool) -> None:
         gain = tally.deferred * GAIN_OF_A_CALL[has_gradient] + tally.cost // MULTIPLICATIONS_FOR_A_GAIN[has_gradient]
-        gain -= LOSS_OF_ENTERING + tally.passed * LOSS_OF_A_PASSED_CALL + tally.flushes * LOSS_OF_A_FLUSH[has_gradient]
+        gain -= LOSS_OF_ENTERING + tally.passed * LOSS_OF_A_PASSED_CALL + tally.stages * LOSS_OF_A_STAGE[has_gradient]
         compiling = 0 if tally.path in self.paths else tally.size * LOSS_OF_COMPILING_A_STEP
         if tally.path not in self.paths:
             self.paths = [tally.path, *self.paths[: MOST_PATHS - 1]]
