@@ -16,7 +16,7 @@ from machine import describe_machine, print_row
 import fulltilt as ft
 
 TASK, EPISODES = "Pendulum-v1", 20
-STEPS = {"SAC": 10_000, "PPO": 100_000}
+STEPS = {"SAC": 6_000, "PPO": 50_000}
 
 
 class Run(NamedTuple):
@@ -39,7 +39,6 @@ def learn(algorithm: str, steps: int, seed: int, threads: int, is_accelerated: b
     start = time.perf_counter()
     if is_accelerated:
         model.train = ft.accelerate(model.train)
-        ft.accelerate(model.policy)
     model.learn(steps)
     seconds = time.perf_counter() - start
     return Run(seconds, *evaluate_policy(model, make_vec_env(TASK, seed=seed + 1), EPISODES), model.num_timesteps)

@@ -25,14 +25,15 @@ enum Trait {
   kTouchesOnlyItsArguments = 4,
   kIsOpened = 8,    // the subclass takes it as a whole
   kOnlyLooks = 16,  // its result has no gradient, and shares no memory with its tensor
-  kTraitBits = 5,
+  kMayCount = 32,   // it adds to its tensor in place
+  kTraitBits = 6,
 };
 
 // What a program is asked for: the first item of a request.
 enum Request { kFlush, kStep, kPeek, kMaterialize };
 
 struct {
-  nb::handle traits, probes, prototype, is_grad_enabled, set_grad_enabled;
+  nb::handle traits, probes, prototype, is_grad_enabled, set_grad_enabled, increment_versions;
   std::size_t quick_probes;  // the first ones. The others' answers change only along with theirs, or between sessions.
 } shared;
 
@@ -76,6 +77,7 @@ class Matcher : public Slots, Listener {
     nb::object reason = nb::none();
     {
       const Locked locked(lock);
+      if (traits & kMayCount && try_to_count(call)) return call.args[0];
       if (const int reader = static_cast<int>(traits >> kTraitBits)) {
         if (nb::object result = try_to_defer(reader, call, reason); result.is_valid()) return result;
       }
@@ -213,6 +215,21 @@ class Matcher : public Slots, Listener {
 
  private:
   nb::object self() { return nb::find(this); }
+
+  // Each batch norm counts its batches, and PyTorch takes as long for that as a small layer takes here.
+  bool try_to_count(const Call& call) {
+    if (nb::len(call.args) != 2 || (call.kwargs.is_valid() && nb::len(call.kwargs))) return false;
+    const nb::object counter = call.args[0], amount = call.args[1];
+    if (!amount.is(nb::int_(1)) || owner_of(counter)) return false;
+    check_context(false);
+    nb::object storage;
+    const auto view = root && !is_observed ? view_of(counter, storage) : std::nullopt;
+    if (!view || view->element != Element::int64 || view->count() != 1 || reads(counter)) return false;
+    if (counter.attr(FULLTILT_NAME_OF("is_inference"))().is(Py_True)) return false;
+    ++*reinterpret_cast<std::uint64_t*>(view->data);
+    shared.increment_versions(nb::make_tuple(counter));
+    return true;
+  }
 
   // On the side, so that the trace goes on. Null if that would cost too much.
   nb::object look(const Call& call) {
@@ -374,7 +391,8 @@ void bind_matcher(nb::module_& m) {
       .value("changes_nothing", kChangesNothing)
       .value("touches_only_its_arguments", kTouchesOnlyItsArguments)
       .value("is_opened", kIsOpened)
-      .value("only_looks", kOnlyLooks);
+      .value("only_looks", kOnlyLooks)
+      .value("may_count", kMayCount);
   nb::enum_<Request>(m, "Request", nb::is_arithmetic())
       .value("flush", kFlush)
       .value("step", kStep)
@@ -386,9 +404,14 @@ void bind_matcher(nb::module_& m) {
   m.def("use_sharing_check", use_sharing_check);
   m.def("use_argument_types", use_argument_types);
   m.def("use_calls", [](nb::dict traits, nb::tuple probes, std::size_t quick_probes, nb::object prototype,
-                        nb::object is_grad_enabled, nb::object set_grad_enabled) {
-    shared = {traits.release(),          probes.release(),           prototype.release(),
-              is_grad_enabled.release(), set_grad_enabled.release(), quick_probes};
+                        nb::object is_grad_enabled, nb::object set_grad_enabled, nb::object increment_versions) {
+    shared = {traits.release(),
+              probes.release(),
+              prototype.release(),
+              is_grad_enabled.release(),
+              set_grad_enabled.release(),
+              increment_versions.release(),
+              quick_probes};
   });
   m.def(
       "trace_of",

@@ -18,6 +18,7 @@ struct Interface {
   std::int32_t (*get_layout)(Handle, std::int32_t*);
   std::int32_t (*get_device_type)(Handle, std::int32_t*);
   std::int32_t (*get_dtype)(Handle, std::int32_t*);
+  std::int32_t (*get_numel)(Handle, Index*);
   std::int32_t (*get_dim)(Handle, Index*);
   std::int32_t (*get_sizes)(Handle, Index**);
   std::int32_t (*get_strides)(Handle, Index**);
@@ -112,6 +113,13 @@ bool is_plain_tensor(nb::handle object) { return object.type().is(torch.tensor) 
 std::optional<TensorView> view_of_weight(nb::handle tensor) {
   if (!is_plain_tensor(tensor)) return std::nullopt;
   return is_strided_on_cpu(handle_of(tensor)) ? view_through(handle_of(tensor)) : std::nullopt;
+}
+
+std::pair<int, Index> type_and_count_of(nb::handle tensor) {
+  std::int32_t dtype = 0;
+  Index count = 0;
+  torch.c.get_dtype(handle_of(tensor), &dtype), torch.c.get_numel(handle_of(tensor), &count);
+  return {dtype, count};
 }
 
 nb::object storage_of(nb::handle tensor) {

@@ -40,6 +40,8 @@ bool is_parameter(nb::handle object);
 std::optional<TensorView> view_of_weight(nb::handle tensor);
 // For any object. Sparse, nested, batched and negated tensors have no view.
 std::optional<TensorView> view_of(nb::handle object, nb::object& storage);
+// Of any plain tensor. The type is PyTorch's own code for it.
+std::pair<int, Index> type_and_count_of(nb::handle tensor);
 // Null if it has none.
 nb::object storage_of(nb::handle tensor);
 

@@ -7,25 +7,21 @@
 namespace fulltilt {
 namespace {
 
-// Good for `count` calls whose first argument has this tensor's shape and type, while the probes answer as they do now.
+// Good for `count` calls whose first argument has this tensor's type and size, while the probes answer as they do now.
 class Ticket {
  public:
   Ticket(const nb::tuple& probes, nb::handle tensor, nb::object is_training, Index count)
-      : shape_(tensor.attr("shape")),
-        dtype_(tensor.attr("dtype")),
-        is_training_(std::move(is_training)),
-        count_(count) {
+      : input_(type_and_count_of(tensor)), is_training_(std::move(is_training)), count_(count) {
     for (const nb::handle probe : probes) answers_.emplace_back(nb::borrow(probe), probe());
   }
 
-  bool use(nb::handle model, const nb::tuple& args) {
-    if (!count_ || args.size() == 0 || !is_plain_tensor(args[0])) return false;
+  bool use(nb::handle model, nb::handle first) {
+    if (!count_ || !is_plain_tensor(first) || type_and_count_of(first) != input_) return false;
     for (const auto& [probe, answer] : answers_) {
-      if (!checked(PyObject_CallNoArgs(probe.ptr())).equal(answer)) return false;
+      const nb::object now = checked(PyObject_CallNoArgs(probe.ptr()));
+      if (!now.is(answer) && !now.equal(answer)) return false;
     }
-    const bool fits = nb::getattr(model, FULLTILT_NAME_OF("training")).is(is_training_) &&
-                      nb::getattr(args[0], FULLTILT_NAME_OF("dtype")).is(dtype_) &&
-                      nb::getattr(args[0], FULLTILT_NAME_OF("shape")).equal(shape_);
+    const bool fits = nb::getattr(model, FULLTILT_NAME_OF("training")).is(is_training_);
     count_ -= fits;
     return fits;
   }
@@ -35,7 +31,8 @@ class Ticket {
 
  private:
   std::vector<std::pair<nb::object, nb::object>> answers_;
-  nb::object shape_, dtype_, is_training_;
+  std::pair<int, Index> input_;
+  nb::object is_training_;
   Index count_;
 };
 
@@ -44,7 +41,7 @@ class Ticket {
 void bind_tickets(nb::module_& m) {
   nb::class_<Ticket>(m, "Ticket")
       .def(nb::init<const nb::tuple&, nb::handle, nb::object, Index>())
-      .def("use", &Ticket::use)
+      .def("use", &Ticket::use, nb::arg(), nb::arg().none())
       .def("cancel", &Ticket::cancel);
 }
 

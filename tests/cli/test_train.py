@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+from fulltilt.engine.lazy.trace import Trace
 
 QUICK = ["--model", "mlp", "--batch-size", 20, "--steps", 30, "--lr", 0.01]
 
@@ -125,6 +128,17 @@ def test_the_demo_learns_real_digits(cli):
     score = settings_of("runs/demo-1")["scores"]["test"]
     assert score["samples"] == 1000
     assert score["accuracy"] > 0.85
+
+
+@pytest.mark.parametrize("data", ["--demo", "table.csv"])
+def test_every_step_is_one_plan(cli, monkeypatch, data):
+    rows = (f"{i % 7 + i / 100},{i * i % 11},{'abc'[i % 3]},{'yn'[i % 7 > 3]}" for i in range(300))
+    Path("table.csv").write_text("\n".join(["size,age,kind,label", *rows]))
+    losses, backward = [], Trace.backward
+    monkeypatch.setattr(Trace, "backward", lambda *given: losses.append(backward(*given)) or losses[-1])
+    monkeypatch.setattr(torch.autograd, "backward", None)
+    assert cli("train", data, "--steps", 20, "--precision", "float32").status == 0
+    assert sum(loss is not None for loss in losses) == 20
 
 
 def test_the_demo_names_the_package_that_it_lacks(cli, monkeypatch):

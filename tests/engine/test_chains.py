@@ -166,7 +166,7 @@ def test_the_layout_changes_only_at_the_end_and_for_pytorch(name):
     assert log.copies == log.flushes == (2 if name in ("upsampled", "reflected") else 1)
 
 
-@settings(max_examples=40, phases=[Phase.generate])
+@settings(max_examples=200, phases=[Phase.generate])
 @given(st.lists(st.sampled_from(sorted(BLOCKS)), min_size=2, max_size=5), st.integers(0, 1000), st.booleans())
 def test_random_models(names, seed, channels_last):
     torch.manual_seed(seed)

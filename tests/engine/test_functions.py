@@ -125,3 +125,24 @@ def test_the_plain_model_comes_back_with_all_its_parts(precision):
     with logged() as log:
         models["actor"](torch.randn(4, 3))
     assert not log.steps
+
+
+def test_clipping_returns_the_norm_and_a_hook_on_the_step_still_runs():
+    model, x, called = mlp(5, 2), torch.randn(8, 5), []
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    @ft.accelerate
+    def update():
+        optimizer.zero_grad()
+        model(x).square().sum().backward()
+        wanted = nn.utils.get_total_norm([each.grad for each in model.parameters()])
+        assert_close(nn.utils.clip_grad_norm_(model.parameters(), 0.1), wanted)
+        assert_close(nn.utils.get_total_norm([each.grad for each in model.parameters()]), torch.tensor(0.1))
+        optimizer.step()
+
+    for count in range(6):
+        if count == 3:
+            optimizer.register_step_post_hook(lambda *_: called.append(True))
+        update()
+    assert len(called) == 3
+    assert {int(state["step"]) for state in optimizer.state.values()} == {6}

@@ -57,7 +57,7 @@ def chain(names):
     return run
 
 
-@settings(max_examples=25)
+@settings(max_examples=150)
 @given(operands(), st.lists(st.sampled_from(sorted(STEPS)), min_size=1, max_size=4), st.booleans())
 def test_random_chains(tensors, names, twice):
     log = check_function(chain(names), *tensors, twice=twice and "hardsigmoid" not in names, scale=1.0)

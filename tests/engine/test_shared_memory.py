@@ -139,3 +139,18 @@ def test_a_large_result_of_our_own_is_watched_only_once_numpy_has_it():
         with logged() as log:
             assert_close(ft.accelerate(forward)(x, writes), torch.full_like(x, 2).sin())
         assert log.flushes == flushes
+
+
+def test_a_counter_counts_as_in_pytorch():
+    def forward(x, layer):
+        before = layer(x) * counter
+        assert counter.add_(1) is counter
+        other.add_(1).add_(1, alpha=2)
+        return before + layer(x) * counter
+
+    model, x = ft.accelerate(Call(forward, layer := nn.Linear(3, 3))), torch.randn(4, 3)
+    counter, other = torch.tensor(0), torch.tensor(5)
+    for count in range(1, 5):
+        with torch.no_grad():
+            assert_close(model(x), layer(x) * (2 * count - 1))
+        assert (int(counter), counter._version, int(other), other._version) == (count, count, 5 + 3 * count, 2 * count)

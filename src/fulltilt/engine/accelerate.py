@@ -153,7 +153,7 @@ def _accelerated_class(plain: Any, other_entries: tuple[str, ...], is_fast: bool
         @functools.wraps(getattr(plain, name))
         def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             runner = None if is_dynamo_compiling() else runners.get(id(self))
-            if runner and (ticket := runner.tickets.get(plain_method)) and ticket.use(self, args):
+            if runner and (ticket := runner.tickets.get(plain_method)) and args and ticket.use(self, args[0]):
                 return getattr(plain, name)(self, *args, **kwargs)
             if not is_fast or torch.compiler.is_compiling():
                 return entry.run(self, plain_method, (self, *args), kwargs)

@@ -24,7 +24,7 @@ SWITCH = "FULLTILT_ISA"
 DTYPES = (torch.float32, torch.bool, torch.int64)  # the `Element`s of csrc/python/tensors.h
 
 # From PyTorch's stable C interface, in the order of `Interface` in csrc/python/tensors.cpp.
-_INTERFACE = """get_layout get_device_type get_dtype get_dim get_sizes get_strides get_data_ptr
+_INTERFACE = """get_layout get_device_type get_dtype get_numel get_dim get_sizes get_strides get_data_ptr
 layout_strided device_type_cpu dtype_float32 dtype_bool dtype_int64"""
 
 kernels: "Kernels"  # set by `load`

@@ -76,6 +76,7 @@ def traits() -> dict[Any, int]:
         **{func: default_traits(func) for func in (*in_python, *_RUN_OTHER_CODE)},
         **dict.fromkeys(_READING, Trait.changes_nothing.value),
         **dict.fromkeys(_ONLY_LOOK, Trait.changes_nothing.value | Trait.only_looks.value),
+        Tensor.add_: Trait.touches_only_its_arguments.value | Trait.may_count.value,
         **dict.fromkeys(_METADATA, Trait.answers_itself.value),
     }
 

@@ -41,12 +41,12 @@ def cut(nodes: Sequence[Node], leads_to: dict[Value, frozenset[Value]], stands_a
             runs.append([])
             current, values, crossing = frozenset(), 0, set()
         runs[-1].append(node)
-        current, values = current or own, values + (size_of(node) if own else 0)
+        current, values = current or own, values + (_size_of(node) if own else 0)
         crossing = {value for value in (*crossing, *node.outputs) if value in leads_to and last_read.get(value, 0) > at}
     return [run for run in runs if run]
 
 
-def size_of(node: Node) -> int:
+def _size_of(node: Node) -> int:
     """The values that it adds to a step's memory: its results, and its weights' gradients."""
     results = [output for output in node.outputs if output.base is None]
     return sum(value.numel() for value in (*results, *(each for each in node.reads() if each.is_parameter)))

@@ -33,6 +33,8 @@ from fulltilt.engine.sharding import shard
 
 # In multiplications. A value that costs more is not computed on the side, since the flush will compute it again.
 MOST_TO_PEEK, COST_OF_A_STEP = 4_000_000, 20_000
+# In values. A plan makes room for all its gradients before it starts, where pieces reuse the activations' memory.
+MOST_GRADIENTS_IN_ONE_PLAN = 8_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,7 +202,7 @@ def stepping(nodes: Sequence[Node], slots: dict[Value, int], held: Sequence[Valu
     if loss.numel() != 1 or not loss.requires_grad or not _freed_by(nodes, loss).issuperset(spent):
         return None
     nodes = leading_to(nodes, [*outputs, loss], with_writes=True)
-    if sum(map(partition.size_of, nodes)) > partition.MOST_VALUES:
+    if sum(value.numel() for value in inputs_of(nodes) if value.requires_grad) > MOST_GRADIENTS_IN_ONE_PLAN:
         return None
     step = WholeStep(_fused(nodes, [*outputs, loss], program), loss, outputs, spent)
     program.add(step, step.inputs, step.outputs)

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,10 +16,10 @@ from fulltilt.engine.lazy.observing import observer, sole_runner
 from fulltilt.engine.lazy.session import Session
 from fulltilt.engine.sharding import shard
 
-# While these answer alike, so do `_may_choose` and the kind of a call.
+# While these answer alike, a call has the same grad mode, and is no part of a checkpoint.
 _CHOICE_PROBES = (
-    *(torch.is_grad_enabled, internals.saved_tensor_hooks, internals.is_forward_ad_enabled),
-    *(internals.backward_pass_number, partial(getattr, shard, "current"), observer.get, sole_runner.get),
+    *(torch.is_grad_enabled, internals.saved_tensor_hooks),
+    *(internals.is_forward_ad_enabled, internals.backward_pass_number),
 )
 
 

@@ -43,8 +43,8 @@ _TRAITS = calls.traits()
 _TRAITS |= {func: _TRAITS.get(func, 0) | _native.Trait.is_opened.value for func in opened.CALLS}
 for _number, (_func, _) in enumerate(readers.READERS[1:], 1):
     _TRAITS[_func] = _TRAITS.get(_func, calls.default_traits(_func)) | _number << _native.TRAIT_BITS
-_GRAD_MODE = torch.is_grad_enabled, internals.set_grad_enabled
-_native.use_calls(_TRAITS, _AT_EACH_CALL + _AT_THE_START, len(_AT_EACH_CALL), placeholders.prototype, *_GRAD_MODE)
+_HELPERS = placeholders.prototype, torch.is_grad_enabled, internals.set_grad_enabled, internals.increment_versions
+_native.use_calls(_TRAITS, _AT_EACH_CALL + _AT_THE_START, len(_AT_EACH_CALL), *_HELPERS)
 _native.use_mode_stack(internals.function_mode_count, internals.pop_function_mode, internals.push_function_mode)
 _native.use_sharing_check(internals.may_share_memory)
 

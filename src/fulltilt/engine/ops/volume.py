@@ -48,17 +48,20 @@ class ConvolveVolume(Layer):
         x, weight, bias = inputs
         self.plane.note_kept(x, weight)
         depth = self._depth(x, weight)
-        slices = _slices(x) if _is_plain(depth) else _unfold(steps.arranged(x, channels_last(5)), depth)
+        x = steps.arranged(x, channels_last(5))
+        slices = _slices(x) if _is_plain(depth) else _unfold(x, depth)
         filters = steps.reshaped(weight, (weight.shape[0], weight.shape[1] * depth.taps, *weight.shape[3:]))
         work = self.plane.prepare(slices, filters)
-        ctx.saved = work, depth, x.shape, weight.shape
+        ctx.saved = work, depth, x, weight.shape
         return _volumes(work.result(bias), x.shape[0])
 
     def backward(self, ctx: Context, *upstream: Any) -> Sequence[Array | None]:
-        work, depth, shape, weight_shape = ctx.saved
+        work, depth, x, weight_shape = ctx.saved
+        if not _is_plain(depth):
+            work.x = _unfold(x, depth)  # again, since it is several times as large as the input
         of_x, of_weight, of_bias = work.gradients(ctx.needs_input_grad, _slices(*upstream))
         if of_x is not None:
-            of_x = _volumes(of_x, shape[0]) if _is_plain(depth) else _fold(of_x, depth, shape)
+            of_x = _volumes(of_x, x.shape[0]) if _is_plain(depth) else _fold(of_x, depth, x.shape)
         return of_x, of_weight and steps.reshaped(of_weight, weight_shape), of_bias
 
     def reference(self, *inputs: Any) -> Any:
