@@ -26,7 +26,7 @@ from fulltilt.tasks.task import Task
 from fulltilt.training.batches import feeding
 from fulltilt.training.batches.data import as_data
 from fulltilt.training.step.late_reading import UnreadLosses
-from fulltilt.training.step.trial import Trial
+from fulltilt.training.step.rehearsal import Rehearsal
 from fulltilt.training.step.validation import Validation
 
 KINDS = {
@@ -167,7 +167,7 @@ def test_a_loss_that_is_read_late_still_names_its_step(accelerator, tmp_path):
 
 
 def test_a_loss_whose_memory_is_reused_is_kept_for_each_step(accelerator):
-    unread, loss = UnreadLosses(accelerator), torch.zeros((), device=accelerator)
+    unread, loss = UnreadLosses(), torch.zeros((), device=accelerator)
     for value in (1, 2):
         unread.add(loss.fill_(value))
     assert unread.read() == [1, 2]
@@ -192,8 +192,6 @@ def test_checkpoints_fall_on_the_steps_that_were_asked_for(accelerator, tmp_path
 
 def test_a_forward_pass_is_timed_without_changing_the_model(accelerator):
     model, data = network().to(accelerator), as_data(points(64), "train", batch_size=64, seed=0, has_own_loss=False)
-    launching, computing = Trial(model, F.cross_entropy, feeding.Feeder(data, accelerator, torch.float32), 8).time_for(
-        32
-    )
+    launching, computing = Rehearsal(model, feeding.Feeder(data, accelerator, torch.float32), 8).time_for(32)
     assert 0 < launching < computing
     assert model[1].num_batches_tracked == 0

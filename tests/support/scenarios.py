@@ -1,5 +1,6 @@
 """Training jobs whose result must not depend on the worker count. Under torchrun, this file runs them all."""
 
+import json
 import os
 import random
 import sys
@@ -11,7 +12,7 @@ import numpy as np
 import sequences as seq
 import torch
 import torch.nn.functional as F
-from loops import sgd
+from loops import Centres, masked_terms, sgd
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, WeightedRandomSampler
@@ -28,7 +29,7 @@ def mlp(*middle):
 
 
 def job(model, train, **options):
-    return {"model": model, "train": train, "optimizer": sgd, "batch_size": 13, "steps": 6} | options
+    return {"model": model, "train": train, "optimizer": sgd, "batch_size": 13, "steps": 6, "seed": 0} | options
 
 
 def partly_ignored(count):
@@ -204,6 +205,34 @@ def boxes_job():
     return job(mlp(), loaders[0], val=loaders[1], loss=loss, metrics={"places": places})
 
 
+def hooked():
+    model = mlp()
+    model[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    model[0].bias.register_post_accumulate_grad_hook(lambda bias: bias.grad.sign_() is None or None)
+    return job(model, data(39, 5), micro_batch_size=7)
+
+
+def normalising_its_gradient(_, x):
+    if x.requires_grad:
+        x.register_hook(lambda gradient: gradient / gradient.norm())
+    return x
+
+
+class Recording(nn.Module):
+    """It adds a figure of each batch to a buffer, after the first `waits`."""
+
+    def __init__(self, figure, waits=0):
+        super().__init__()
+        self.figure, self.waits = figure, waits
+        self.register_buffer("record", torch.ones(()))
+
+    def forward(self, x):
+        self.waits -= 1
+        if self.training and self.waits < 0:
+            self.record += self.figure(x.detach())
+        return x
+
+
 METRICS = {"metrics": {"order": weighted_by_place}}
 
 SCENARIOS = {
@@ -304,6 +333,43 @@ SCENARIOS = {
         Calls(short_of_memory, first=nn.BatchNorm1d(5), rest=mlp(nn.BatchNorm1d(16))), data(64, 5), batch_size=32
     ),
     "on the kernels": convolutional,
+    "a seed from the first worker": lambda: job(mlp(nn.Dropout(0.3)), data(39, 5), seed=None),
+    "hooks on gradients": hooked,
+    "a loss with weights": lambda: job(mlp(), data(39, 5), val=data(20, 5), loss=Centres(), micro_batch_size=7),
+    "masked terms in micro-batches": lambda: job(
+        mlp(), partly_ignored(39), val=partly_ignored(30), loss=masked_terms, micro_batch_size=5
+    ),
+    "two optimizers": lambda: job(mlp(), data(39, 5), optimizer=lambda p: [sgd(p[:2]), torch.optim.Adam(p[2:])]),
+    "a counter of steps": lambda: job(mlp(Recording(lambda x: 1)), data(39, 5)),
+}
+# The arguments, and what the error names.
+REFUSED = {
+    "a layer that mixes samples": (lambda: job(mlp(Calls(lambda _, x: x - x.mean(0))), data(39, 5)), "gradient of 0."),
+    "a layer that shuffles them": (lambda: job(mlp(Calls(lambda _, x: x + x.flip(0))), data(39, 5)), "gradient of 0."),
+    "a hook on a result": (lambda: job(mlp(Calls(normalising_its_gradient)), data(39, 5)), "gradient of 0."),
+    "a counter of samples": (lambda: job(mlp(Recording(len)), data(36, 5), batch_size=12), "1.record differs"),
+    "a slow average": (lambda: job(mlp(Recording(lambda x: 1e-3 * x.mean())), data(39, 5)), "1.record differs"),
+    "one that starts late": (lambda: job(mlp(Recording(torch.sum, 2)), data(39, 5)), "values of 1.record"),
+    "instance norm's statistics": (
+        lambda: job(sequence(nn.InstanceNorm1d(4, track_running_stats=True)), data(39, 4, 8)),
+        "layer.running_mean differs",
+    ),
+    "noise from NumPy": (
+        lambda: job(mlp(Calls(lambda _, x: x + torch.from_numpy(np.random.randn(*x.shape)))), data(39, 5)),
+        "draws noise",
+    ),
+    "an own loss that is a sum": (
+        lambda: job(Calls(lambda model, x: model.body(x).square().sum(), body=mlp()), data(39, 5)[0], loss=None),
+        "local-sgd",
+    ),
+    "a sum over a list": (
+        lambda: job(
+            Calls(lambda model, x: list(model.body(x)), body=mlp()),
+            data(39, 5),
+            loss=lambda rows, targets: F.cross_entropy(torch.stack(rows), targets, reduction="sum"),
+        ),
+        "local-sgd",
+    ),
 }
 
 
@@ -324,5 +390,15 @@ def run(name, device="cpu", **options):
     }
 
 
+def error_of(name):
+    torch.manual_seed(0)
+    try:
+        ft.fit(**REFUSED[name][0](), device="cpu")
+    except ft.errors.InputError as error:
+        return str(error)
+    return "no error"
+
+
 if __name__ == "__main__":
+    Path(sys.argv[1], f"{os.environ['RANK']}.json").write_text(json.dumps({name: error_of(name) for name in REFUSED}))
     torch.save({name: run(name) for name in SCENARIOS}, Path(sys.argv[1], f"{os.environ['RANK']}.pt"))

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fulltilt.engine.modes import model_mode
 from fulltilt.errors import InputError
 from fulltilt.tasks.pretrained import head
 from fulltilt.tasks.pretrained.backbones import backbone_named, build_timm, head_of, load_backbone
 from fulltilt.tasks.pretrained.fine_tuning import plan_fine_tuning
 from fulltilt.tasks.pretrained.head import fit_head
 from fulltilt.tasks.resnet import HUB_MODEL, resnet18
-from fulltilt.training.step.modes import model_mode
 
 # Heads that are linear, nested, doubled, behind a norm layer, or a convolution; and models of a fixed size.
 FAMILIES = [

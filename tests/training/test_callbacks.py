@@ -177,7 +177,7 @@ def test_a_callback_that_adds_parameters_and_changes_rates_can_be_resumed_for_lo
             training.optimizer.param_groups[0]["lr"] *= 0.9
 
     def weights(**options):
-        options |= {"optimizer": lambda p: torch.optim.Adam(p[2:]), "scheduler": lambda o: StepLR(o, 2)}
+        options |= {"optimizer": lambda p: torch.optim.Adam(p[2:]), "scheduler": lambda o, epochs: StepLR(o, 2)}
         ft.fit(model := network(), points, batch_size=20, callbacks=[Thaw()], device="cpu", **options)
         return model.state_dict()
 

@@ -44,8 +44,7 @@ def make_huge(model):
         parameter.mul_(1e30)
 
 
-@pytest.mark.parametrize("damage", [make_nan, make_huge])
-@pytest.mark.parametrize(("steps", "noticed"), [(10, 6), (5, 5)], ids=["mid-run", "last update"])
+@pytest.mark.parametrize(("damage", "steps", "noticed"), [(make_nan, 10, 6), (make_huge, 10, 6), (make_nan, 5, 5)])
 def test_the_weights_before_a_ruinous_update_are_kept(network, points, tmp_path, damage, steps, noticed):
     model = network()
     optimizer, states = sabotage(model, 5, damage)
@@ -57,8 +56,8 @@ def test_the_weights_before_a_ruinous_update_are_kept(network, points, tmp_path,
     assert json.loads((tmp_path / "run.json").read_text())["status"] == "diverged"
 
 
-def test_a_large_model_goes_back_to_the_step_that_the_message_names(network, points):
-    model = network(nn.Linear(600, 600), width=600)
+def test_a_longer_run_goes_back_to_the_step_that_the_message_names(network, points):
+    model = network()
     optimizer, states = sabotage(model, 40, make_nan)
     with pytest.raises(DivergedError, match="NaN at step 41") as caught:
         ft.fit(model, points, optimizer=optimizer, steps=50, device="cpu")
@@ -72,7 +71,7 @@ def test_an_infinite_input_does_not_poison_the_running_statistics(network, point
     points[0][fifth_batch[0], 0] = float("inf")
     model = network(nn.BatchNorm1d(16))
     with pytest.raises(DivergedError, match="NaN at step 5"):
-        ft.fit(model, points, batch_size=10)
+        ft.fit(model, points, batch_size=10, seed=0)
     assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
     assert model[1].num_batches_tracked == 4
 

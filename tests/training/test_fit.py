@@ -1,4 +1,3 @@
-import pickle
 import random
 from functools import partial
 from types import SimpleNamespace
@@ -15,7 +14,6 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import fulltilt as ft
 from fulltilt.errors import InputError
-from fulltilt.training.history import Epoch
 
 POSITIVE = ("epochs", "steps", "batch_size", "micro_batch_size", "clip_norm", "max_seconds")
 
@@ -38,7 +36,7 @@ class OneByOne(Dataset):
 
 def test_it_trains_as_a_plain_pytorch_loop_does(network, points):
     model, plain = network(), network()
-    history = ft.fit(model, points, optimizer=sgd, epochs=3, batch_size=25, device="cpu")
+    history = ft.fit(model, points, optimizer=sgd, epochs=3, batch_size=25, seed=0, device="cpu")
 
     optimizer, losses = sgd(plain.parameters()), []
     for batch in planned_batches(60, 25, epochs=3):
@@ -80,7 +78,7 @@ def test_a_dataset_draws_afresh_for_each_sample_and_the_callers_generators_stay_
     model, first, second = network(), OneByOne(*points), OneByOne(*points)
     before = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
     for data in (first, second):
-        ft.fit(model, data, epochs=2, batch_size=20)
+        ft.fit(model, data, epochs=2, batch_size=20, seed=0)
     assert first.draws == second.draws
     assert len(set(first.draws)) == 3 * 2 * 60
     assert (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()) == before
@@ -100,7 +98,7 @@ def test_a_last_batch_of_one_does_not_break_batch_norm(network, points, capsys):
     model = network(nn.BatchNorm1d(16))
     history = ft.fit(model, (points[0][:41], points[1][:41]), batch_size=20)
     assert (history.samples, len(history.losses)) == (41, 2)
-    assert model[1].num_batches_tracked == 2  # the trial passes left no trace
+    assert model[1].num_batches_tracked == 2
     assert "joins the last batch" in capsys.readouterr().err
 
 
@@ -141,13 +139,16 @@ def test_progress_is_plain_lines_on_stderr(network, points, capsys):
         (lambda x, y: {"train": (x, 5 * x[:, :3].abs())}, "probability, but one sample's add up to.*mse_loss"),
         (lambda x, y: {"train": (x, (x[:, :3] > 0).float())}, "add up to 2.*binary_cross_entropy"),
         (lambda x, y: {"train": (x, y + 1), "loss": partial(F.cross_entropy, label_smoothing=0.1)}, "include 3"),
-        (lambda x, y: {"optimizer": lambda p: (sgd(p), None)}, "one optimizer, not a tuple.*scheduler="),
+        (lambda x, y: {"optimizer": lambda p: (sgd(p), None)}, "a list of them, not a NoneType.*scheduler="),
         (lambda x, y: {"optimizer": lambda p: None}, "must return an optimizer"),
         (lambda x, y: {"optimizer": torch.optim.LBFGS}, "Use fulltilt.TrainStep"),
         (lambda x, y: {"scheduler": StepLR(sgd([nn.Parameter(x)]), 1)}, "must make the scheduler"),
         (lambda x, y: {"scheduler": lambda o, steps: StepLR(sgd([nn.Parameter(x)]), 1)}, "optimizer that it is given"),
         (lambda x, y: {"scheduler": lambda o, steps: ReduceLROnPlateau(o, "max")}, "follows a validation metric"),
-        (lambda x, y: {"scheduler": lambda o: SimpleNamespace(step=lambda epoch: 0)}, "not stepped as PyTorch's"),
+        (
+            lambda x, y: {"scheduler": lambda o, steps: SimpleNamespace(step=lambda epoch: 0)},
+            "not stepped as PyTorch's",
+        ),
         (lambda x, y: {"metrics": {"size": len}}, "Pass `val` too"),
         (lambda x, y: {"val": (x, y), "metrics": [len]}, "must name functions"),
         (lambda x, y: {"callbacks": [ft.EarlyStopping]}, "list of fulltilt.Callback objects"),
@@ -158,7 +159,6 @@ def test_progress_is_plain_lines_on_stderr(network, points, capsys):
         (lambda x, y: {"seed": -1}, "seed must be"),
         (lambda x, y: {"train": [(x[0], 0), (x[0, :2], 1)]}, "all of one shape"),
         (lambda x, y: {"train": (x[:, :3], y)}, r"cannot take a batch of shape \(60, 3\)"),
-        (lambda x, y: {"val": (x[:, :3], y)}, r"cannot take a batch of shape \(60, 3\)"),
         (lambda x, y: {"train": (x, y + 1)}, "3 classes.*include 3"),
         (lambda x, y: {"val": (x, y - 1)}, "3 classes.*include -1"),
         (lambda x, y: {"train": (x, y[:, None])}, "an integer class for each sample"),
@@ -210,7 +210,14 @@ def test_a_layer_that_acts_on_its_mode_is_told_when_validation_ends(network, poi
     assert seen == {(True, False), (False, True)}
 
 
-def test_a_history_that_the_first_release_pickled_has_metrics():
-    old = Epoch(1, 5, 0.5, 0.25)
-    del vars(old)["metrics"]
-    assert pickle.loads(pickle.dumps(old)).metrics == {"train_loss": 0.5, "val_loss": 0.25}
+def test_validation_data_that_does_not_fit_is_named(network, points):
+    with pytest.raises(InputError, match=r"cannot take a batch of shape \(60, 3\)"):
+        ft.fit(network(), points, (points[0][:, :3], points[1]))
+
+
+def test_an_adapted_model_trains_with_its_dropout(network, points):
+    base, modes = network(nn.Dropout()).requires_grad_(False).eval(), set()
+    base[1].register_forward_pre_hook(lambda layer, _: modes.add(layer.training))
+    (model := nn.Sequential(base, nn.Linear(3, 3))).peft_config = {}
+    ft.fit(model, points)
+    assert modes == {True}

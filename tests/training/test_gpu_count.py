@@ -6,7 +6,7 @@ import torch
 import fulltilt as ft
 from fulltilt.training import fit as fit_module
 from fulltilt.training.gpu_count import most_with_enough_work
-from fulltilt.training.step.trial import Trial
+from fulltilt.training.step.rehearsal import Rehearsal
 from fulltilt.training.workers.placement import Placement, Ranks
 
 
@@ -29,7 +29,7 @@ def test_a_shard_that_does_not_fit_is_enough_work():
 def test_fit_starts_only_the_useful_workers_and_says_so(network, points, monkeypatch, caplog, enough, workers, threads):
     found = Placement(Ranks(0, 4, 0, 4), (torch.device("cpu"),) * 4, 1, may_use_fewer=True)
     monkeypatch.setattr(fit_module, "place", lambda *_, **__: found)
-    monkeypatch.setattr(Trial, "time_for", lambda _, rows: (1, 2 if rows >= enough else 1))
+    monkeypatch.setattr(Rehearsal, "time_for", lambda _, rows: (1, 2 if rows >= enough else 1))
     seen = []
 
     class Looks(ft.Callback):

@@ -1,4 +1,4 @@
-"""Loading ahead of the step: where a DataLoader asks for it, and where a plain Dataset is slow enough and safe."""
+"""Loading ahead of the step, where a DataLoader asks for it."""
 
 import gc
 import json
@@ -6,7 +6,6 @@ import os
 import subprocess
 import time
 
-import numpy as np
 import psutil
 import pytest
 import torch
@@ -15,16 +14,8 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, get_worker_info
 
 import fulltilt as ft
-from fulltilt.training.batches import loading
 
 pytestmark = pytest.mark.usefixtures("no_process_is_left")
-
-MODULE_DICE = np.random.default_rng(0)
-
-
-@pytest.fixture(autouse=True)
-def _short_epochs_count_as_slow(monkeypatch):
-    monkeypatch.setattr(loading, "_SLOW_EPOCH_SECONDS", 0.4)
 
 
 class Slow:
@@ -50,7 +41,7 @@ def readers(folder):
 
 
 def weights(model, data, **options):
-    ft.fit(model, data, device="cpu", **{"epochs": 2} | options)
+    ft.fit(model, data, device="cpu", **{"epochs": 2, "seed": 0} | options)
     return model.state_dict()
 
 
@@ -60,51 +51,14 @@ def test_a_loaders_processes_do_all_the_reading_and_change_no_bit(network, tmp_p
     loader = DataLoader(data, 8, shuffle=True, num_workers=2, persistent_workers=persistent)
     ahead = weights(network(), loader, epochs=3)
     assert os.getpid() not in readers(tmp_path)
-    assert len(readers(tmp_path)) == 1 + (2 if persistent else 6)  # one more reads the trial batch
+    assert len(readers(tmp_path)) == 1 + (2 if persistent else 6)  # one more reads the first batch ahead
     fewer = DataLoader(data, 8, shuffle=True, num_workers=int(persistent), persistent_workers=persistent)
     assert_close(ahead, weights(network(), fewer, epochs=3), **EXACT)
 
 
-def test_a_slow_dataset_gets_processes_unasked_and_a_quick_one_does_not(network, tmp_path):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading, "_SLOW_EPOCH_SECONDS", 60)
-        quick = weights(network(), Slow(tmp_path, 0), batch_size=8)
+def test_a_slow_dataset_stays_in_this_process(network, tmp_path):
+    weights(network(), Slow(tmp_path, 0.01), batch_size=8, epochs=1)
     assert readers(tmp_path) == {os.getpid()}
-    assert_close(weights(network(), Slow(tmp_path), batch_size=8), quick, **EXACT)
-    assert len(readers(tmp_path)) > 2
-
-
-class WithGenerator(Slow):
-    def extra(self, index):
-        return vars(self).setdefault("dice", np.random.default_rng(0)).random()
-
-
-class WithModulesGenerator(Slow):
-    def extra(self, index):
-        return MODULE_DICE.random()
-
-
-class WithCache(Slow):
-    def extra(self, index):
-        return vars(self).setdefault("cache", {}).setdefault(index, 0)
-
-
-class WithOpenFile(Slow):
-    def extra(self, index):
-        self.file.seek(index)
-        return self.file.read(1)[0] / 255
-
-
-@pytest.mark.parametrize("kind", [WithGenerator, WithModulesGenerator, WithCache, WithOpenFile])
-def test_one_that_copies_would_misread_stays_in_this_process(network, tmp_path, kind):
-    (tmp_path / "values").write_bytes(bytes(range(160)))
-    data, reads = kind(tmp_path), []
-    with (tmp_path / "values").open("rb") as file, pytest.MonkeyPatch.context() as patch:
-        if kind is WithOpenFile:
-            data.file = file
-        patch.setattr(time, "sleep", lambda seconds, sleep=time.sleep: reads.append(sleep(seconds)))
-        weights(network(), data, batch_size=8, epochs=1)
-    assert len(reads) >= 160
 
 
 def test_a_change_between_epochs_reaches_the_processes(network, tmp_path):

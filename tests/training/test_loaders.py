@@ -67,7 +67,7 @@ LOADERS = {
 def test_one_cycle_and_clipping_give_the_weights_of_a_hand_written_loop(network, points, kind, workers):
     model, plain = (network(nn.BatchNorm1d(16)).double() for _ in range(2))
     data, settings = TensorDataset(points[0].double(), points[1]), {"scheduler": one_cycle, "clip_norm": 0.3}
-    ft.fit(model, LOADERS[kind](data), optimizer=sgd, epochs=3, workers=workers, device="cpu", **settings)
+    ft.fit(model, LOADERS[kind](data), optimizer=sgd, epochs=3, workers=workers, seed=0, device="cpu", **settings)
     assert_close(model.state_dict(), by_hand(plain, LOADERS[kind](data), 3, **settings), **CLOSE)
 
 
@@ -92,9 +92,10 @@ def test_a_sampler_that_is_not_seeded_resumes_with_a_notice(network, points, tmp
     assert "another order" in caplog.text
 
 
-def test_a_sampler_may_never_end_and_its_generator_is_left_alone(network, points):
+def test_a_sampler_may_never_end_and_a_stored_run_leaves_its_generator_alone(network, points, tmp_path):
     sampler = RandomSampler(range(60), replacement=True, num_samples=10**12, generator=seeded(1))
-    assert ft.fit(network(), DataLoader(TensorDataset(*points), 4, sampler=sampler), steps=300).samples == 1200
+    loader = DataLoader(TensorDataset(*points), 4, sampler=sampler)
+    assert ft.fit(network(), loader, steps=300, out=tmp_path).samples == 1200
     assert torch.equal(sampler.generator.get_state(), seeded(1).get_state())
 
 
@@ -147,7 +148,7 @@ def test_batches_of_changing_length_train_as_by_hand(build, collate, loss_of, mi
     model, plain, loader = build(), build(), DataLoader(seq.sentences(50), 13, shuffle=True, collate_fn=collate)
     plain.load_state_dict(model.state_dict())
     loss = None if loss_of is own_loss else F.cross_entropy
-    ft.fit(model, loader, loader, loss=loss, optimizer=sgd, epochs=2, micro_batch_size=micro_batch_size, device="cpu")
+    ft.fit(model, loader, loader, loss=loss, optimizer=sgd, epochs=2, micro_batch_size=micro_batch_size, seed=0)
     assert_close(model.state_dict(), by_hand(plain, loader, 2, loss_of), **CLOSE)
 
 
@@ -228,7 +229,7 @@ def test_micro_batches_keep_a_losss_own_denominator(network, points, loss):
 
 
 @pytest.mark.parametrize("is_stream", [False, True])
-def test_the_trial_leaves_no_trace_in_samples_that_are_changed_in_place(network, points, is_stream):
+def test_reading_ahead_leaves_no_trace_in_samples_that_are_changed_in_place(network, points, is_stream):
     def halving(samples):
         return default_collate([(x.div_(2), y) for x, y in samples])
 

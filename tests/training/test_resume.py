@@ -17,6 +17,7 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from loops import Centres
 from torch import nn
 from torch.optim.lr_scheduler import StepLR
 from torch.testing import assert_close
@@ -56,7 +57,7 @@ class Noisy:
 
 def train(out, data=None, model=None, **options):
     model = model or build()
-    settings = {"optimizer": partial(torch.optim.SGD, lr=0.01, momentum=0.9), "steps": 20, "batch_size": 10}
+    settings = {"optimizer": partial(torch.optim.SGD, lr=0.01, momentum=0.9), "steps": 20, "batch_size": 10, "seed": 0}
     history = ft.fit(model, data or Noisy(), Noisy(), device="cpu", out=out, **settings | options)
     return model.state_dict(), history
 
@@ -211,7 +212,7 @@ def shifted():
         (lambda: {"seed": 1}, "seed 0, not 1"),
         (lambda: {"steps": 10}, "steps 20, not 10"),
         (lambda: {"clip_norm": 1}, "clip_norm None, not 1"),
-        (lambda: {"scheduler": lambda optimizer: StepLR(optimizer, 1)}, "schedule constant, not StepLR"),
+        (lambda: {"scheduler": lambda optimizer, epochs: StepLR(optimizer, 1)}, "schedule constant, not StepLR"),
         (lambda: {"optimizer": partial(torch.optim.SGD, lr=0.5)}, "learning rate 0.01, not 0.5; momentum 0.9, not 0"),
         (lambda: {"loss": nn.NLLLoss()}, "loss cross_entropy, not NLLLoss"),
         (lambda: {"model": build().append(nn.ReLU())}, "other layers"),
@@ -247,14 +248,11 @@ def test_a_run_with_no_checkpoint_yet_starts_again(unbroken, tmp_path):
     assert_close(train(tmp_path, resume=True)[0], unbroken["weights"], **EXACT)
 
 
-@pytest.mark.parametrize(("name", "words"), [("notes.txt", "is not a run"), ("weights.safetensors", "would replace")])
-def test_resuming_replaces_nothing_that_it_could_not_make_again(tmp_path, name, words):
-    if name == "weights.safetensors":
-        RunFolder.create(tmp_path)
-    (tmp_path / name).write_text("mine")
-    with pytest.raises(InputError, match=words):
+def test_resuming_replaces_nothing_that_it_could_not_make_again(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="is not a run"):
         train(tmp_path, resume=True)
-    assert (tmp_path / name).read_text() == "mine"
+    assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
 def test_a_finished_run_whose_checkpoints_were_deleted_keeps_its_weights(tmp_path):
@@ -285,7 +283,7 @@ def test_a_child_that_outlives_a_killed_run_does_not_hold_it(tmp_path):
     with subprocess.Popen([sys.executable, "-c", script, tmp_path], stdin=PIPE, stdout=PIPE) as killed:
         assert killed.stdout.readline()
         killed.wait()
-        train(tmp_path, steps=2, resume=True)
+        assert len(train(tmp_path, steps=2, resume=True)[1].losses) == 2
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
@@ -293,6 +291,21 @@ def test_a_file_system_without_locks_still_trains(tmp_path, monkeypatch, code):
     monkeypatch.setattr("fcntl.flock", Mock(side_effect=OSError(code, "no locks")))
     (tmp_path / ".lock").touch()
     train(tmp_path, steps=2)
+    assert saved_steps(tmp_path) == [2]
+
+
+def test_without_a_seed_a_run_goes_on_with_the_one_that_it_stored(unbroken, tmp_path):
+    stop(tmp_path, 7)
+    assert_close(train(tmp_path, resume=True, seed=None)[0], unbroken["weights"], **EXACT)
+
+
+def test_a_checkpoint_without_the_losss_weights_goes_on(network, points, tmp_path):
+    def train(epochs, is_trained):
+        loss = Centres().requires_grad_(is_trained)
+        ft.fit(network().double(), points, loss=loss, epochs=epochs, out=tmp_path, resume=True)
+        return loss.doubt
+
+    assert train(1, False) == 0 != train(2, True)
 
 
 @pytest.mark.parametrize("claim", [RunFolder.create, RunFolder.reopen])

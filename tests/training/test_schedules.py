@@ -22,8 +22,9 @@ def warm_up_then_cosine(optimizer, length):
 BY_STEP = {
     "one cycle": lambda optimizer, steps: lr.OneCycleLR(optimizer, 0.1, total_steps=steps),
     "cyclic": lambda optimizer, steps: lr.CyclicLR(optimizer, 0.01, 0.1, 2),
-    "cosine": lr.CosineAnnealingLR,
-    "cosine over a known total": lambda optimizer, _: lr.CosineAnnealingLR(optimizer, EPOCHS * STEPS_IN_EPOCH),
+    "cosine": lambda optimizer, steps: lr.CosineAnnealingLR(optimizer, steps),
+    "one cycle from epochs": lambda optimizer, epochs: lr.OneCycleLR(optimizer, 0.1, epochs=4, steps_per_epoch=3),
+    "cosine over a known total": lambda optimizer, steps: lr.CosineAnnealingLR(optimizer, EPOCHS * STEPS_IN_EPOCH),
     "cosine over many steps": lambda optimizer, steps: lr.CosineAnnealingLR(optimizer, 400),
     "restarts": lambda optimizer, steps: lr.CosineAnnealingWarmRestarts(optimizer, steps // 2),
     "step": lambda optimizer, steps: lr.StepLR(optimizer, steps // 3),
@@ -31,13 +32,13 @@ BY_STEP = {
     "exponential": lambda optimizer, steps: lr.ExponentialLR(optimizer, 0.01 ** (1 / steps)),
     "polynomial": lambda optimizer, steps: lr.PolynomialLR(optimizer, steps, 2),
     "warm-up": lambda optimizer, steps: lr.LambdaLR(optimizer, lambda step: min(1, (step + 1) / 5)),
-    "sequential": warm_up_then_cosine,
+    "sequential": lambda optimizer, steps: warm_up_then_cosine(optimizer, steps),
 }
 BY_EPOCH = {
-    "step in epochs": lambda optimizer, steps: lr.StepLR(optimizer, 2),
-    "milestones in epochs": lambda optimizer: lr.MultiStepLR(optimizer, [1, 3]),
-    "exponential in epochs": lambda optimizer, steps: lr.ExponentialLR(optimizer, 0.5),
-    "cosine in epochs": lambda optimizer, n_epochs: lr.CosineAnnealingLR(optimizer, n_epochs),
+    "step in epochs": lambda optimizer, epochs: lr.StepLR(optimizer, 2),
+    "milestones in epochs": lambda optimizer, epochs: lr.MultiStepLR(optimizer, [1, 3]),
+    "exponential in epochs": lambda optimizer, epochs: lr.ExponentialLR(optimizer, 0.5),
+    "cosine in epochs": lambda optimizer, epochs: lr.CosineAnnealingLR(optimizer, epochs),
     "any function of the epoch": lambda optimizer, epochs: lr.LambdaLR(optimizer, lambda epoch: 1 - epoch / epochs),
     "sequential in epochs": lambda optimizer, epochs: warm_up_then_cosine(optimizer, epochs),
 }
@@ -58,8 +59,7 @@ def train(network, points):
 @pytest.mark.parametrize("name", FACTORIES)
 def test_each_is_stepped_as_it_expects_and_resumes_exactly(train, tmp_path, capsys, name):
     factory, optimizer, expected = FACTORIES[name], sgd([torch.zeros(1)]), []
-    length = [] if name == "milestones in epochs" else [EPOCHS * (STEPS_IN_EPOCH if name in BY_STEP else 1)]
-    scheduler = factory(optimizer, *length)
+    scheduler = factory(optimizer, EPOCHS * (STEPS_IN_EPOCH if name in BY_STEP else 1))
     for _ in range(EPOCHS * STEPS_IN_EPOCH if name in BY_STEP else EPOCHS):
         expected += [optimizer.param_groups[0]["lr"]] * (1 if name in BY_STEP else STEPS_IN_EPOCH)
         optimizer.step()
@@ -101,7 +101,22 @@ def test_one_that_depends_on_it_cannot_and_nothing_changes(train, tmp_path, name
     assert {file: file.read_bytes() for file in tmp_path.rglob("*.*")} == before
 
 
+@pytest.mark.parametrize(
+    "factory",
+    [
+        lambda optimizer: lr.LambdaLR(optimizer, lambda epoch: 0.95**epoch),
+        lambda optimizer: lr.CosineAnnealingLR(optimizer, EPOCHS * STEPS_IN_EPOCH),
+        lambda optimizer, length: lr.CosineAnnealingLR(optimizer, length),
+        lambda optimizer, epochs: lr.OneCycleLR(optimizer, 0.1, epochs=epochs, steps_per_epoch=5),
+        lr.CosineAnnealingLR,
+    ],
+)
+def test_one_whose_unit_is_not_said_is_refused(train, tmp_path, factory):
+    with pytest.raises(InputError, match="scheduler=lambda optimizer, steps: "):
+        train(factory, tmp_path)
+
+
 def test_a_changed_setting_is_named(train, tmp_path):
-    train(lambda optimizer: lr.StepLR(optimizer, 2, 0.1), tmp_path)
+    train(lambda optimizer, epochs: lr.StepLR(optimizer, 2, 0.1), tmp_path)
     with pytest.raises(InputError, match=r"schedule gamma 0\.1, not 0\.5"):
-        train(lambda optimizer: lr.StepLR(optimizer, 2, 0.5), tmp_path)
+        train(lambda optimizer, epochs: lr.StepLR(optimizer, 2, 0.5), tmp_path)

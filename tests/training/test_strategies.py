@@ -30,7 +30,9 @@ def sgd(parameters):
 
 def test_local_sgd_averages_weights_and_buffers_by_the_samples_seen(network, points):
     model, steps = network(nn.BatchNorm1d(16)), LocalSgd.steps_per_round
-    ft.fit(model, points, optimizer=sgd, steps=steps, batch_size=5, workers=2, strategy="local-sgd", device="cpu")
+    ft.fit(
+        model, points, optimizer=sgd, steps=steps, batch_size=5, workers=2, strategy="local-sgd", device="cpu", seed=0
+    )
 
     states = []
     for share in (slice(3), slice(3, 5)):
@@ -74,7 +76,7 @@ def test_each_batch_is_trained_on_once_by_whoever_is_free(tmp_path, strategy):
 def test_an_asynchronous_run_learns_and_resumes(network, points, tmp_path, strategy):
     def train(**options):
         model = network(nn.BatchNorm1d(16))
-        settings = {"epochs": 20, "batch_size": 10, "checkpoint_every": 60, "out": tmp_path, "device": "cpu"}
+        settings = {"epochs": 20, "batch_size": 10, "checkpoint_every": 60, "out": tmp_path, "device": "cpu", "seed": 0}
         return ft.fit(model, points, points, optimizer=sgd, strategy=strategy, workers=2, **settings, **options)
 
     first = train()

@@ -1,5 +1,6 @@
 """The worker count changes nothing but the speed. One torchrun job of real processes runs all the scenarios."""
 
+import json
 import subprocess
 import sys
 from functools import cache
@@ -19,15 +20,26 @@ pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs", "ignore:Spa
 
 
 @pytest.fixture(scope="module", params=[2, 3])
-def results(request, tmp_path_factory):
-    """For each worker, the result of each scenario."""
+def folder(request, tmp_path_factory):
     folder, workers = tmp_path_factory.mktemp("sync"), request.param
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run(
         [*launcher, f"--nproc-per-node={workers}", scenarios.__file__, folder], capture_output=True, timeout=600
     )
     assert done.returncode == 0, done.stderr.decode()[-6000:]
-    return [torch.load(folder / f"{rank}.pt") for rank in range(workers)]
+    return folder
+
+
+@pytest.fixture(scope="module")
+def results(folder):
+    """For each worker, the result of each scenario."""
+    return [torch.load(file) for file in sorted(folder.glob("*.pt"))]
+
+
+@pytest.mark.parametrize("name", scenarios.REFUSED)
+def test_what_they_would_train_differently_is_refused(folder, name):
+    assert scenarios.REFUSED[name][1] in json.loads((folder / "0.json").read_text())[name]
+    assert scenarios.error_of(name) == "no error"
 
 
 @pytest.mark.parametrize("name", sorted(scenarios.SCENARIOS.keys() - INEXACT))

@@ -104,12 +104,12 @@ def test_three_workers_listen_on_loopback_only_and_share_the_cores(network, poin
     threads, model, alone = torch.get_num_threads(), network(), network()
     for each in (model, alone):
         nn.utils.parametrizations.weight_norm(each[0])  # plain pickle refuses this
-    ft.fit(model, Looking(zip(*points, strict=True)), epochs=2, batch_size=20, workers=3, device="cpu")
+    ft.fit(model, Looking(zip(*points, strict=True)), epochs=2, batch_size=20, seed=0, workers=3, device="cpu")
     seen = [json.loads(file.read_text()) for file in tmp_path.glob("*.json")]
     assert [set(addresses) for addresses, _ in seen] == [{"127.0.0.1"}] * 3
     assert sum(threads for _, threads in seen) <= max(3, placement.available_cores())
     assert torch.get_num_threads() == threads
-    ft.fit(alone, points, epochs=2, batch_size=20, device="cpu")
+    ft.fit(alone, points, epochs=2, batch_size=20, seed=0, device="cpu")
     assert_close(model.state_dict(), alone.state_dict())
 
 

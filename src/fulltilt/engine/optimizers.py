@@ -1,9 +1,38 @@
-"""Which optimizers may have their step taken for them, on either device."""
+"""Which optimizers may have their step taken for them, on either device, and several that act as one."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fulltilt.engine import internals
+
+
+class Several:
+    """Optimizers that step together, each on parameters of its own."""
+
+    def __init__(self, members: Sequence[Optimizer]) -> None:
+        self.members = list(members)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for member in self.members for group in member.param_groups]
+
+    def zero_grad(self) -> None:
+        for member in self.members:
+            member.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"several": [member.state_dict() for member in self.members]}
+
+
+def members_of(optimizer: Any) -> list[Optimizer]:
+    return optimizer.members if isinstance(optimizer, Several) else [optimizer]
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def is_plain(optimizer: Optimizer) -> bool:

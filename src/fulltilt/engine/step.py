@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,41 +15,42 @@ from fulltilt.engine.gpu.gradients import GradientGraph
 from fulltilt.engine.gpu.layout import ChannelsLast
 from fulltilt.engine.gpu.recorder import recorder_for
 from fulltilt.engine.gpu.updates import FusedUpdate
-from fulltilt.engine.optimizers import clear_gradients
+from fulltilt.engine.optimizers import Several, clear_gradients, members_of, parameters_of
 from fulltilt.engine.precision import Precision
 from fulltilt.engine.saved_tensors import SavedTensors
 from fulltilt.errors import InputError
 
 Loss = Callable[[Any, Any], Tensor]
 Call = Callable[[Callable[..., Any], Any], Any]  # gives a model its inputs
+Update = Callable[[Optimizer], object]
 
 
 def call_with(model: Callable[..., Any], x: Any) -> Any:
     return model(x)
 
 
-def _loss_of(forward: Callable[[Any], Any], loss_fn: Loss, x: Any, y: Any) -> Tensor:
-    return loss_fn(forward(x), y)
+def _update_each(updates: list[Update], several: Optimizer) -> None:
+    for update, member in zip(updates, members_of(several), strict=True):
+        update(member)
 
 
-def _clip_and(update: Callable[[Optimizer], object], clip: Any, most: float, optimizer: Optimizer) -> None:
-    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+def _clip_and(update: Update, clip: Any, most: float, optimizer: Optimizer) -> None:
+    parameters: list[Any] = [each for each in parameters_of(optimizer) if each.grad is not None]
     if clip is None or clip(parameters, most) is None:
         values = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in parameters]
         nn.utils.clip_grads_with_norm_(parameters, most, nn.utils.get_total_norm(values))
     update(optimizer)
 
 
-class _Done(NamedTuple):
-    """A loss whose backward pass has run."""
-
-    loss: Tensor
-
-
-def _backward_on_a_plan(trace: Any, slot: int) -> Tensor | _Done:
+def _backward_on_a_plan(trace: Any, slot: int) -> Any:
+    """The loss, in `_Done` if its backward pass has run."""
     if (loss := trace.backward(slot)) is None:
-        return trace.tensor(slot)  # type: ignore[no-any-return]
-    return _Done(loss.detach() if loss.requires_grad else loss)
+        return trace.tensor(slot)
+    return _Done((loss.detach() if loss.requires_grad else loss,))
+
+
+class _Done(tuple[Tensor]):
+    pass
 
 
 class SplitStep:
@@ -69,36 +70,39 @@ class SplitStep:
         clip_norm: float | None = None,
     ) -> None:
         self.loss_fn, self.optimizer, self._call, self._clip_norm = loss_fn, optimizer, call, clip_norm
-        self._weight: Tensor = next((p for group in optimizer.param_groups for p in group["params"]), torch.empty(0))
+        self._weight: Tensor = next(iter(parameters_of(optimizer)), torch.empty(0))
         self.precision = Precision(precision, self._weight)
         if self.precision.may_overflow and isinstance(optimizer, LBFGS):
             raise InputError("LBFGS cannot work with the scaled losses of float16. Use bfloat16 or float32.")
         self._model = model
+        self.check: Callable[[Any, Any], None] | None = None  # sees the output and the targets before the loss does
         self._suit_device()
 
     def _suit_device(self) -> None:
-        self._device = self._weight.device
-        plain = self._model if self._call is call_with else partial(self._call, self._model)
-        self._forward: Callable[[Any], Any] = on_engine(self._model, plain)
-        self._loss: Loss = on_engine(self._model, partial(_loss_of, plain, self.loss_fn))
+        self._device, members = self._weight.device, members_of(self.optimizer)
+        self._plain: Callable[[Any], Any] = self._model if self._call is call_with else partial(self._call, self._model)
+        self._forward: Callable[[Any], Any] = on_engine(self._model, self._plain)
+        self._loss: Loss = on_engine(self._model, self._plain_loss)
         self._graph: GradientGraph | None = None
-        self._update: Callable[[Optimizer], object] = methodcaller("step")
-        self._clip: Any = None
         self._runner: Any = None  # for steps whose backward pass is on a plan too
+        updates: list[Update] = [methodcaller("step")] * len(members)
+        clip: Any = None
         recorder = recorder_for(self._device)
-        if (recorder or extension.load() is None) and internals.fallback_reason():
-            return
-        if recorder is not None:
-            self._forward = ChannelsLast(self._model, recorder.generator) if self._call is call_with else plain
-            self._loss = partial(_loss_of, self._forward, self.loss_fn)
+        if recorder is not None and not internals.fallback_reason():
+            if self._call is call_with:
+                self._plain = ChannelsLast(self._model, recorder.generator)
+            self._forward, self._loss = self._plain, self._plain_loss
             self._graph = GradientGraph([self._model, self.loss_fn], self.optimizer, recorder, self.precision.is_mixed)
-            self._update = FusedUpdate(recorder, self._graph.holds_the_gradients)
-        elif extension.load() is None:
+            updates = [FusedUpdate(recorder, self._graph.holds_the_gradients) for _ in members]
+        elif extension.load() is None and not internals.fallback_reason():
             from fulltilt.engine.update import clip, update
 
-            self._update, self._clip = update, clip
+            updates = [update] * len(members)
             if self._weight.is_cpu and not self.precision.is_mixed and can_run_on_engine(self._model):
-                self._runner, self._plain = entry.new_runner(is_sole=True), plain
+                self._runner = entry.new_runner(is_sole=True)
+        self._update: Update = partial(_update_each, updates) if isinstance(self.optimizer, Several) else updates[0]
+        if self._clip_norm is not None:
+            self._update = partial(_clip_and, self._update, clip, self._clip_norm)
 
     def forward(self, x: Any) -> Any:
         """The model's output, never from a CUDA graph."""
@@ -117,23 +121,27 @@ class SplitStep:
 
     def _eager_gradients(self, x: Any, y: Any) -> Tensor:
         self.clear_gradients()
+        run = self._loss if self._runner is None or torch.compiler.is_compiling() else self._on_plans
         if self.precision.name == "float32":  # without a context that a tiny model would notice
-            loss = self._loss_or_done(x, y)
+            loss: Any = run(x, y)
         else:
             with self.precision.autocast():
-                loss = self._loss_or_done(x, y)
-        if isinstance(loss, _Done):
-            return loss.loss
+                loss = run(x, y)
+        if type(loss) is _Done:
+            return loss[0]
         self.precision.backward(loss)
-        return loss.detach()
+        return loss.detach()  # type: ignore[no-any-return]
 
-    def _loss_or_done(self, x: Any, y: Any) -> "Tensor | _Done":
-        if self._runner is None or torch.compiler.is_compiling():
-            return self._loss(x, y)
-        return self._runner.run(self._plain_loss, (x, y), {}, self._model.training, _backward_on_a_plan)  # type: ignore[no-any-return]
+    def _on_plans(self, x: Any, y: Any) -> Any:
+        return self._runner.run(self._plain_loss, (x, y), {}, self._model.training, _backward_on_a_plan)
 
     def _plain_loss(self, x: Any, y: Any) -> Tensor:
-        return self.loss_fn(self._plain(x), y)
+        if self.check is None:
+            return self.loss_fn(self._plain(x), y)
+        outputs = [self._plain(x)]
+        with internals.without_function_modes():  # so that this step has the plan of any other
+            self.check(outputs[0], y)
+        return self.loss_fn(outputs.pop(), y)
 
     def state_dict(self) -> dict[str, Any]:
         """For which calls the engine steps aside. PyTorch rounds differently, so an exact resume needs that."""
@@ -151,12 +159,9 @@ class SplitStep:
 
     def update(self) -> bool:
         """False if the gradients overflowed in float16, so that the weights and the optimizer were left alone."""
-        update = (
-            self._update if self._clip_norm is None else partial(_clip_and, self._update, self._clip, self._clip_norm)
-        )
         if self.precision.may_overflow:
-            return self.precision.update(self.optimizer, update)
-        update(self.optimizer)
+            return self.precision.update(self.optimizer, self._update)
+        self._update(self.optimizer)
         return True
 
 

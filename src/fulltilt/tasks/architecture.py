@@ -4,9 +4,11 @@ import logging
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from fulltilt.engine.copying import frozen_copy
 from fulltilt.errors import InputError
 from fulltilt.tasks.networks import NETWORKS, Network
 from fulltilt.tasks.pretrained.backbones import TIMM_PREFIX, backbone_named, build_timm
@@ -14,6 +16,7 @@ from fulltilt.tasks.task import Task
 from fulltilt.tasks.trust import trust, trusted_origin
 from fulltilt.tasks.user_model import UserModel
 from fulltilt.training.runs.folder import RunFolder
+from fulltilt.training.step.calling import blaming_the_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +49,12 @@ def build_model(architecture: Architecture, task: Task, outputs: int | None = No
     return network.build(task.input_shape, outputs)
 
 
+def trial_output(model: nn.Module, inputs: Tensor, name: str = "The model", *, training: bool = True) -> Any:
+    """From a copy of the model, or an error that says what it was given. Lazy layers get their sizes."""
+    with frozen_copy(model, training) as twin, blaming_the_inputs(inputs, name):
+        return twin(inputs)
+
+
 def store_architecture(architecture: Architecture, run: RunFolder) -> None:
     if isinstance(architecture, str):
         run.update(model={"network": architecture})
@@ -60,7 +69,7 @@ def stored_architecture(run: RunFolder) -> Architecture:
     """Runs no code. Raises TypeError or LookupError where the settings are not what store_architecture wrote."""
     stored = run.settings["model"]
     if "function" in stored:
-        imports = {str(name): str(digest) for name, digest in dict(stored.get("imports", {})).items()}
+        imports = {str(name): str(digest) for name, digest in dict(stored["imports"]).items()}
         return replace(UserModel.read(run.path / _MODEL_FILE, str(stored["function"])), imports=imports)
     if stored["network"] not in NETWORKS and not str(stored["network"]).startswith(TIMM_PREFIX):
         raise InputError(f"{run.path} uses {stored['network']!r}, a network unknown to this version. Upgrade fulltilt.")

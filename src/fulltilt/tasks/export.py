@@ -13,6 +13,8 @@ from fulltilt.errors import InputError, describe
 from fulltilt.tasks.trained_model import TrainedModel
 from fulltilt.training.runs.folder import write_whole
 
+METADATA_VERSION = 2
+
 
 class _EndToEnd(nn.Module):
     """Standardising and decoding are part of the graph, so the file takes encoded inputs as they are."""
@@ -54,12 +56,10 @@ def export_onnx(trained: TrainedModel, file: Path) -> None:
         f"`preprocessing` says but not standardised. `{task.objective.output_name}` has a column for each of `labels`."
     )
     stored = task.to_json()
-    # A program for version 1 would misread any other task, and would stretch a picture that is to be cropped.
-    version = 1 if task.objective.name == "classification" and not stored["preprocessing"].get("crop") else 2
     metadata = {
         "kind": task.kind,
         "task": task.objective.name,
-        "metadata_version": str(version),
+        "metadata_version": str(METADATA_VERSION),
         "fulltilt_version": __version__,
     }
     metadata |= {key: json.dumps(stored[key], ensure_ascii=False) for key in ("labels", "preprocessing")}

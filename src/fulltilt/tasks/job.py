@@ -14,7 +14,7 @@ from fulltilt.data.cells import listed
 from fulltilt.data.holdout import hold_out
 from fulltilt.data.samples import Samples, Splits
 from fulltilt.errors import FulltiltError, InputError, describe
-from fulltilt.tasks.architecture import Architecture, build_model, store_architecture
+from fulltilt.tasks.architecture import Architecture, build_model, store_architecture, trial_output
 from fulltilt.tasks.augmentation import choose_augmentation
 from fulltilt.tasks.batches import SampleSource
 from fulltilt.tasks.objectives.base import Scores
@@ -29,14 +29,14 @@ from fulltilt.tasks.trained_model import TrainedModel
 from fulltilt.training.batches.data import Data
 from fulltilt.training.batches.order import Sequential, Shuffled
 from fulltilt.training.batches.plan import Plan
-from fulltilt.training.history import History, Stopwatch
 from fulltilt.training.job import Job
 from fulltilt.training.launch import launch
 from fulltilt.training.runs.folder import RunFolder, require_unused
+from fulltilt.training.runs.history import History
 from fulltilt.training.runtime import seeded
 from fulltilt.training.schedule import NamedSchedule
 from fulltilt.training.step.losses import Loss, function_of
-from fulltilt.training.step.trial import trial_output
+from fulltilt.training.stopwatch import Stopwatch
 from fulltilt.training.workers.placement import Placement
 
 logger = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ def train_model(splits: Splits, start: Start, placement: Placement) -> Outcome |
         return None
 
     with result.stopwatch.measure("evaluation"):
-        trained = TrainedModel(model, task, result.replica.step.forward, result.replica.trial.batch.size)
+        trained = TrainedModel(model, task, result.replica.step.forward, result.rows_at_once)
         scores = {split: trained.score(samples) for split, samples in held_out.items()}
     run.update(scores={split: each.figures() for split, each in scores.items()})
     if scores and task.objective.name == "regression" and (plot := [*scores.values()][-1].plot()):

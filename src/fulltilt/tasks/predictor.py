@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,18 +25,8 @@ class Prediction:
     input: str
     label: str
     probability: float
-
-    @property
-    def probabilities(self) -> dict[str, float]:
-        """Of every class or tag. Empty for a regression."""
-        objective, outputs = vars(self)["_decoded"]
-        return {} if objective.name == "regression" else dict(zip(objective.labels, outputs.tolist(), strict=True))
-
-    @property
-    def value(self) -> float | None:
-        """What a regression predicts, in the label's own units."""
-        objective, outputs = vars(self)["_decoded"]
-        return float(outputs[0]) if objective.name == "regression" else None
+    probabilities: dict[str, float] = field(repr=False, hash=False)  # of every class or tag. Empty for a regression
+    value: float | None = None  # what a regression predicts, in the label's own units
 
 
 class Predictor:
@@ -78,6 +68,8 @@ class Predictor:
 def _predictions(objective: Objective, samples: Samples, outputs: Array) -> Iterator[Prediction]:
     answers = objective.answers(objective.condense(outputs))
     for row, (label, probability) in enumerate(zip(*answers, strict=True)):
-        prediction = Prediction(samples.name_of(row), label, probability)
-        vars(prediction)["_decoded"] = objective, outputs[row]  # no field, since programs unpack and store the fields
-        yield prediction
+        name, values = samples.name_of(row), outputs[row].tolist()
+        if objective.name == "regression":
+            yield Prediction(name, label, probability, {}, values[0])
+        else:
+            yield Prediction(name, label, probability, dict(zip(objective.labels, values, strict=True)))

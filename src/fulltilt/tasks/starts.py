@@ -11,7 +11,14 @@ from fulltilt.data.cells import listed
 from fulltilt.data.samples import Encoding, Hints, Samples, Squares, format_shape
 from fulltilt.data.signals.recordings import RecordingEncoding
 from fulltilt.errors import InputError
-from fulltilt.tasks.architecture import Architecture, build_model, parse_architecture, stored_architecture, trusted
+from fulltilt.tasks.architecture import (
+    Architecture,
+    build_model,
+    parse_architecture,
+    stored_architecture,
+    trial_output,
+    trusted,
+)
 from fulltilt.tasks.augmentation import can_mirror
 from fulltilt.tasks.loading import load_trained
 from fulltilt.tasks.options import Options
@@ -24,7 +31,6 @@ from fulltilt.tasks.stopped_run import StoppedRun
 from fulltilt.tasks.table_ensemble import TableEnsemble
 from fulltilt.tasks.task import Task, spread_sample
 from fulltilt.training.runs.folder import RunFolder
-from fulltilt.training.step.trial import trial_output
 
 logger = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ from itertools import pairwise
 
 import torch
 
+from fulltilt.engine.modes import model_mode
 from fulltilt.errors import InputError
 from fulltilt.training.batches.plan import Plan
 from fulltilt.training.callbacks import Callback, Training
 from fulltilt.training.job import Job
 from fulltilt.training.launch import launch
 from fulltilt.training.replica import Replica
-from fulltilt.training.step.modes import model_mode
 from fulltilt.training.workers.placement import Placement
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def steps_before(deadline: float, job: Job, placement: Placement, scored_at_end:
 
 @torch.no_grad()
 def _seconds_to_score_one(replica: Replica) -> float:
-    batch, marks = replica.trial.batch, [time.perf_counter()]
+    batch, marks = replica.rehearsal.example, [time.perf_counter()]
     with model_mode(replica.model, training=False):
         for _ in range(3):
             replica.step.forward(batch.inputs).cpu()

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from fulltilt.training.history import History
+from fulltilt.training.runs.history import History
 
 
 @dataclass
@@ -14,6 +14,7 @@ class Training:
     """What a callback sees."""
 
     model: nn.Module
+    loss: Any
     optimizer: Optimizer
     history: History
     rank: int  # this worker's number, from 0

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fulltilt.errors import InputError
 from fulltilt.training.callbacks import Callback, Training
+from fulltilt.training.step.losses import modules_in
 
 _FALLING = re.compile(r"loss|perplexity|(?<![a-z])(err|errors?|r?mse|mae|mape|nll|wer|cer|ppl)(?![a-z])")
 _RISING = re.compile(
@@ -44,6 +45,7 @@ class EarlyStopping(Callback):
         self.best_epoch: int | None = None
         self._best: float | None = None
         self._weights: dict[str, Any] = {}
+        self._of_loss: dict[str, Any] = {}
 
     def on_train_start(self, training: Training) -> None:
         self.best_epoch, self._best, self._weights = None, None, {}  # it may have served another run
@@ -56,6 +58,7 @@ class EarlyStopping(Callback):
         if gain > self.min_delta and not math.isnan(value):
             self.best_epoch, self._best = training.epoch, value
             self._weights = {name: _copy_of(part) for name, part in training.model.state_dict().items()}
+            self._of_loss = {name: _copy_of(part) for name, part in modules_in(training.loss).state_dict().items()}
         elif training.epoch - (self.best_epoch or 0) >= self.patience:
             since = f"since epoch {self.best_epoch}, whose weights are kept" if self.best_epoch else "from NaN"
             training.stop(f"{self.monitor} has not improved {since}")
@@ -63,13 +66,16 @@ class EarlyStopping(Callback):
     def on_train_end(self, training: Training) -> None:
         if self._weights:
             training.model.load_state_dict(self._weights)
+            modules_in(training.loss).load_state_dict(self._of_loss, strict=False)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"monitor": self.monitor, "best": self._best, "best_epoch": self.best_epoch, "weights": self._weights}
+        best = {"best": self._best, "best_epoch": self.best_epoch, "weights": self._weights, "loss": self._of_loss}
+        return {"monitor": self.monitor, **best}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["monitor"] == self.monitor:
             self._best, self.best_epoch, self._weights = state["best"], state["best_epoch"], state["weights"]
+            self._of_loss = state.get("loss", {})
 
 
 def unknown_metric(name: str, known: list[str]) -> InputError:

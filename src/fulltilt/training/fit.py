@@ -16,16 +16,17 @@ from fulltilt.errors import InputError
 from fulltilt.training.batches.data import as_data, require_whole_data
 from fulltilt.training.batches.plan import Plan
 from fulltilt.training.callbacks import Callback
-from fulltilt.training.history import History
 from fulltilt.training.job import Job, OptimizerFactory, require_counts
 from fulltilt.training.launch import launch
 from fulltilt.training.runs.claims import Destination
+from fulltilt.training.runs.history import History
 from fulltilt.training.schedule import SchedulerFactory
 from fulltilt.training.step.calling import own_loss
 from fulltilt.training.step.losses import Loss
 from fulltilt.training.step.metrics import Metric
 from fulltilt.training.strategies import strategy_named
-from fulltilt.training.workers.placement import place
+from fulltilt.training.workers.placement import Placement, place
+from fulltilt.training.workers.torchrun import torchrun_group
 
 GivenData = DataLoader[Any] | Dataset[Any] | Sequence[Any] | Mapping[str, Any] | torch.Tensor
 
@@ -49,7 +50,7 @@ def fit(
     clip_norm: float | None = None,
     metrics: Mapping[str, Metric] | None = None,
     callbacks: Sequence[Callback] | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     device: str | torch.device = "auto",
     precision: str = "float32",
     workers: int | None = None,
@@ -67,9 +68,10 @@ def fit(
         train: A DataLoader, a Dataset or an IterableDataset of (input, target) samples, or an (inputs, targets) pair of
             tensors or NumPy arrays. An input that is a tuple or a dict becomes the model's arguments or keywords.
         val: Data of the same forms, which is scored after each epoch.
-        loss: Takes the model's output and the targets, and returns the batch's mean loss. A module is moved to
-            `device`. With None, the model gets the whole batch, and returns its loss alone or as `.loss`.
-        optimizer: Takes the parameters and returns an optimizer, as `lambda p: torch.optim.SGD(p, 0.1)` does.
+        loss: Takes the model's output and the targets, and returns the batch's loss. A module's weights are trained
+            too. With None, the model gets the whole batch, and returns its loss alone, as `.loss` or in a dict.
+        optimizer: Takes the parameters and returns an optimizer, as `lambda p: torch.optim.SGD(p, 0.1)` does, or a
+            list of them.
         scheduler: Takes the optimizer and the run's length, and returns one of torch's schedulers. Write
             `lambda optimizer, steps: ...` for one that counts steps, and `lambda optimizer, epochs: ...` for epochs.
         epochs: Passes over `train`. One, if neither this nor `steps` is given.
@@ -80,7 +82,8 @@ def fit(
         clip_norm: The largest Euclidean norm that all gradients together may have.
         metrics: Functions by name, which each take the outputs and the targets of all of `val` and return a number.
         callbacks: `fulltilt.Callback` objects, such as `fulltilt.EarlyStopping`.
-        seed: Fixes the sample order, dropout and the Dataset's own random draws.
+        seed: Fixes the sample order, dropout and the Dataset's own random draws. By default it is drawn from torch's
+            generator, or is that of the run that is resumed.
         device: "cpu", "cuda:0" and so on. "auto" takes the GPUs that PyTorch can use, or else the CPU.
         precision: "float32", "fast", or mixed: "bfloat16" or "float16".
         workers: Processes that train together, this one included. By default one, or one for each GPU that "auto"
@@ -92,12 +95,12 @@ def fit(
         checkpoint_every: Steps between checkpoints. By default they go by the clock.
 
     Raises:
-        fulltilt.errors.InputError: Before training, if the data, the model and the settings do not fit together.
+        fulltilt.errors.InputError: If the data, the model and the settings do not fit together.
         fulltilt.errors.DivergedError: If the loss stops being finite. The model and `out` keep the last good weights.
         fulltilt.errors.WorkerError: If another worker dies or gets stuck. An exception in one is raised as it is.
     """
     require_counts(epochs=epochs, steps=steps, batch_size=batch_size, micro_batch_size=micro_batch_size)
-    if not (isinstance(seed, Integral) and 0 <= seed <= MAX_SEED):
+    if seed is not None and not (isinstance(seed, Integral) and 0 <= seed <= MAX_SEED):
         raise InputError(f"seed must be a whole number from 0 to {MAX_SEED}, not {seed!r}.")
     if resume and out is None:
         raise InputError("resume=True needs the run's folder. Give it as `out`.")
@@ -110,14 +113,16 @@ def fit(
         require_whole_data(train, "train")
         require_whole_data(val, "val")
 
-    read = partial(as_data, seed=int(seed), has_own_loss=loss is None)
+    destination = None if out is None else Destination(Path(out), resume)
+    seed = _chosen_seed(destination, placement) if seed is None else int(seed)
+    read = partial(as_data, seed=seed, has_own_loss=loss is None, is_resumable=out is not None)
     train_data = read(train, "train", batch_size=int(batch_size or DEFAULT_BATCH_SIZE))
     val_batch_size = train_data.order.batch_size or DEFAULT_BATCH_SIZE
     job = Job(
         model=model,
         train=train_data,
         val=None if val is None else read(val, "val", batch_size=val_batch_size),
-        plan=Plan.create(train_data.order, epochs=epochs, steps=steps, seed=int(seed)),
+        plan=Plan.create(train_data.order, epochs=epochs, steps=steps, seed=seed),
         loss=own_loss if loss is None else loss,
         optimizer=optimizer,
         scheduler=scheduler,
@@ -130,4 +135,13 @@ def fit(
         precision=precision,
         checkpoint_every=checkpoint_every,
     )
-    return launch(job, placement, None if out is None else Destination(Path(out), resume)).history
+    return launch(job, placement, destination).history
+
+
+def _chosen_seed(destination: Destination | None, placement: Placement) -> int:
+    """Under torchrun, the same on every worker."""
+    offers = [(destination.stored_seed() if destination else None, int(torch.randint(MAX_SEED + 1, (), device="cpu")))]
+    if placement.from_torchrun and placement.ranks.size > 1:
+        with torchrun_group(placement) as group:
+            offers = group.all_gather(offers[0])
+    return next((stored for stored, _ in offers if stored is not None), offers[0][1])

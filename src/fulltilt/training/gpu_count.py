@@ -17,7 +17,7 @@ _LINK_BYTES_PER_SECOND = 20e9  # PCIe 4
 def useful_gpus(replica: Replica, most: int) -> int:
     trained_bytes = sum(parameter.nbytes for parameter in replica.trainable())
     with replica.step.precision.autocast():
-        return most_with_enough_work(cache(replica.trial.time_for), replica.rows_at_once, trained_bytes, most)
+        return most_with_enough_work(cache(replica.rehearsal.time_for), replica.rows_at_once, trained_bytes, most)
 
 
 def most_with_enough_work(

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 
-import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from fulltilt.errors import InputError
 from fulltilt.training.batches.data import Data
@@ -16,7 +16,7 @@ from fulltilt.training.schedule import SchedulerFactory
 from fulltilt.training.step.losses import Loss
 from fulltilt.training.step.metrics import Metric
 
-OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer | Sequence[Optimizer]]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,24 +1,24 @@
 """The training loop, as every worker runs it."""
 
-import math
 import time
 from collections.abc import Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 import torch
 
+from fulltilt.engine.modes import model_mode
 from fulltilt.errors import DivergedError, InputError
 from fulltilt.training.batches.feeding import Feeder
 from fulltilt.training.batches.plan import Step
 from fulltilt.training.callbacks import Callback, Training
-from fulltilt.training.history import Epoch, History, Stopwatch
 from fulltilt.training.job import Job
 from fulltilt.training.replica import Replica
-from fulltilt.training.runs.stored_history import history_from, history_to_state
+from fulltilt.training.runs.history import Epoch, History, history_from, history_to_state
 from fulltilt.training.step.divergence import DivergenceGuard
-from fulltilt.training.step.modes import dry_run, model_mode
+from fulltilt.training.step.same_step import require_same_buffers
+from fulltilt.training.stopwatch import Stopwatch
 from fulltilt.training.strategies import strategy_for
 from fulltilt.training.strategies.base import Strategy
 from fulltilt.training.user_callbacks import UserCallbacks
@@ -34,14 +34,14 @@ class Loop:
         self, job: Job, replica: Replica, feeder: Feeder, group: ProcessGroup, checkpoint: dict[str, Any] | None
     ) -> None:
         self._job, self._replica, self._feeder, self._group, self._checkpoint = job, replica, feeder, group, checkpoint
-        self.stopwatch: Stopwatch = feeder.stopwatch
+        self.stopwatch = Stopwatch()
         history, self._batch_sizes = History(), list[int]()  # the sizes are those of the epoch so far
         if checkpoint is not None:
             history, self._batch_sizes = history_from(checkpoint, job.plan.order)
             replica.load_state_dict(checkpoint, history)
         self._unrecorded_sizes: list[int] = []  # of the steps whose losses are still on the device
         epoch = max(1, len(history.epochs) + bool(self._batch_sizes))
-        self.training = Training(replica.model, replica.optimizer, history, group.rank, epoch)
+        self.training = Training(replica.model, replica.loss, replica.optimizer, history, group.rank, epoch)
         self._users = UserCallbacks(job.callbacks, job.plan, group, (checkpoint or {}).get("callbacks", {}))
 
     def run(self, built_in: Sequence[Callback], flags: SharedFlags) -> None:
@@ -52,35 +52,46 @@ class Loop:
             self._resume_optimizer()  # only now, since a callback may have given it further parameters
             if self._job.callbacks:  # or changed the Dataset
                 self._job.train.source.forget_previews()
-            rounds = self._job.plan.rounds_after(training.history, self._strategy.steps_per_round)
-            for number, steps in enumerate(() if training.stop_reason else rounds):
-                with self._group.watchdog.patient() if number == 0 else nullcontext():
-                    self._train(steps, flags)
-                if self._unrecorded_sizes:
-                    continue
-                self._tell("on_step_end")
-                if training.ends_epoch:
-                    self._end_epoch()
-                if training.stop_reason:
-                    break
-                if flags.signal and not training.ends_run:
-                    raise StoppedError(flags.signal)
+            ends = [epoch.step for epoch in training.history.epochs]
+            rounds = self._job.plan.rounds_after(training.step, ends, self._strategy.steps_per_round)
+            if not training.stop_reason and (first := next(rounds, None)):
+                with self.stopwatch.measure("training"):
+                    with self._group.watchdog.patient():
+                        self._train(first, flags)
+                    while self._goes_on(flags) and (steps := next(rounds, None)):
+                        self._train(steps, flags)
             # The last checkpoint was taken before this, so a run that goes on from it sees no trace of the ending.
             if self._batch_sizes:
                 self._end_epoch()
             self._tell("on_train_end")
+        self.stopwatch.seconds["data"] = self._feeder.seconds
+
+    def _goes_on(self, flags: SharedFlags) -> bool:
+        training = self.training
+        if not self._unrecorded_sizes:
+            self._tell("on_step_end")
+            if training.ends_epoch:
+                self._end_epoch()
+            if flags.signal and not (training.ends_run or training.stop_reason):
+                raise StoppedError(flags.signal)
+        return not training.stop_reason
+
+    @property
+    def splits(self) -> int:
+        """Into how many parts a lack of memory has split each micro-batch."""
+        return self._strategy.gradients.shares.splits
 
     def state_dict(self) -> dict[str, Any] | None:
         """Every worker calls this, and the first gets the result if the weights are finite."""
         strategy = self._strategy
-        state = {"optimizers": strategy.optimizer_states(), "pieces": strategy.gradients.splits}
+        state = {"optimizers": strategy.optimizer_states(), "pieces": self.splits}
         if self._group.rank or not strategy.guard.last_good.model_is_finite():
             return None
         state |= {"callbacks": self._users.state_dict()} | history_to_state(self.training.history, self._batch_sizes)
         return state | self._replica.state_dict()
 
     def _start_strategy(self) -> Strategy:
-        guard = DivergenceGuard(self.training.model, self.training.step)
+        guard = DivergenceGuard(self._replica.modules, self.training.step)
         self._strategy = strategy_for(self._job.strategy, self._group.size)(
             self._replica, self._feeder, self._group, guard
         )
@@ -89,7 +100,7 @@ class Loop:
     def _resume_optimizer(self) -> None:
         if (checkpoint := self._checkpoint) is not None:
             self._strategy.load_optimizer_states(checkpoint["optimizers"])
-            self._strategy.gradients.splits, self._checkpoint = checkpoint["pieces"], None
+            self._strategy.gradients.shares.splits, self._checkpoint = checkpoint["pieces"], None
 
     def _tell(self, hook: str) -> None:
         for callback in self._callbacks:
@@ -101,28 +112,30 @@ class Loop:
         started = time.perf_counter()
         self._unrecorded_sizes += sizes
         try:
-            with self.stopwatch.measure("training"):
-                all_extents, *totals = self._strategy.run_round(steps, lambda: [extent, *flags.own()])
-                if all_extents != extent * self._group.size:
-                    raise InputError(
-                        f"The workers' batches differ in size or number at step {last.number}. Every worker must find "
-                        "the same samples in `train`, since `fit` divides each batch among them."
-                    )
-                flags.agree(totals)
-                if self._needs_history_after(last, flags):
-                    self._strategy.read_losses()
+            all_extents, *totals = self._strategy.run_round(steps, lambda: [extent, *flags.own()])
+            if all_extents != extent * self._group.size:
+                raise InputError(
+                    f"The workers' batches differ in size or number at step {last.number}. Every worker must find "
+                    "the same samples in `train`, since `fit` divides each batch among them."
+                )
+            flags.agree(totals)
+            if self._needs_history_after(last, flags):
+                self._strategy.read_losses()
             self._group.watchdog.note_step((time.perf_counter() - started) / len(steps))
             self._replica.schedule.advance_to(last.number)
-            if last.is_last or flags.is_out_of_time:
-                self._check_last_update(last.number)
+            if last.is_last or flags.is_out_of_time:  # no later loss will show what its update did
+                (spoilt,) = self._group.all_reduce_scalars(not self._strategy.guard.last_good.model_is_finite())
+                self._strategy.guard.require_finite_weights(last.number, not spoilt)
         except DivergedError as error:
             self._record(self._strategy.losses[: error.step - 1 - training.step])
             raise
-        except BaseException:
-            if self._group.size > 1 and self._group.device.type != "cpu":  # an all-reduce may be given up half done
+        except BaseException as error:
+            may_be_half_summed = self._group.size > 1 and self._group.device.type != "cpu"
+            if may_be_half_summed or (isinstance(error, InputError) and last.number == 1):
                 self._strategy.guard.last_good.restore()
             raise
-        self._record(self._strategy.losses)
+        if self._strategy.losses:
+            self._record(self._strategy.losses)
         training.epoch, training.ends_epoch, training.ends_run = last.epoch, last.ends_epoch, last.is_last
         if flags.is_out_of_time and not last.is_last:
             training.stop(f"its {self._job.max_seconds:g} seconds have passed")
@@ -144,22 +157,13 @@ class Loop:
         training, sizes, self._batch_sizes = self.training, self._batch_sizes, []
         loss = float(np.average(training.history.losses[-len(sizes) :], weights=sizes))
         metrics = {}
+        require_same_buffers(self._replica, self._group)
         if (validation := self._replica.validation) is not None:
             with self.stopwatch.measure("evaluation"):
-                metrics = validation.run(training.model, self._group, self._job.plan.seed)
+                metrics = validation.run(self._group, self._job.plan.seed)
         epoch = Epoch(
             training.epoch, training.step, loss, metrics.get("val_loss"), metrics.get("val_accuracy"), metrics
         )
         training.history.epochs.append(epoch)
         self._replica.schedule.end_epoch(epoch)
         self._tell("on_epoch_end")
-
-    def _check_last_update(self, step: int) -> None:
-        """No later step will show what it did."""
-        replica, guard, batch = self._replica, self._strategy.guard, self._strategy.gradients.latest
-        with dry_run(replica.model), replica.step.precision.autocast():
-            loss = float(replica.trial.loss_parts.of_rows(replica.trial.call(replica.model, batch.inputs), batch)[0])
-        # One shard alone may have no loss, if all its labels are ignored.
-        sound, spoilt = self._group.all_reduce_scalars(math.isfinite(loss), not guard.last_good.model_is_finite())
-        guard.require_finite_loss(step, 0.0 if sound else loss)
-        guard.require_finite_weights(step, not spoilt)

@@ -14,6 +14,8 @@ from fulltilt.engine.tf32 import Float32Settings
 from fulltilt.errors import InputError
 from fulltilt.hardware.cores import available_cores
 
+_CPU = torch.device("cpu")
+
 
 def choose_device(name: str | torch.device) -> torch.device:
     """The device of that name; for "auto", the accelerator that PyTorch can use, or else the CPU."""
@@ -84,12 +86,14 @@ def reseed(seed: int, device: torch.device | None = None) -> None:
     random.seed(seed)
     np.random.seed(seed ^ 2**31)
     torch.default_generator.manual_seed(seed)
-    if device is not None and device.type == "cuda":
+    if device is None or device == _CPU:
+        return
+    if device.type == "cuda":
         # Through a second handle on the same state. Seeding the generator itself makes cuDNN's recurrent layers build
         # their dropout state again, and wait for the GPU.
         index = torch.cuda.current_device() if device.index is None else device.index
         torch.cuda.default_generators[index].graphsafe_get_state().manual_seed(seed)
-    elif device is not None and device.type != "cpu":
+    elif device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
 
 

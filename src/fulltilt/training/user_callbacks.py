@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
+from fulltilt.engine.modes import is_wholly_in_eval, modes_of, restore_modes
 from fulltilt.training.batches.plan import Plan
 from fulltilt.training.callbacks import Callback, Training
 from fulltilt.training.runtime import derived_seed, reseed
-from fulltilt.training.step.modes import is_wholly_in_eval, modes_of, restore_modes
 from fulltilt.training.workers.process_group import ProcessGroup
 
 _HOOKS = ("on_train_start", "on_step_end", "on_epoch_end", "on_train_end")

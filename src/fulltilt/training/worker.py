@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
+from fulltilt.engine.modes import layers_kept_in_eval
 from fulltilt.training.batches.data import Data
 from fulltilt.training.batches.feeding import Feeder
 from fulltilt.training.callbacks import Callback, Training
-from fulltilt.training.history import History, Stopwatch
 from fulltilt.training.job import Job
 from fulltilt.training.loop import Loop
 from fulltilt.training.replica import Replica
@@ -21,9 +21,11 @@ from fulltilt.training.runs.checkpointer import Checkpointer
 from fulltilt.training.runs.checkpoints import CheckpointClock
 from fulltilt.training.runs.claims import Claim, Destination, claim, require_same_job
 from fulltilt.training.runs.folder import RunFolder
+from fulltilt.training.runs.history import History
 from fulltilt.training.runs.identity import Identity
 from fulltilt.training.runtime import seeded
-from fulltilt.training.step.modes import layers_kept_in_eval
+from fulltilt.training.step.same_step import require_same_step
+from fulltilt.training.stopwatch import Stopwatch
 from fulltilt.training.strategies import strategy_for
 from fulltilt.training.workers.flags import SharedFlags
 from fulltilt.training.workers.flat import Flat, grouped
@@ -40,10 +42,11 @@ class Result:
     run: RunFolder | None  # None on a worker that keeps no folder
     samples_before: int  # those that a resumed run had already trained on
     workers: int
+    rows_at_once: int  # that fit this worker's memory
 
 
 class Worker:
-    """Making one checks the job, before any other process has to start. `stack` closes what it opens."""
+    """Making one checks the settings, before any other process has to start. `stack` closes what it opens."""
 
     def __init__(self, job: Job, placement: Placement, stack: ExitStack) -> None:
         self._job, self.placement = job, placement
@@ -51,12 +54,12 @@ class Worker:
         dtype = next((p.dtype for p in job.model.parameters() if p.is_floating_point()), torch.get_default_dtype())
         takes_every_batch = strategy_for(job.strategy, placement.ranks.size).shards_batches
 
-        def feeder(data: Data, cores: int) -> Feeder:
-            return stack.enter_context(closing(Feeder(data, placement.device, dtype, cores)))
+        def feeder(data: Data, knows_next: bool) -> Feeder:
+            return stack.enter_context(closing(Feeder(data, placement.device, dtype, knows_next)))
 
         stack.enter_context(seeded(job.plan.seed, placement.device))
-        self._feeder = feeder(job.train, placement.threads if takes_every_batch else 0)
-        val_feeder = feeder(job.val, placement.threads) if job.val else None
+        self._feeder = feeder(job.train, takes_every_batch)
+        val_feeder = feeder(job.val, True) if job.val else None
         self.replica = Replica(job, self._feeder, val_feeder, placement.ranks.size if takes_every_batch else 1)
         self._identity = Identity(job, self.replica, self._feeder, val_feeder)
 
@@ -66,16 +69,18 @@ class Worker:
                 group.warm_up()
                 if self.placement.from_torchrun:
                     require_same_job(self._identity, group)
+                self._take_first_workers_weights(group)
+                if group.size > 1 and strategy_for(self._job.strategy, group.size).shares_gradients:
+                    require_same_step(self._job, self.replica, self._feeder, group)
                 claim(destination, self._identity, group, claimed)
-                if claimed.state is None:
-                    self._take_first_workers_weights(group)
                 loop, claimed.state = Loop(self._job, self.replica, self._feeder, group, claimed.state), None
             history, clock = loop.training.history, CheckpointClock()
             samples_before, flags = history.samples, SharedFlags(signals, clock.is_due, self._deadline)
             reports = self._open_reports(loop.training, claimed, stack) if group.ranks.local_rank == 0 else []
             checkpointer = Checkpointer(loop.state_dict, claimed, group, flags, clock, self._job.checkpoint_every)
             loop.run([*reports, checkpointer], flags)
-        return Result(self.replica, history, loop.stopwatch, claimed.run, samples_before, group.size)
+        rows = max(2, self.replica.rehearsal.example.size // loop.splits)
+        return Result(self.replica, history, loop.stopwatch, claimed.run, samples_before, group.size, rows)
 
     def _open_reports(self, training: Training, claimed: Claim, stack: ExitStack) -> list[Callback]:
         job, replica, reports = self._job, self.replica, list[Callback]()
@@ -83,7 +88,7 @@ class Worker:
             stack.enter_context(storing_outcome(claimed, training, settings_of(job, replica, self.placement)))
             log = MetricsLog(claimed.run, job.plan.steps, job.metric_names, replica.schedule.rates)
             reports.append(stack.enter_context(closing(log)))
-            log.add_graph(replica.trial, replica.model)
+            log.add_graph(replica.model, replica.rehearsal)
         if not job.quiet:
             reports.append(stack.enter_context(ProgressReport(job.plan, training.history, self._heading())))
         return reports
@@ -101,7 +106,7 @@ class Worker:
     def _take_first_workers_weights(self, group: ProcessGroup) -> None:
         """Under torchrun, each worker has initialised a model of its own."""
         if group.size > 1:
-            for flat in map(Flat, grouped([*self.replica.parameters, *self.replica.model.buffers()], 1 << 26)):
+            for flat in map(Flat, grouped([*self.replica.parameters, *self.replica.modules.buffers()], 1 << 26)):
                 flat.pull()
                 group.broadcast(flat.buffer)
                 flat.push()

@@ -70,7 +70,7 @@ class ImageEncoding(FileEncoding):
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        shape, white = _shape(stored["input_shape"]), float(stored.get("white", 255))
+        shape, white = _shape(stored["input_shape"]), float(stored["white"])
         if not 0 < white < math.inf:
             raise ValueError("the white level must be positive")
         array_shape = _shape(stored["array_shape"]) if stored.get("array_shape") else None

@@ -60,7 +60,7 @@ def _clip(original: Function) -> Function:
     def clip(parameters: list[Tensor], most: float) -> Tensor:
         with_gradients = [each for each in parameters if each.grad is not None]
         norm = update.clip(with_gradients, most) if with_gradients else None
-        return original(parameters, most) if norm is None else torch.tensor(norm, dtype=torch.float32, device="cpu")  # type: ignore[no-any-return]
+        return original(parameters, most) if norm is None else torch.tensor(norm, dtype=torch.float32, device="cpu")
 
     @functools.wraps(original)
     def clip_grad_norm_(*args: Any, **kwargs: Any) -> Any:

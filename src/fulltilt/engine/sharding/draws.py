@@ -3,10 +3,14 @@
 All workers' generators are in one state. Each draws for the whole batch, and keeps its own rows.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from fulltilt.engine import internals
 from fulltilt.engine.sharding import shard as sharding
@@ -35,6 +39,42 @@ class WholeBatchDraws(internals.DispatchMode):  # type: ignore[misc]
         if getattr(func, "overloadpacket", None) not in _RANDOM or sharding.current is None or "out" in kwargs:
             return func(*args, **kwargs)
         return _draw(sharding.current, func, args, kwargs)
+
+
+class Draws:
+    """That mode slows each call, so after the first step it is used only for a model that has drawn or has dropout."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._device, self._is_known = device, False
+        self._may_draw = any("Dropout" in type(module).__name__ for module in model.modules())
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        before = [] if self._may_draw else self._states()
+        with WholeBatchDraws() if self._may_draw or not self._is_known else nullcontext():
+            yield
+        self._is_known, self._may_draw = True, self._may_draw or not all(map(torch.equal, before, self._states()))
+
+    def _states(self) -> list[Tensor]:
+        own = [] if self._device.type == "cpu" else [torch.get_device_module(self._device).get_rng_state(self._device)]
+        return [torch.get_rng_state(), *own]
+
+
+@contextmanager
+def without_dropout(copy: nn.Module) -> Iterator[None]:
+    """To compare shards with a whole batch. Some kernels give them other masks, which does no harm."""
+    attend = F.scaled_dot_product_attention
+
+    def attend_to_all(
+        query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: Any = 0, *a: Any, **k: Any
+    ) -> Any:
+        return attend(query, key, value, attn_mask, 0.0, *a, **k)
+
+    for module in copy.modules():
+        if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
+            module.dropout = 0.0
+    with mock.patch.multiple(F, dropout=lambda input, *_, **__: input, scaled_dot_product_attention=attend_to_all):
+        yield
 
 
 def _draw(shard: Shard, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

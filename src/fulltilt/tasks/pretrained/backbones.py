@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fulltilt.engine.modes import model_mode
 from fulltilt.errors import InputError, describe
 from fulltilt.tasks.resnet import load_pretrained, read_weights
-from fulltilt.training.step.modes import model_mode
 
 logger = logging.getLogger(__name__)
 

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from fulltilt.engine import arithmetic
 from fulltilt.engine.accelerate import on_engine
+from fulltilt.engine.modes import model_mode
 from fulltilt.errors import InputError
 from fulltilt.tasks.pretrained.backbones import output_layers
 from fulltilt.tasks.pretrained.fine_tuning import FEWEST_SAMPLES_FOR_THE_BODY
-from fulltilt.training.step.modes import model_mode
 
 logger = logging.getLogger(__name__)
 

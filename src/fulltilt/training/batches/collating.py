@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from fulltilt.engine.nested import cloned, is_array, items_of, leaves_of, map_leaves, with_items
 from fulltilt.errors import InputError, describe
-from fulltilt.training.batches.batch import are_equal, cloned, is_array, items_of, leaves_of, map_leaves, with_items
+from fulltilt.training.batches.batch import are_equal
 from fulltilt.training.runtime import seeded
 
 logger = logging.getLogger(__name__)

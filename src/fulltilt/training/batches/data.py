@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset, default_collate
 
+from fulltilt.engine.nested import is_array, leaves_of
 from fulltilt.errors import InputError
-from fulltilt.training.batches.batch import is_array, leaves_of
 from fulltilt.training.batches.order import Order, Sequential, Shuffled
 from fulltilt.training.batches.processes import LoaderSettings
 from fulltilt.training.batches.samplers import Sampled
@@ -21,17 +21,20 @@ from fulltilt.training.batches.streams import Stream, makes_own_batches
 class Data:
     source: Source
     order: Order
-    processes: LoaderSettings | None = None  # None leaves it to us
+    processes: LoaderSettings | None = None
 
 
-def as_data(given: Any, name: str, *, batch_size: int, seed: int, has_own_loss: bool) -> Data:
+def as_data(
+    given: Any, name: str, *, batch_size: int, seed: int, has_own_loss: bool, is_resumable: bool = False
+) -> Data:
     """`name` is "train" or "val". A DataLoader has its own batch size."""
     is_loader = isinstance(given, DataLoader)
     if isinstance(given.dataset if is_loader else given, IterableDataset) or (is_loader and makes_own_batches(given)):
         return Data(stream := Stream(given, name, seed, has_own_loss, batch_size), stream)
     if is_loader:
-        order, dataset = Sampled(given, name, seed), given.dataset
+        order, dataset = Sampled(given, name, seed, is_resumable), given.dataset
         if type(dataset) is TensorDataset and given.collate_fn is default_collate:
+            order.wraps_at = len(dataset)
             return Data(_arrays(dataset.tensors, name, has_own_loss), order)
         loaded = DatasetSource(dataset, name, seed, has_own_loss, given.collate_fn, repeats=True)
         return Data(loaded, order, LoaderSettings.of(given))

@@ -1,5 +1,6 @@
 """Brings batches to the device, in the types that the model and PyTorch's losses take."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -7,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fulltilt.training.batches.batch import Batch, leaves_of, map_leaves
+from fulltilt.engine.nested import leaves_of, map_leaves
+from fulltilt.training.batches.batch import Batch
 from fulltilt.training.batches.collating import Rows
 from fulltilt.training.batches.data import Data
 from fulltilt.training.batches.loading import Loader, Wanted
 from fulltilt.training.batches.order import Position, Request
 from fulltilt.training.batches.sources import Source
-from fulltilt.training.history import Stopwatch
 
 # Training and validation each have a feeder, and the activations need the rest.
 RESIDENT_SHARE = 0.1
@@ -28,26 +29,27 @@ class _Prefetched(NamedTuple):
 class Feeder:
     """On a CUDA device a small data set stays there, and a large one is copied while the step before runs."""
 
-    def __init__(self, data: Data, device: torch.device, dtype: torch.dtype, cores: int = 1) -> None:
-        """`cores` may be used for loading ahead. It is 0 if this worker cannot know which batch it gets next."""
-        self.data, self.device, self._dtype = data, device, dtype
-        self.stopwatch = Stopwatch()
+    def __init__(self, data: Data, device: torch.device, dtype: torch.dtype, knows_next: bool = True) -> None:
+        self.data, self.device, self.dtype, self._knows_next = data, device, dtype, knows_next
+        self._is_cpu, self._ready_types = device.type == "cpu", (dtype, torch.int64)
+        self.seconds = 0.0  # in loading
         resident = _resident(data.source, device)
-        self._loader = Loader(data if resident is None else replace(data, source=resident), cores)
-        self._previewer = self._loader if resident is None else Loader(data, 0)
+        self._loader = Loader(data if resident is None else replace(data, source=resident), knows_next)
+        self._previewer = self._loader if resident is None else Loader(data, False)
         self._copier = _SideStream(device) if device.type == "cuda" and resident is None else None
         self._ahead: _Prefetched | None = None
-        self._knows_next = cores > 0
 
     def load(self, position: Position, wanted: Wanted) -> list[Batch]:
         """The wanted parts of a batch. Pass each to `place` when its turn comes, so that the device holds only one."""
-        ahead, self._ahead = self._ahead, None
-        with self.stopwatch.measure("data"):
-            if self._copier is None:
-                return self._loader.load(position, wanted)
+        ahead, self._ahead, started = self._ahead, None, time.perf_counter()
+        if self._copier is None:
+            batches = self._loader.load(position, wanted)
+        else:
             if ahead is None or ahead[:2] != (position, wanted(position)):
                 ahead = self._start_copy(self._copier, position, wanted)
-            return [self._copier.finish(ahead.batches[0]), *ahead.batches[1:]]
+            batches = [self._copier.finish(ahead.batches[0]), *ahead.batches[1:]]
+        self.seconds += time.perf_counter() - started
+        return batches
 
     def prefetch(self, position: Position | None, wanted: Wanted) -> None:
         """A hint that `load` is next called with these arguments. It may load them now, on this thread."""
@@ -59,6 +61,10 @@ class Feeder:
         return self._previewer.preview(request, parts)
 
     def place(self, batch: Batch) -> Batch:
+        x, y = batch.inputs, batch.targets
+        is_plain = type(x) is type(y) is Tensor and self._is_cpu and x.is_cpu and y.is_cpu
+        if is_plain and x.dtype in self._ready_types and y.dtype in self._ready_types:
+            return batch  # as a small model's step has no time to spare
         targets = map_leaves(self._target, batch.targets)
         labels = batch.targets if isinstance(batch.inputs, Mapping) else object()  # among a model's keywords
         inputs = map_leaves(lambda value: targets if value is labels else self._input(value), batch.inputs)
@@ -66,7 +72,7 @@ class Feeder:
 
     def unrounded_targets(self, batch: Batch) -> Any:
         """For metrics, which should not suffer from a model's half precision."""
-        dtype = torch.promote_types(self._dtype, torch.float32)
+        dtype = torch.promote_types(self.dtype, torch.float32)
 
         def unrounded(value: Any) -> Any:
             return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else self._target(value)
@@ -84,7 +90,7 @@ class Feeder:
     def _input(self, value: Any) -> Any:
         """NumPy's float64 is not a type that models take."""
         if isinstance(value, Tensor):
-            dtype = self._dtype if value.is_floating_point() else None
+            dtype = self.dtype if value.is_floating_point() else None
             return value.to(self.device, dtype, non_blocking=self.device.type == "cuda")
         return value.to(self.device) if hasattr(value, "to") else value  # such as a packed sequence or a graph
 

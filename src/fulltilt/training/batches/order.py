@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,7 +15,7 @@ from fulltilt.training.batches.collating import Collated
 Indices = NDArray[np.int64]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Request:
     """One batch, before it is loaded."""
 
@@ -37,11 +36,13 @@ class Position:
 
     def __init__(self, request: Request, rest: Iterator[Request], number: int = 0) -> None:
         self.request, self._rest, self.number = request, rest, number
+        self._following: Position | None = None
 
-    @cached_property
+    @property
     def following(self) -> "Position | None":
-        request = next(self._rest, None)
-        return None if request is None else Position(request, self._rest, self.number + 1)
+        if self._following is None and (request := next(self._rest, None)) is not None:
+            self._following = Position(request, self._rest, self.number + 1)
+        return self._following
 
 
 def walk(position: Position | None) -> Iterator[Position]:

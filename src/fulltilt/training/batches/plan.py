@@ -3,18 +3,17 @@
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from itertools import count, islice, pairwise
-from typing import Self
+from typing import NamedTuple, Self
 
 from fulltilt.errors import InputError
 from fulltilt.training.batches.order import Order, Position, walk
-from fulltilt.training.history import History
 from fulltilt.training.runtime import derived_seed
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     number: int  # from 1
     position: Position
+    size: int
     seed: int  # of the model's random draws
     ends_epoch: bool
     is_last: bool
@@ -22,10 +21,6 @@ class Step:
     @property
     def epoch(self) -> int:
         return self.position.request.epoch
-
-    @property
-    def size(self) -> int:
-        return len(self.position.request)
 
 
 @dataclass(frozen=True)
@@ -51,10 +46,10 @@ class Plan:
         per_epoch = self.order.steps_per_epoch
         return self.epochs or (-(-self.steps // per_epoch) if self.steps and per_epoch else None)
 
-    def rounds_after(self, history: History, most_steps: int) -> Generator[list[Step], None, None]:
+    def rounds_after(self, done: int, epoch_ends: list[int], most_steps: int) -> Generator[list[Step], None, None]:
         """The steps that are left, a few at a time. No round goes past the end of an epoch."""
         steps: list[Step] = []
-        for step in self._steps_after(len(history.losses), len(history.epochs), history.steps_in_open_epoch):
+        for step in self._steps_after(done, len(epoch_ends), done - max(epoch_ends, default=0)):
             steps.append(step)
             if len(steps) == most_steps or step.ends_epoch or step.is_last:
                 yield steps
@@ -68,7 +63,9 @@ class Plan:
             for position in islice(walk(self.order.start(epoch)), skipped, None):
                 done, ends_epoch = done + 1, position.following is None
                 is_last = ends_epoch and epoch == self.epochs if self.epochs else done == self.steps
-                yield Step(done, position, derived_seed(self.seed, "step", done), ends_epoch, is_last)
+                yield Step(
+                    done, position, len(position.request), derived_seed(self.seed, "step", done), ends_epoch, is_last
+                )
                 if is_last:
                     return
             if done == done_before:

@@ -25,8 +25,11 @@ class Sampled(Order):
     """
 
     depends_on_earlier_epochs = True
+    wraps_at = 0  # the number of samples, for a source that takes no negative indices
 
-    def __init__(self, loader: DataLoader[Any], name: str, seed: int) -> None:
+    def __init__(self, loader: DataLoader[Any], name: str, seed: int, is_resumable: bool) -> None:
+        """The loader's own generators move on as in any loop, unless a resumed run would need them as they are."""
+        self._is_resumable = is_resumable
         self.name, self._seed, self._generator = name, seed, loader.generator
         self._is_persistent = loader.persistent_workers
         self._batch_sampler: Any = loader.batch_sampler
@@ -43,7 +46,8 @@ class Sampled(Order):
     def requests(self, epoch: int) -> Requests:
         if epoch == 1:
             found = [self._generator, *(getattr(sampler, "generator", None) for sampler in self._samplers)]
-            self._generators = PrivateGenerators(self._seed, [g for g in found if isinstance(g, torch.Generator)])
+            kept = [each for each in found if isinstance(each, torch.Generator) and self._is_resumable]
+            self._generators = PrivateGenerators(self._seed, kept)
         with self._generators.in_use():
             for sampler in self._samplers:
                 announce_epoch(sampler, epoch)
@@ -55,7 +59,7 @@ class Sampled(Order):
             with self._generators.in_use():
                 drawn = list(islice(batches, _BATCHES_AT_ONCE))
             for keys in filter(len, drawn):
-                yield Request(epoch, start, keys)
+                yield Request(epoch, start, np.where(keys < 0, keys + self.wraps_at, keys) if self.wraps_at else keys)
                 start += len(keys)
             if len(drawn) < _BATCHES_AT_ONCE:
                 return

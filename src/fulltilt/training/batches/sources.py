@@ -1,15 +1,17 @@
 """Where samples come from: arrays or a Dataset, behind one interface."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fulltilt.engine.nested import cloned, is_array, leaves_of, map_leaves
 from fulltilt.errors import InputError, describe
-from fulltilt.training.batches.batch import Batch, cloned, is_array, leaves_of, map_leaves, split
+from fulltilt.training.batches.batch import Batch, split
 from fulltilt.training.batches.collating import Collator, IndivisibleError, Rows
 from fulltilt.training.batches.fingerprints import Fingerprint, checksum, checksum_of_rows, rough_sums
 from fulltilt.training.batches.order import Indices, Request
@@ -52,8 +54,11 @@ class GatheredSource(Source):
         """The inputs and the targets. The epoch may seed an augmentation."""
 
     def load(self, request: Request, parts: Sequence[Rows]) -> list[Batch]:
-        chosen = (request.keys[slice(rows.start, rows.stop) if isinstance(rows, range) else rows] for rows in parts)
-        return [Batch(*self.gather(indices, request.epoch), len(indices)) for indices in chosen]
+        batches = []
+        for rows in parts:
+            indices = request.keys[slice(rows.start, rows.stop) if isinstance(rows, range) else rows]
+            batches.append(Batch(*self.gather(indices, request.epoch), len(rows)))
+        return batches
 
 
 class ArraySource(GatheredSource):
@@ -62,24 +67,22 @@ class ArraySource(GatheredSource):
     samples: int
 
     def __init__(self, columns: Any, name: str = "train", has_own_loss: bool = False) -> None:
-        self._columns, self._name, self._has_own_loss = columns, name, has_own_loss
+        self._columns, self._role = columns, (name, has_own_loss)
+        is_pair = type(columns) in (tuple, list) and len(columns) == 2 and not has_own_loss
+        self._is_plain_pair = is_pair and all(type(each) is Tensor and each.is_cpu for each in columns)
+        if self._is_plain_pair:
+            self._columns = [each.detach() for each in columns]
         self.samples = len(leaves_of(columns)[0])
         _, targets = split(columns, name, has_own_loss)
         if is_array(targets) and not has_own_loss:
             self.targets = _gather(targets, np.arange(self.samples))
 
     def gather(self, indices: Indices, epoch: int) -> tuple[Any, Any]:
-        indices = np.where(indices < 0, indices + self.samples, indices)  # as a sampler may give
-        sent: dict[torch.device, Tensor] = {}
-
-        def rows_of(values: Any) -> Tensor:
-            if not isinstance(values, Tensor):
-                return _gather(values, indices)
-            if (device := values.device) not in sent:
-                sent[device] = torch.from_numpy(indices).to(device, non_blocking=True)
-            return values.detach().index_select(0, sent[device])
-
-        return split(map_leaves(rows_of, self._columns), self._name, self._has_own_loss)
+        rows = torch.from_numpy(indices)
+        if self._is_plain_pair:  # a small model's step has no time for more
+            return self._columns[0].index_select(0, rows), self._columns[1].index_select(0, rows)
+        sent = cache(partial(rows.to, non_blocking=True))
+        return split(map_leaves(lambda each: _gather(each, rows.numpy(), sent), self._columns), *self._role)
 
     def resident(self, device: torch.device, most_bytes: int) -> Source | None:
         # A sparse tensor is small, and has no nbytes.
@@ -90,7 +93,7 @@ class ArraySource(GatheredSource):
         def moved(values: Any) -> Tensor:
             return (values if isinstance(values, Tensor) else _gather(values, np.arange(self.samples))).to(device)
 
-        return ArraySource(map_leaves(moved, self._columns), self._name, self._has_own_loss)
+        return ArraySource(map_leaves(moved, self._columns), *self._role)
 
     def fingerprint(self, preview: Batch) -> Fingerprint:
         def of_column(values: Any) -> str:
@@ -171,9 +174,10 @@ class DatasetSource(Source):
             ) from error
 
 
-def _gather(values: Any, indices: Indices) -> Tensor:
+def _gather(values: Any, indices: Indices, sent: Callable[[torch.device], Tensor] | None = None) -> Tensor:
+    """`sent` gives the indices on a device."""
     if isinstance(values, Tensor):
-        return values.detach().index_select(0, torch.from_numpy(indices).to(values.device, non_blocking=True))
+        return values.detach().index_select(0, (sent or torch.from_numpy(indices).to)(values.device))
     return torch.from_numpy(np.ascontiguousarray(values[indices], values.dtype.newbyteorder("=")))
 
 

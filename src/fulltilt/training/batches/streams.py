@@ -7,8 +7,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from fulltilt.engine.nested import cloned
 from fulltilt.errors import InputError
-from fulltilt.training.batches.batch import Batch, cloned, split
+from fulltilt.training.batches.batch import Batch, split
 from fulltilt.training.batches.collating import Collated, Collator, IndivisibleError, Rows
 from fulltilt.training.batches.order import Order, Request, Requests, count_batches
 from fulltilt.training.batches.processes import LoaderSettings, iterating

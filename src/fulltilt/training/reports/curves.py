@@ -4,7 +4,7 @@ from io import BytesIO
 
 import numpy as np
 
-from fulltilt.training.history import History
+from fulltilt.training.runs.history import History
 
 _POINTS = 200
 _MOST_COLUMNS = 3

@@ -8,13 +8,14 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 from torch import nn
 
+from fulltilt.engine.nested import cloned
 from fulltilt.errors import describe
 from fulltilt.training.callbacks import Callback, Training
-from fulltilt.training.history import History
 from fulltilt.training.reports.events import EventFile
 from fulltilt.training.reports.model_graph import model_graph
 from fulltilt.training.runs.folder import RunFolder
-from fulltilt.training.step.trial import Trial
+from fulltilt.training.runs.history import History
+from fulltilt.training.step.rehearsal import Rehearsal
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class MetricsLog(Callback):
         self._seen_step = self._logged_step = self._epochs_done = 0
         self._history = History()
         self._files = ExitStack()
-        self._is_broken = False
+        self._is_broken, self._why_no_graph = False, ""
         with self._giving_up_on_failure():
             table = (run.path / "metrics.csv").open("w", newline="", encoding="utf-8", buffering=1)
             columns = list(dict.fromkeys(["step", "epoch", *_USUAL_COLUMNS, *metric_names]))
@@ -41,11 +42,11 @@ class MetricsLog(Callback):
             self._rows.writeheader()
             self._events = self._files.enter_context(closing(EventFile(run.path / "tensorboard")))
 
-    def add_graph(self, trial: Trial, model: nn.Module) -> None:
+    def add_graph(self, model: nn.Module, rehearsal: Rehearsal) -> None:
         try:
-            graph = model_graph(model, trial.batch.inputs, trial.call)
+            graph = model_graph(model, cloned(rehearsal.example.inputs), rehearsal.call)
         except Exception as error:  # a picture is no reason to refuse a model that trains
-            logger.warning("TensorBoard will not show this model's graph (%s).", describe(error))
+            self._why_no_graph = describe(error)
             return
         if not self._is_broken:
             with self._giving_up_on_failure():
@@ -58,9 +59,12 @@ class MetricsLog(Callback):
 
     def on_train_start(self, training: Training) -> None:
         self._history = training.history
-        self.on_step_end(training)
+        self._write_up_to(training.step - 1)
 
     def on_step_end(self, training: Training) -> None:
+        if self._why_no_graph:  # only now, since the first step may have had a better error
+            logger.warning("TensorBoard will not show this model's graph (%s).", self._why_no_graph)
+            self._why_no_graph = ""
         self._write_up_to(training.step - 1)  # the run may yet end here, and then this step's row gets its validation
 
     def on_epoch_end(self, training: Training) -> None:

@@ -1,4 +1,4 @@
-"""A model's graph for TensorBoard, recorded from one plain forward pass.
+"""A model's graph for TensorBoard, recorded from a forward pass of its copy.
 
 Watching the torch calls as they happen works for any Python that the model runs, where tracing would not.
 """
@@ -6,7 +6,6 @@ Watching the torch calls as they happen works for any Python that the model runs
 import re
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -15,24 +14,24 @@ from tensorboard.compat.proto.graph_pb2 import GraphDef
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fulltilt.engine.copying import frozen_copy
 from fulltilt.engine.nested import tensors_in
 from fulltilt.engine.step import Call, call_with
-from fulltilt.training.step.modes import dry_run
 
 _GRAPH_VERSION = 22  # TensorBoard assumes an ancient format where none is stated
 
 
 def model_graph(model: nn.Module, inputs: Any, call: Call = call_with) -> GraphDef:
     """A node per torch call and per weight, grouped by the module it belongs to."""
-    recorder = _Recorder(model)
-    recorder.add_node("input", "Input", [], list(tensors_in(inputs)))
-    with dry_run(model), ExitStack() as hooks:
-        for name, module in model.named_modules():
+    with frozen_copy(model) as twin:
+        recorder = _Recorder(twin)
+        recorder.add_node("input", "Input", [], list(tensors_in(inputs)))
+        for name, module in twin.named_modules():
             if name and not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_pre_hook(partial(recorder.enter_module, name)))
-                hooks.enter_context(module.register_forward_hook(recorder.leave_module))
+                module.register_forward_pre_hook(partial(recorder.enter_module, name))
+                module.register_forward_hook(recorder.leave_module)
         with recorder:
-            output = call(model, inputs)
+            output = call(twin, inputs)
     recorder.add_node("output", "Output", list(tensors_in(output)), [])
     return recorder.graph
 

@@ -6,14 +6,17 @@ from contextlib import contextmanager
 
 import torch
 
+from fulltilt.engine.optimizers import members_of
 from fulltilt.errors import DivergedError, WorkerError
 from fulltilt.training.callbacks import Training
-from fulltilt.training.history import History
 from fulltilt.training.job import Job
 from fulltilt.training.replica import Replica
 from fulltilt.training.reports.curves import draw_curves
 from fulltilt.training.runs.claims import Claim
 from fulltilt.training.runs.folder import RunFolder
+from fulltilt.training.runs.history import History
+from fulltilt.training.runs.identity import name_of_optimizer
+from fulltilt.training.step.losses import modules_in
 from fulltilt.training.workers.placement import Placement
 from fulltilt.training.workers.signals import StoppedError
 
@@ -27,6 +30,7 @@ def storing_outcome(claim: Claim, training: Training, settings: dict[str, object
     assert run is not None
     assert checkpoints is not None
     run.update(status="running", training=settings)
+    written = list(run.path.iterdir()) if run.is_new else []
     try:
         yield
         status = "finished"
@@ -41,9 +45,14 @@ def storing_outcome(claim: Claim, training: Training, settings: dict[str, object
         logger.warning(_how_to_resume(claim))
         raise
     finally:
-        checkpoints.making_room(lambda: run.save_weights(training.model))
-        run.update(status=status, steps_done=len(history.losses), stop_reason=training.stop_reason)
-        _draw(run, history)
+        if status == "failed" and not history.losses and run.is_new:
+            run.discard([*written, run.path / "metrics.csv", run.path / "tensorboard"])  # so that a new try can have it
+        else:
+            checkpoints.making_room(lambda: run.save_weights(training.model))
+            if (loss := modules_in(training.loss)) and list(loss.parameters()):
+                run.save_weights(loss[0], "loss.safetensors")
+            run.update(status=status, steps_done=len(history.losses), stop_reason=training.stop_reason)
+            _draw(run, history)
 
 
 def _draw(run: RunFolder, history: History) -> None:
@@ -62,13 +71,13 @@ def _how_to_resume(claim: Claim) -> str:
 
 
 def settings_of(job: Job, replica: Replica, placement: Placement) -> dict[str, object]:
-    rate = replica.optimizer.defaults.get("lr")
+    rate = members_of(replica.optimizer)[0].defaults.get("lr")
     return {
         "samples": job.train.source.samples,
         "batch_size": job.plan.order.batch_size,
         "steps": job.plan.steps,
         "seed": job.plan.seed,
-        "optimizer": type(replica.optimizer).__name__,
+        "optimizer": name_of_optimizer(replica.optimizer),
         "learning_rate": None if rate is None else float(rate),
         "schedule": replica.schedule.name,
         "precision": job.precision,

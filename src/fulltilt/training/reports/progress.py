@@ -10,7 +10,7 @@ from rich.table import Column
 
 from fulltilt.training.batches.plan import Plan
 from fulltilt.training.callbacks import Callback, Training
-from fulltilt.training.history import History
+from fulltilt.training.runs.history import History
 
 _BAR_SECONDS = 0.25
 _LINE_SECONDS = 5.0

@@ -35,6 +35,12 @@ class Destination:
     def to_resume(self) -> Path | None:
         return None if not self.resume else latest_numbered_run(self.path) if self.numbered else self.path
 
+    def stored_seed(self) -> int | None:
+        """None also for a folder that `claim` will refuse, or start anew."""
+        with suppress(InputError, LookupError, TypeError, ValueError):
+            return int(RunFolder.open(path).settings["identity"]["seed"]) if (path := self.to_resume()) else None
+        return None
+
 
 @dataclass
 class Claim:
@@ -122,11 +128,6 @@ def _keep(
 def _require_same_run(run: RunFolder, identity: Identity) -> str | None:
     """It may have become longer. Returns a phrase that says so."""
     if "identity" not in run.settings:
-        if run.has_weights:
-            raise InputError(
-                f"{run.path} was made without checkpoints, and starting it again would replace its weights. "
-                "Choose another folder, or delete it."
-            )
         return None
     stored, now = run.settings["identity"], identity.fingerprint
     try:

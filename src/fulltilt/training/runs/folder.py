@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import time
 from contextlib import suppress
 from glob import escape
@@ -33,6 +34,7 @@ class RunFolder:
     def __init__(self, path: Path, settings: dict[str, Any]) -> None:
         self.path = path
         self.settings = settings
+        self.is_new = not settings
         self._lock: BaseFileLock | None = None
 
     @classmethod
@@ -91,18 +93,25 @@ class RunFolder:
         if self._lock is not None:
             self._lock.release()
 
+    def discard(self, written: list[Path]) -> None:
+        self.unlock()
+        with suppress(OSError):
+            for path in written:
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            self.path.rmdir()
+
     def update(self, **sections: object) -> None:
         self.settings.update(sections)
         self.write(_SETTINGS, (json.dumps(self.settings, indent=2) + "\n").encode())
 
-    def save_weights(self, model: nn.Module) -> None:
+    def save_weights(self, model: nn.Module, file: str = _WEIGHTS) -> None:
         # Copies, because safetensors refuses tied weights and strided tensors.
         tensors = {
             name: tensor.to("cpu", copy=True).contiguous()
             for name, tensor in model.state_dict().items()
             if isinstance(tensor, Tensor)
         }
-        self.write(_WEIGHTS, safetensors.torch.save(tensors))
+        self.write(file, safetensors.torch.save(tensors))
 
     def load_weights(self, model: nn.Module) -> None:
         file = self.path / _WEIGHTS

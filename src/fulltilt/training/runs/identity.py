@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fulltilt.engine.optimizers import members_of
 from fulltilt.training.batches.feeding import Feeder
 from fulltilt.training.batches.fingerprints import Fingerprint, checksum, differences
 from fulltilt.training.batches.order import Request, Sequential
@@ -15,7 +16,7 @@ from fulltilt.training.batches.samplers import ORDER_SETTING
 from fulltilt.training.batches.streams import Stream
 from fulltilt.training.job import Job
 from fulltilt.training.replica import Replica
-from fulltilt.training.runs.stored_history import history_from
+from fulltilt.training.runs.history import history_from
 from fulltilt.training.step.losses import Loss, function_of
 
 PREVIEWED_SAMPLES = 64
@@ -49,7 +50,7 @@ class Identity:
             "metrics": _plain(list(job.metrics)),
             "schedule": schedule.name,
             "schedule interval": str(schedule.interval),
-            "optimizer": type(self._replica.optimizer).__name__,
+            "optimizer": name_of_optimizer(self._replica.optimizer),
             "loss": _name_of(job.loss),
             "weights": str(sum(parameter.numel() for parameter in job.model.parameters())),
             "layers": checksum(torch.frombuffer(bytearray(_layers_of(job.model).encode()), dtype=torch.uint8)),
@@ -96,6 +97,10 @@ class Identity:
             (preview,) = feeder.preview(request, [range(min(most, len(request)))])
             found |= {f"{part} {name}": value for name, value in source.fingerprint(preview).items()}
         return found
+
+
+def name_of_optimizer(optimizer: Any) -> str:
+    return " and ".join(type(member).__name__ for member in members_of(optimizer))
 
 
 def _layers_of(model: nn.Module) -> str:

@@ -1,7 +1,10 @@
 """How a model is given its inputs, and how a loss of its own is read from its output."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import torch
@@ -9,8 +12,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from fulltilt.engine.internals import is_compiled
+from fulltilt.engine.memory import is_out_of_memory
 from fulltilt.engine.step import Call, call_with
-from fulltilt.errors import InputError
+from fulltilt.errors import FulltiltError, InputError, describe
+from fulltilt.training.batches.batch import describe_shapes
 
 
 def choose_call(model: nn.Module, inputs: Any) -> Call:
@@ -25,17 +30,41 @@ def choose_call(model: nn.Module, inputs: Any) -> Call:
     return call_with
 
 
+@contextmanager
+def blaming_the_inputs(inputs: Any, name: str = "The model") -> Iterator[None]:
+    """For a model's first call."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, FulltiltError) or is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"{name} cannot take a batch of {describe_shapes(inputs)} ({describe(error)}). "
+            "Change the inputs or the model, so that they fit each other."
+        ) from error
+
+
+def loss_in(output: Any) -> Tensor | None:
+    """A dict of nothing but numbers, as a detector's is, holds the losses to add up."""
+    found = output[0] if type(output) in (tuple, list) and output else _part_of(output, "loss")
+    parts = list(found.values()) if isinstance(found, Mapping) else [found]
+    if not (parts and all(isinstance(part, Tensor) and part.numel() == 1 for part in parts)):
+        return None
+    total: Tensor = reduce(operator.add, (part.reshape(()) if part.dim() else part for part in parts))
+    return total
+
+
 def own_loss(output: Any, targets: Any = None) -> Tensor:
     """What `loss=None` stands for."""
-    loss = output[0] if type(output) in (tuple, list) and output else _part_of(output, "loss")
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(output).__name__} without one"
+    if (loss := loss_in(output)) is None:
+        is_tensor = isinstance(output, Tensor)
+        found = f"shape {tuple(output.shape)}" if is_tensor else f"a {type(output).__name__} without one"
         raise InputError(
-            f"With loss=None the model must return its loss as one number, alone or as `.loss`, but it gave {found}. "
-            'Put the labels into each batch (Hugging Face\'s models want "labels"), or pass a `loss`. '
-            "If it returns several losses, wrap it in a module that adds them up."
+            f"With loss=None the model must return its loss as one number, alone, as `.loss` or as a dict of losses, "
+            f'but it gave {found}. Put the labels into each batch (Hugging Face\'s models want "labels"), or pass a '
+            "`loss`."
         )
-    return loss.reshape(()) if loss.dim() else loss
+    return loss
 
 
 def logits_of(output: Any) -> Any:

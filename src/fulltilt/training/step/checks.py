@@ -1,20 +1,19 @@
 """Refuses an output and targets that a loss would silently misread, for the losses whose needs are known."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fulltilt.errors import InputError
-from fulltilt.training.step.calling import own_loss
 from fulltilt.training.step.losses import CLASS_LOSSES, ELEMENTWISE_LOSSES, Loss, ignored_label, is_one_of
 
 _OTHER_LOSSES = "pass loss=F.mse_loss to predict numbers, or F.binary_cross_entropy_with_logits for yes-or-no targets"
 
 
-def check_output(output: Any, loss: Loss, targets: Any, all_targets: Tensor | None) -> None:
-    if loss is own_loss:
-        own_loss(output)
+def check_output(loss: Loss, all_targets: Sequence[Tensor], output: Any, targets: Any) -> None:
+    """It reads only the output's shape. `all_targets` are those of the data sets that have them at hand."""
     if not is_one_of(loss, CLASS_LOSSES + ELEMENTWISE_LOSSES):
         return
     if not isinstance(output, Tensor) or not isinstance(targets, Tensor):
@@ -40,11 +39,11 @@ def check_output(output: Any, loss: Loss, targets: Any, all_targets: Tensor | No
             f"{shapes} ({targets.dtype}), but this loss needs (batch, classes) scores and an integer class for each "
             "sample. Change the last layer or the targets, or pass another `loss`."
         )
-    known = targets if all_targets is None else all_targets
-    if targets.is_floating_point():
-        _check_probabilities(known)
-    else:
-        _check_classes(known.long(), output.shape[1], ignored_label(loss))
+    for known in (*all_targets, targets):
+        if not known.is_floating_point():
+            _check_classes(known.long(), output.shape[1], ignored_label(loss))
+        elif known.dim() > 1:
+            _check_probabilities(known)
 
 
 def _check_probabilities(targets: Tensor) -> None:

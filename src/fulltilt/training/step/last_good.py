@@ -8,30 +8,23 @@ from torch import Tensor, nn
 from fulltilt.engine import internals
 from fulltilt.engine.saved_tensors import SavedTensors
 
-# Copying a large model takes about a tenth as long as a step, so it is not done at every step.
-_ALWAYS_COPY_BYTES = 1 << 20
-_MAX_GAP = 25
+_MAX_GAP = 50  # checking and copying a small model takes longer than its step
 
 
 class LastGoodWeights:
-    """Holds parameters and buffers that were finite and gave a finite loss.
-
-    For a large model, or one on a GPU, the copy lags by at most 25 steps, and by at most a tenth of the steps taken.
-    """
+    """Holds parameters and buffers that were finite and gave a finite loss, at most a tenth of the steps ago."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._copies = SavedTensors(lambda: self._tensors().items())
         # A buffer such as an attention mask is infinite on purpose.
         self._exempt = {name for name, buffer in model.named_buffers() if not _is_finite(buffer)}
-        tensors = self._tensors().values()
-        self._is_on_cpu = all(tensor.is_cpu for tensor in tensors)
-        self._is_cheap = self._is_on_cpu and sum(tensor.nbytes for tensor in tensors) <= _ALWAYS_COPY_BYTES
+        self._is_on_cpu = all(tensor.is_cpu for tensor in self._tensors().values())
         self._copies.save()
         self.updates = 0  # how many optimizer updates the copy has had
 
     def is_due(self, updates: int) -> bool:
-        return self._is_cheap or updates - self.updates >= min(_MAX_GAP, updates // 10)
+        return updates - self.updates >= min(_MAX_GAP, updates // 10)
 
     def model_is_finite(self) -> bool:
         return self._are_finite(self._tensors())

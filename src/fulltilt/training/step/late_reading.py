@@ -1,5 +1,6 @@
-"""Numbers stay on an accelerator until several can be read at once, since each reading leaves it idle for a while."""
+"""Numbers are read several at a time. Each reading idles an accelerator, and reporting it outlasts a small step."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -27,17 +28,18 @@ def read_numbers(numbers: Sequence[Number]) -> list[float]:
 
 
 class UnreadLosses:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self) -> None:
         self._losses: list[Number] = []
-        self._is_reading_free = device.type == "cpu"
         self._most, self._started = 1, time.perf_counter()
 
     def __len__(self) -> int:
         return len(self._losses)
 
-    def add(self, loss: Number) -> None:
+    def add(self, loss: Number) -> bool:
+        """False if it is on the CPU and not finite."""
         # A model that torch.compile replays writes its next loss over this one.
-        self._losses.append(loss.clone() if isinstance(loss, Tensor) and not loss.is_cpu else loss)
+        self._losses.append(loss := loss.clone() if isinstance(loss, Tensor) and not loss.is_cpu else float(loss))
+        return isinstance(loss, Tensor) or math.isfinite(loss)
 
     def is_full_with_one_more(self) -> bool:
         """It goes by the pace of the last group, since the host's clock cannot tell how far behind the device is."""
@@ -45,7 +47,6 @@ class UnreadLosses:
 
     def read(self) -> list[float]:
         losses, self._losses = read_numbers(self._losses), []
-        if not self._is_reading_free:
-            started, self._started = self._started, time.perf_counter()
-            self._most = int(_SECONDS_UNREAD * len(losses) / (self._started - started))
+        started, self._started = self._started, time.perf_counter()
+        self._most = int(_SECONDS_UNREAD * len(losses) / (self._started - started))
         return losses

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fulltilt.engine.nested import items_of, leaves_of, map_leaves, with_items
 from fulltilt.errors import InputError
-from fulltilt.training.batches.batch import items_of, leaves_of, map_leaves, with_items
 from fulltilt.training.runs import state_file
 from fulltilt.training.step.losses import IGNORED_LABEL
 from fulltilt.training.workers.process_group import ProcessGroup
@@ -27,7 +27,7 @@ def kept_on_cpu(values: Any) -> Any:
             return value if isinstance(value, str | int | float) else None
         is_half = value.dtype in (torch.float16, torch.bfloat16)  # NumPy has no bfloat16
         is_late = value.layout == torch.strided and value.nbytes <= _MOST_PINNED_BYTES
-        return value.to("cpu", torch.float32 if is_half else None, non_blocking=is_late, copy=True)
+        return value.detach().to("cpu", torch.float32 if is_half else None, non_blocking=is_late, copy=True)
 
     return map_leaves(kept, values)
 

@@ -1,7 +1,9 @@
 """Scores the model on the validation data."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -9,18 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fulltilt.engine.memory import is_out_of_memory
+from fulltilt.engine.modes import giving_losses, model_mode
+from fulltilt.engine.sharding.loss_functions import LossFunction
+from fulltilt.engine.sharding.terms import Part, whole_loss
 from fulltilt.engine.step import SplitStep
 from fulltilt.training.batches.batch import Batch
 from fulltilt.training.batches.feeding import Feeder
 from fulltilt.training.batches.order import Position, walk
 from fulltilt.training.batches.plan import divide
 from fulltilt.training.runtime import derived_seed, reseed
-from fulltilt.training.step.calling import logits_of, own_loss
+from fulltilt.training.step.calling import blaming_the_inputs, logits_of, loss_in, own_loss
+from fulltilt.training.step.checks import check_output
 from fulltilt.training.step.late_reading import Number, read_numbers
-from fulltilt.training.step.losses import LossParts, ignored_label
-from fulltilt.training.step.memory import is_out_of_memory
+from fulltilt.training.step.losses import KnownLoss, ignored_label
 from fulltilt.training.step.metrics import Metric, Scored, compute_metrics, kept_on_cpu
-from fulltilt.training.step.modes import model_mode
+from fulltilt.training.step.rehearsal import Rehearsal
 from fulltilt.training.workers.process_group import ProcessGroup
 
 
@@ -28,34 +34,46 @@ class Validation:
     """The workers take whole batches in turn, so each sample counts once and the figures ignore their number."""
 
     def __init__(
-        self,
-        step: SplitStep,
-        feeder: Feeder,
-        loss_parts: LossParts,
-        metrics: Mapping[str, Metric],
-        most_at_once: int | None,
+        self, modules: nn.ModuleList, step: SplitStep, feeder: Feeder, metrics: Mapping[str, Metric], most: int | None
     ) -> None:
-        self._most_at_once = most_at_once
-        self._step, self._feeder, self._loss_parts, self._metrics = step, feeder, loss_parts, metrics
+        """`modules` are the model and then the loss's. `most` samples go through them at once."""
+        self._modules, self._step, self._feeder, self._metrics, self._most_at_once = (
+            modules,
+            step,
+            feeder,
+            metrics,
+            most,
+        )
+        rehearsal = Rehearsal(modules[0], feeder, 2)
+        self._known = KnownLoss.of(step.loss_fn, rehearsal, feeder.data.source.has_fixed_shapes)
+        self._function = LossFunction(step.loss_fn, modules[1:])
         self._splits = 1  # of each batch, if memory is short
+        self._is_checked = self._needs_gradients = self._gives_no_loss = False
 
-    def run(self, model: nn.Module, group: ProcessGroup, seed: int) -> dict[str, float]:
-        """The mean loss, a classifier's accuracy, and the user's metrics."""
-        unread, scored = list[Number](), dict[int, Sequence[Scored]]()
-        with model_mode(model, training=False), torch.no_grad():
+    def run(self, group: ProcessGroup, seed: int) -> dict[str, float]:
+        """The loss of all the samples, a classifier's accuracy, and the user's metrics."""
+        unread, parts, scored = list[Number](), list[Any](), dict[int, Sequence[Scored]]()
+        with ExitStack() as modes, torch.no_grad():
+            for module in self._modules:
+                modes.enter_context(model_mode(module, training=False))
             for position in walk(self._feeder.data.order.start(1)):
                 if position.number % group.size == group.rank:
-                    counts, scored[position.number] = zip(*self._score_in_parts(position, group, seed), strict=True)
+                    counts, own, scored[position.number] = zip(
+                        *self._score_in_parts(position, group, seed), strict=True
+                    )
                     unread += chain.from_iterable(counts)
+                    parts += own
         sums = np.reshape(read_numbers(unread), (-1, 4)).sum(0)
         with group.watchdog.patient():
             loss_sum, weight, correct, labelled = group.all_reduce_scalars(*sums.tolist())
             figures = {"loss": loss_sum / weight if weight else float("nan")}
+            if not self._known:
+                figures["loss"] = whole_loss(list(chain.from_iterable(group.all_gather(parts))))
             figures |= {"accuracy": correct / labelled} if labelled else {}
             figures |= compute_metrics(self._metrics, scored, group) if self._metrics else {}
         return {f"val_{name}": value for name, value in figures.items()}
 
-    def _score_in_parts(self, position: Position, group: ProcessGroup, seed: int) -> list[tuple[list[Number], Scored]]:
+    def _score_in_parts(self, position: Position, group: ProcessGroup, seed: int) -> list[Any]:
         def wanted(position: Position) -> list[range]:
             size = len(position.request)
             parts = math.ceil(size / (self._most_at_once or size)) * self._splits
@@ -71,21 +89,44 @@ class Validation:
                     raise
             self._splits *= 2
 
-    def _score(self, loaded: Batch) -> tuple[list[Number], Scored]:
-        batch = self._feeder.place(loaded)
-        loss, targets = self._step.loss_fn, batch.targets
+    def _score(self, loaded: Batch) -> tuple[list[Number], Part | None, Scored]:
+        batch, part = self._feeder.place(loaded), None
+        loss, targets, counts = self._step.loss_fn, batch.targets, list[Number]([0, 0, 0, 0])
         with self._step.precision.autocast():
-            output = self._step.forward(batch.inputs)
-            counts: list[Number] = [*self._loss_parts.of_rows(output, batch), 0, 0]
+            output = with_loss = self._forward(batch) if self._metrics or not self._gives_no_loss else None
+            if loss is own_loss and loss_in(output) is None:
+                self._gives_no_loss = True
+                with giving_losses(self._modules[0]):
+                    with_loss = self._forward(batch)
+            if self._known:
+                counts[:2] = self._known.of_rows(with_loss, batch)
+            else:
+                part = self._function.measure(batch.scored(output))
         if _are_class_scores(logits := logits_of(output), targets):
             labelled = targets != ignored_label(loss)
             counts[2:] = ((logits.argmax(1) == targets) & labelled).sum(), labelled.sum()
         if self._feeder.device.type == "cpu":  # small tensors that outlive large ones would fragment the heap
             counts = [*read_numbers(counts)]
         if not self._metrics:
-            return counts, (None, None, batch.size)
+            return counts, part, (None, None, batch.size)
         outputs = logits if loss is own_loss else output
-        return counts, (kept_on_cpu(outputs), kept_on_cpu(self._feeder.unrounded_targets(loaded)), batch.size)
+        return counts, part, (kept_on_cpu(outputs), kept_on_cpu(self._feeder.unrounded_targets(loaded)), batch.size)
+
+    def _forward(self, batch: Batch) -> Any:
+        """With gradients only for a model that turns out to take some itself, as a force field does."""
+        with blaming_the_inputs(batch.inputs) if not self._is_checked else nullcontext():
+            try:
+                with torch.set_grad_enabled(self._needs_gradients):
+                    output = self._step.forward(batch.inputs)
+            except RuntimeError as error:
+                if self._needs_gradients or not re.search("require.? grad", str(error)):
+                    raise
+                self._needs_gradients = True
+                return self._forward(batch)
+        if not self._is_checked:
+            check_output(self._step.loss_fn, [], output, batch.targets)
+        self._is_checked = True
+        return output
 
 
 def _are_class_scores(output: Any, targets: Any) -> bool:

@@ -2,18 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import count, islice
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fulltilt.engine.optimizers import members_of
 from fulltilt.errors import InputError
 from fulltilt.training.batches.feeding import Feeder
 from fulltilt.training.batches.plan import Step
 from fulltilt.training.replica import Replica
 from fulltilt.training.step.divergence import DivergenceGuard
-from fulltilt.training.step.gradients import Flags, Gradients
+from fulltilt.training.step.gradients import Gradients
+from fulltilt.training.step.in_parts import Flags
 from fulltilt.training.workers.flat import Flat, grouped
 from fulltilt.training.workers.process_group import ProcessGroup
 
@@ -84,6 +87,7 @@ class LooseStrategy(Strategy):
     def loss_of(self, step: Step) -> float:
         """Computes the step's gradients."""
         loss, _ = self.gradients.compute(step)
+        self.gradients.prefetch(step)
         return float(loss)
 
     def require_trainable(self, parameters: Sequence[Tensor]) -> None:
@@ -95,7 +99,7 @@ class LooseStrategy(Strategy):
 
     def reconcile(self, own_steps: int) -> None:
         """Make the workers' models equal again."""
-        self.average(list(self.replica.model.buffers()), own_steps)
+        self.average(list(self.replica.modules.buffers()), own_steps)
 
     def average(self, tensors: Sequence[Tensor], weight: float) -> None:
         """In place, as optimizers and CUDA graphs hold on to the tensors. Whole numbers are the first worker's."""
@@ -114,15 +118,20 @@ class LooseStrategy(Strategy):
             flat.push()
 
 
-def load_state(optimizer: Optimizer, stored: OptimizerState) -> None:
-    if len(stored["param_groups"]) != len(optimizer.param_groups):
-        raise InputError(
-            f"The checkpoint's optimizer has {len(stored['param_groups'])} parameter groups, and this one "
-            f"{len(optimizer.param_groups)}. A callback that adds groups must add them again in on_train_start."
-        )
-    optimizer.load_state_dict(stored)
-    # The one-pass update needs each state in its parameter's memory order, and any other would round differently.
-    for parameter, state in optimizer.state.items():
-        for name, value in state.items():
-            if isinstance(value, Tensor) and not value.is_sparse and value.dim() and value.shape == parameter.shape:
-                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+def load_state(optimizers: Optimizer, states: OptimizerState) -> None:
+    for optimizer, stored in zip(members_of(optimizers), states.get("several", [states]), strict=True):
+        if len(groups := stored["param_groups"]) != len(optimizer.param_groups):
+            raise InputError(
+                f"The checkpoint's optimizer has {len(groups)} parameter groups, and this one "
+                f"{len(optimizer.param_groups)}. A callback that adds groups must add them again in on_train_start."
+            )
+        unused = count(-1, -1)
+        for group, own in zip(groups, optimizer.param_groups, strict=True):
+            # The loss's weights come last, and a checkpoint from before they were trained has no state for them.
+            group["params"] += islice(unused, max(0, len(own["params"]) - len(group["params"])))
+        optimizer.load_state_dict(stored)
+        # The one-pass update needs each state in its parameter's memory order, and any other would round differently.
+        for parameter, state in optimizer.state.items():
+            for name, value in state.items():
+                if isinstance(value, Tensor) and not value.is_sparse and value.dim() and value.shape == parameter.shape:
+                    state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

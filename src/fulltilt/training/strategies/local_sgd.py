@@ -1,7 +1,6 @@
 """Each worker steps on its own shard of every batch, and the models are averaged every few steps."""
 
 import math
-from dataclasses import replace
 
 from fulltilt.training.batches.plan import Step
 from fulltilt.training.runs import state_file
@@ -20,7 +19,7 @@ class LocalSgd(LooseStrategy):
         for step in steps:
             if not (rows := self.rows_of(step.size)):
                 continue
-            loss = self.loss_of(replace(step, seed=derived_seed(step.seed, self.group.rank)))
+            loss = self.loss_of(step._replace(seed=derived_seed(step.seed, self.group.rank)))
             losses[step.number] = loss * len(rows) / step.size
             self._samples += len(rows)
             if not math.isfinite(loss):
@@ -29,8 +28,7 @@ class LocalSgd(LooseStrategy):
         return losses
 
     def reconcile(self, own_steps: int) -> None:
-        model = self.replica.model
-        self.average([*self.replica.trainable(), *model.buffers()], self._samples)
+        self.average([*self.replica.trainable(), *self.replica.modules.buffers()], self._samples)
 
     def optimizer_states(self) -> list[OptimizerState]:
         """Each worker has momentum of its own."""
@@ -38,5 +36,5 @@ class LocalSgd(LooseStrategy):
         return [state_file.decode(self.group.broadcast_bytes(own, source)) for source in range(self.group.size)]
 
     def rows_of(self, batch_size: int) -> range:
-        shards = self.replica.trial.divide(range(batch_size), self.group.size)
+        shards = self.gradients.shares.divide(range(batch_size), self.group.size)
         return shards[self.group.rank] if self.group.rank < len(shards) else range(0)

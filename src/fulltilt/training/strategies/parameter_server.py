@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fulltilt.engine.internals import foreach_copy
+from fulltilt.engine.optimizers import parameters_of
 from fulltilt.engine.step import SplitStep
 from fulltilt.errors import InputError
 from fulltilt.training.batches.feeding import Feeder
@@ -150,14 +151,14 @@ class Server:
     def __init__(self, replica: Replica, most_staleness: int) -> None:
         self._replica, self._most_staleness = replica, most_staleness
         masters = {id(p): nn.Parameter(p.detach().to("cpu", copy=True), p.requires_grad) for p in replica.parameters}
-        self.optimizer = replica.make_optimizer([masters[id(p)] for p in replica.model.parameters()])
-        if any(id(p) in masters for group in self.optimizer.param_groups for p in group["params"]):
+        self.optimizer = replica.make_optimizer([masters[id(p)] for p in replica.given])
+        if any(id(p) in masters for p in parameters_of(self.optimizer)):
             raise InputError(
                 "parameter-server keeps a copy of the weights, so `optimizer` must use only the parameters that it is "
                 "given, as `lambda params: torch.optim.SGD(params, 0.1)` does."
             )
         self._weights: list[Tensor] = [masters[id(parameter)] for parameter in replica.trainable()]
-        self._step = SplitStep(nn.Identity(), replica.step.loss_fn, self.optimizer, clip_norm=replica.clip_norm)
+        self._step = SplitStep(nn.Identity(), replica.loss, self.optimizer, clip_norm=replica.clip_norm)
         self._changed = threading.Condition()
         self._waiting: list[int] = []
         self._out: dict[int, int] = {}  # for each step in work, how many updates its weights had

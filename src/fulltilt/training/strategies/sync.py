@@ -4,28 +4,29 @@ from fulltilt.training.batches.feeding import Feeder
 from fulltilt.training.batches.plan import Step
 from fulltilt.training.replica import Replica
 from fulltilt.training.step.divergence import DivergenceGuard
-from fulltilt.training.step.gradients import Flags
+from fulltilt.training.step.in_parts import Flags
 from fulltilt.training.step.late_reading import UnreadLosses
 from fulltilt.training.strategies.base import Strategy
 from fulltilt.training.workers.process_group import ProcessGroup
 
 
 class Sync(Strategy):
-    """On an accelerator, updates go ahead before their losses are read. The guard undoes any that were bad."""
+    """Quick updates go ahead before their losses are read. The guard undoes any that were bad."""
 
     shards_batches = shares_gradients = True
     steps_per_round = 1
 
     def __init__(self, replica: Replica, feeder: Feeder, group: ProcessGroup, guard: DivergenceGuard) -> None:
         super().__init__(replica, feeder, group, guard)
-        self._unread, self._latest_step = UnreadLosses(group.device), 0
+        self._unread, self._latest_step = UnreadLosses(), 0
 
     def run_round(self, steps: list[Step], flags: Flags) -> list[float]:
         (step,) = steps
         loss, (is_full, *totals) = self.gradients.compute(
             step, lambda: [self._unread.is_full_with_one_more(), *flags()]
         )
-        self._unread.add(loss)
+        self.gradients.prefetch(step)
+        is_full = not self._unread.add(loss) or is_full
         self._latest_step = step.number
         # The weights that gave a finite loss are good ones.
         is_copy_due = self.guard.last_good.is_due(step.number - 1)

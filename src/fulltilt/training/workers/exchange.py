@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fulltilt.engine.memory import PeerOutOfMemoryError
 from fulltilt.training.workers.flat import Flat, grouped
 from fulltilt.training.workers.process_group import ProcessGroup
 
@@ -29,53 +30,75 @@ def as_used(total: Tensor, usage: float) -> Tensor | None:
 
 
 class GradientExchange:
-    """For each step: `begin`, the backward pass, `send_rest`, a total of `usage`, then `finish`."""
+    """For each step: `begin`, the backward pass, and then `finish` or `call_off`."""
 
-    def __init__(self, parameters: Sequence[Tensor], group: ProcessGroup) -> None:
+    def __init__(self, group: ProcessGroup) -> None:
         self._group = group
-        size = min(_LARGEST_BUCKET, max(_SMALLEST_BUCKET, sum(p.nbytes for p in parameters) / _WANTED_BUCKETS))
-        self._buckets = [Flat(group) for group in grouped(reversed(parameters), size)]
-        self._hooks = [
-            parameter.register_post_accumulate_grad_hook(partial(self._arrived, index))
-            for index, bucket in enumerate(self._buckets)
-            for parameter in bucket.tensors
-        ]
-        self._missing: list[set[int]] = []
-        self._sent: list[Any] = []
-        self.sends_early = False
-        self.changed_after_sending = False  # as when a weight is used in two reentrant checkpoints
+        self._parameters: list[int] = []
+        self._buckets: list[Flat] = []
+        self._hooks: list[Any] = []
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
 
-    def begin(self) -> None:
+    def begin(self, parameters: Sequence[Tensor]) -> set[int]:
+        """Returns the ids of its hooks' handles."""
+        if list(map(id, parameters)) != self._parameters:
+            self.close()
+            size = min(_LARGEST_BUCKET, max(_SMALLEST_BUCKET, sum(p.nbytes for p in parameters) / _WANTED_BUCKETS))
+            self._parameters = list(map(id, parameters))
+            self._buckets = [Flat(group) for group in grouped(reversed(parameters), size)]
+            self._hooks = [
+                parameter.register_post_accumulate_grad_hook(partial(self._arrived, index))
+                for index, bucket in enumerate(self._buckets)
+                for parameter in bucket.tensors
+            ]
         self._missing = [set(map(id, bucket.tensors)) for bucket in self._buckets]
-        self._sent = []
-        self.sends_early = self.changed_after_sending = False
+        self._sent: list[Any] = []
+        self.sends_early = False
+        self._changed_after_sending = False  # as when a weight is used in two reentrant checkpoints
+        return {hook.id for hook in self._hooks}
 
-    def send_rest(self) -> None:
+    def finish(self, figures: Sequence[float]) -> list[float]:
+        """Leaves the totals in `grad`. Returns the workers' totals of `figures`."""
+        self._send_rest()
+        pairs = [pair for bucket in self._buckets for pair in zip(bucket.tensors, bucket.views, strict=True)]
+        usage = [usage_of(parameter.grad) for parameter, _ in pairs]
+        try:
+            resend, *totals = self._group.all_reduce_scalars(self._changed_after_sending, *figures, *usage)
+        except PeerOutOfMemoryError:
+            self._wait()
+            raise
+        self._wait()
+        if resend:
+            self._sent = []
+            self._send_rest()
+            self._wait()
+        for (parameter, total), users in zip(pairs, totals[len(figures) :], strict=True):
+            parameter.grad = as_used(total, users)
+        return totals[: len(figures)]
+
+    def call_off(self, is_first: bool) -> None:
+        """After memory has run out, here if `is_first`."""
+        if is_first:
+            self._group.call_off()
+        self._send_rest()  # the others have sent theirs, or will
+        self._wait()
+
+    def _send_rest(self) -> None:
         self.sends_early = False
         while len(self._sent) < len(self._buckets):
             self._send_next()
 
-    def usage(self) -> list[float]:
-        return [usage_of(parameter.grad) for bucket in self._buckets for parameter in bucket.tensors]
-
-    def wait(self) -> None:
+    def _wait(self) -> None:
         for work in self._sent:
             self._group.wait(work)
-
-    def finish(self, usage: Sequence[float]) -> None:
-        self.wait()
-        pairs = (pair for bucket in self._buckets for pair in zip(bucket.tensors, bucket.views, strict=True))
-        for (parameter, total), users in zip(pairs, usage, strict=True):
-            parameter.grad = as_used(total, users)
 
     def _arrived(self, index: int, parameter: Tensor) -> None:
         if not self.sends_early:
             return
-        self.changed_after_sending |= index < len(self._sent)
+        self._changed_after_sending |= index < len(self._sent)
         self._missing[index].discard(id(parameter))
         # Always in the same order, whichever gradients this worker's samples gave first.
         while len(self._sent) < len(self._buckets) and not self._missing[len(self._sent)]:

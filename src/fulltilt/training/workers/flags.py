@@ -3,10 +3,9 @@
 import signal
 import time
 from collections.abc import Callable, Sequence
+from signal import SIGINT, SIGTERM
 
 from fulltilt.training.workers.signals import Signals
-
-_STOPPING = (signal.SIGINT, signal.SIGTERM)
 
 
 class SharedFlags:
@@ -20,10 +19,10 @@ class SharedFlags:
         self._signals, self._is_checkpoint_due = signals, is_checkpoint_due
 
     def own(self) -> list[float]:
-        signalled = (number in self._signals.received for number in _STOPPING)
-        return [self._is_checkpoint_due(), time.monotonic() >= self._deadline, *signalled]
+        received = self._signals.received
+        return [self._is_checkpoint_due(), time.monotonic() >= self._deadline, SIGINT in received, SIGTERM in received]
 
     def agree(self, totals: Sequence[float]) -> None:
         """`totals` is the sum of all workers' `own`."""
-        self.is_checkpoint_due, self.is_out_of_time, *signalled = map(bool, totals)
-        self.signal = next((number for number, sent in zip(_STOPPING, signalled, strict=True) if sent), None)
+        self.is_checkpoint_due, self.is_out_of_time, is_interrupted, is_terminated = map(bool, totals)
+        self.signal = SIGINT if is_interrupted else SIGTERM if is_terminated else None

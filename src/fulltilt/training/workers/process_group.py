@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fulltilt.engine.memory import PeerOutOfMemoryError
 from fulltilt.engine.sharding.shard import Doubles
 from fulltilt.errors import InputError, WorkerError, describe
 from fulltilt.training.workers.backends import Backends
@@ -42,10 +43,6 @@ class Topic(IntEnum):
 
 class LostWorkerError(WorkerError):
     """A connection broke, which is the effect of another failure."""
-
-
-class PeerOutOfMemoryError(Exception):
-    """Another worker has called this attempt at a step off."""
 
 
 @dataclass

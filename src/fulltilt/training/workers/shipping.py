@@ -16,9 +16,9 @@ import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
-from torch.nn.utils import parametrize
+from torch.nn import Parameter
 
+from fulltilt.engine.copying import reduced_module
 from fulltilt.engine.internals import tensor_hooks
 
 Array = np.ndarray[Any, Any]
@@ -76,9 +76,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if isinstance(whole, mmap.mmap):
                 order = "C" if value.flags.c_contiguous else "F"
                 return np.memmap, (value.filename, value.dtype, "r", value.offset, value.shape, order)
-        elif isinstance(value, Module) and parametrize.is_parametrized(value):
-            # It refuses pickle because its class is made on the fly, but cloudpickle sends such classes.
-            return object.__new__, (type(value),), super(type(value), value).__getstate__()
         elif type(value) is Parameter and value.requires_grad:
             # Such as a pruning mask's. PyTorch would drop them silently.
             if any(hooks := tensor_hooks(value)):
@@ -88,7 +85,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return _on_own_gpu, (value.cpu(),)
             if value.is_cpu and not (value.is_quantized or value.is_nested or value.is_conj() or value.is_neg()):
                 return self._reduce_tensor(value)
-        return super().reducer_override(value)
+        return reduced_module(value) or super().reducer_override(value)
 
     def _reduce_tensor(self, value: Tensor) -> Any:
         if value.nbytes >= _SMALLEST_MAPPED and value.is_contiguous():

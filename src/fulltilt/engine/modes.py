@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from torch import nn
-from torch.compiler import set_stance
 
 from fulltilt.engine.saved_tensors import preserving_buffers
 
@@ -37,7 +35,8 @@ def layers_kept_in_eval(model: nn.Module) -> dict[str, nn.Module]:
     named = {} if is_wholly_in_eval(model) else dict(model.named_modules())
     kept = {name: module for name, module in named.items() if not module.training}
     pretrained = [module for module in kept.values() if hasattr(module, "save_pretrained") and _is_fine_tuned(module)]
-    as_loaded = {id(layer) for module in pretrained for layer in module.modules()}
+    adapted = [m for m in named.values() if hasattr(m, "peft_config") and any(p.requires_grad for p in m.parameters())]
+    as_loaded = {id(layer) for module in pretrained + adapted for layer in module.modules()}
     return {name: module for name, module in kept.items() if id(module) not in as_loaded}
 
 
@@ -60,7 +59,14 @@ def model_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
 
 
 @contextmanager
-def dry_run(model: nn.Module, *, training: bool = True) -> Iterator[None]:
-    """Forward passes that compile nothing and leave the running statistics alone."""
-    with model_mode(model, training=training), preserving_buffers(model), torch.no_grad(), set_stance("force_eager"):
-        yield
+def giving_losses(model: nn.Module) -> Iterator[None]:
+    """For a detector in `eval()`, which computes its losses only in training mode. Its layers stay as they are."""
+    before = modes_of(model)
+    for module, _ in before:
+        module.training = module is model or next(module.children(), None) is not None
+    try:
+        with preserving_buffers(model):
+            yield
+    finally:
+        for module, was_training in before:
+            module.training = was_training

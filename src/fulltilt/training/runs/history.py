@@ -1,12 +1,41 @@
-"""The history as checkpoints hold it. docs/checkpoints.md describes the format."""
+"""What a run measured, and how checkpoints hold that. docs/checkpoints.md describes the format."""
 
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import torch
 
 from fulltilt.training.batches.order import Order
-from fulltilt.training.history import Epoch, History
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """The figures at the end of an epoch, or of the part of one that ends the run."""
+
+    epoch: int
+    step: int
+    train_loss: float
+    val_loss: float | None = None
+    val_accuracy: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict, hash=False)  # the three above by name, and the user's
+
+    def __post_init__(self) -> None:
+        usual = {"train_loss": self.train_loss, "val_loss": self.val_loss, "val_accuracy": self.val_accuracy}
+        object.__setattr__(self, "metrics", {k: v for k, v in usual.items() if v is not None} | self.metrics)
+
+
+@dataclass
+class History:
+    """The loss of every step, the figures of every epoch, and the samples trained on, repeats included."""
+
+    losses: list[float] = field(default_factory=list, repr=False)
+    epochs: list[Epoch] = field(default_factory=list)
+    samples: int = 0
+
+    @property
+    def steps_in_open_epoch(self) -> int:
+        return len(self.losses) - (self.epochs[-1].step if self.epochs else 0)
 
 
 def history_to_state(history: History, batch_sizes: list[int]) -> dict[str, Any]:
