@@ -57,7 +57,7 @@ class _Copier(cloudpickle.Pickler):  # type: ignore[misc]
     def persistent_id(self, value: Any) -> int | None:
         if isinstance(value, Tensor | torch.jit.ScriptModule):
             if isinstance(value, nn.UninitializedBuffer):
-                self._copies.setdefault(id(value), nn.UninitializedBuffer(False, value.device, value.dtype))  # type: ignore[call-arg]
+                self._copies.setdefault(id(value), nn.UninitializedBuffer(False, value.device, value.dtype))  # type: ignore[arg-type]
             is_result = isinstance(value, Tensor) and not value.is_leaf
             value = value.detach().clone() if is_result else copy.deepcopy(value, self._copies)
         elif not isinstance(value, type | ModuleType | _LOCKS | io.IOBase):
