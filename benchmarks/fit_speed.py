@@ -1,4 +1,4 @@
-"""Times whole calls of `fit`, against a bare loop of TrainStep, and against hand-written loops on JPEG files."""
+"""Times whole calls of `fit`, against a bare loop of TrainStep, and hand-written loops on arrays and JPEG files."""
 
 import argparse
 import contextlib
@@ -17,11 +17,13 @@ import torch.nn.functional as F
 from machine import describe_machine, print_row
 from networks import NETWORKS
 from PIL import Image
+from small_models import SUPERVISED, descend
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 import fulltilt as ft
 
+SMALL_BATCHES, SMALL_EPOCHS = 500, 4
 PHOTOS, PHOTO_BATCH = 3072, 32
 PHOTO_SIZE = (500, 375)  # ImageNet's most common
 
@@ -76,6 +78,26 @@ def on_arrays(name: str, steps: int, rounds: int) -> None:
     print(f"{name}, {steps} steps: TrainStep {bare:.2f} s, fit {ours:.2f} s, {bare / ours:.1%} of its speed.\n")
 
 
+def on_small_arrays(name: str, rounds: int) -> None:
+    build, batch, loss_fn = SUPERVISED[name]
+    size, cores = len(batch()[0]), torch.get_num_threads()
+    x, y = map(torch.cat, zip(*(batch() for _ in range(SMALL_BATCHES)), strict=True))
+
+    def by_hand(threads: int, fused: bool) -> None:
+        torch.set_num_threads(threads)
+        optimizer = torch.optim.Adam((model := build()).parameters(), fused=fused)
+        for _ in range(SMALL_EPOCHS):
+            for rows in torch.randperm(len(x)).split(size):
+                descend(optimizer, loss_fn(model(x[rows]), y[rows]))
+        torch.set_num_threads(cores)
+
+    ways = {"plain": partial(by_hand, cores, False)}
+    ways |= {f"fused on {threads}": partial(by_hand, threads, True) for threads in (1, cores)}
+    ways["fit"] = lambda: ft.fit(build(), (x, y), loss=loss_fn, epochs=SMALL_EPOCHS, batch_size=size, device="cpu")
+    plain, *tuned, ours = median_seconds(ways, rounds).values()
+    print_row(name, *(f"{each:.2f}" for each in (plain, min(tuned), ours)), f"{min(tuned) / ours:.2f}x")
+
+
 def on_photos(name: str, files: list[Path], rounds: int) -> None:
     build, (*_, side) = NETWORKS[name]
     photos = Photos(files, side)
@@ -110,6 +132,10 @@ def main() -> None:
     options = parser.parse_args()
     print(describe_machine(), end="\n\n")
     on_arrays("deep-mnist", 200, 3 * options.rounds)
+    print_row("Model", "Plain loop, s", "Tuned loop, s", "fit, s", "Speed-up over the tuned loop", heading=True)
+    for name in ("mlp", "mixture-density", "critic"):
+        on_small_arrays(name, options.rounds)
+    print()
     columns = "PyTorch's loop, s", "That loop with accelerate, s", "fit on the Dataset, s", "fit on a DataLoader, s"
     print_row("Network", *columns, heading=True)
     with tempfile.TemporaryDirectory() as folder:

@@ -24,8 +24,10 @@ from torch.testing import assert_close
 
 import fulltilt as ft
 from fulltilt.errors import InputError
+from fulltilt.training import loop
 from fulltilt.training.runs import checkpoints, state_file
 from fulltilt.training.runs.folder import RunFolder
+from fulltilt.training.strategies.sync import Sync
 
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -376,3 +378,28 @@ def test_a_changed_byte_never_gives_other_values(data):
         assert content != state_file.encode(state)
     else:
         assert_close(found, state, **EXACT)
+
+
+def test_quick_steps_that_share_a_round_train_and_save_as_watched_ones_do(tmp_path, monkeypatch):
+    class Watcher(ft.Callback):
+        def on_step_end(self, training):
+            pass
+
+    def run(out, **options):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.3), nn.Linear(8, 2))
+        points = torch.randn(600, 4), torch.randint(2, (600,))
+        settings = {"batch_size": 4, "epochs": 3, "checkpoint_every": 37, "device": "cpu", "out": tmp_path / out}
+        history = ft.fit(model, points, scheduler=lambda each, steps: StepLR(each, 50), **settings, **options)
+        return history.losses, model.state_dict()
+
+    lengths, saved, run_round = [], [], Sync.run_round
+    monkeypatch.setattr(loop, "_LONGEST_ROUND", 1000)  # however slow this machine is
+    monkeypatch.setattr(Sync, "run_round", lambda *given: lengths.append(len(given[1])) or run_round(*given))
+    monkeypatch.setattr(checkpoints.Checkpoints, "save", lambda _, step, content: saved.append(step))
+    shared = run("shared")
+    assert max(lengths) > 20
+    assert saved == [*range(37, 450, 37), 450]
+    lengths.clear()
+    assert_close(run("watched", callbacks=[Watcher()]), shared, **EXACT)
+    assert set(lengths) == {1}

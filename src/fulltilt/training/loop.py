@@ -11,7 +11,9 @@ import torch
 from fulltilt.engine.modes import model_mode
 from fulltilt.errors import DivergedError, InputError
 from fulltilt.training.batches.feeding import Feeder
+from fulltilt.training.batches.order import Shuffled
 from fulltilt.training.batches.plan import Step
+from fulltilt.training.batches.sources import GatheredSource
 from fulltilt.training.callbacks import Callback, Training
 from fulltilt.training.job import Job
 from fulltilt.training.replica import Replica
@@ -26,6 +28,8 @@ from fulltilt.training.workers.flags import SharedFlags
 from fulltilt.training.workers.process_group import ProcessGroup
 from fulltilt.training.workers.signals import StoppedError
 
+_LONGEST_ROUND = 0.01  # seconds, of steps that could each be a round
+
 
 class Loop:
     """Trains the model in place, once, from the start or from a checkpoint."""
@@ -34,7 +38,7 @@ class Loop:
         self, job: Job, replica: Replica, feeder: Feeder, group: ProcessGroup, checkpoint: dict[str, Any] | None
     ) -> None:
         self._job, self._replica, self._feeder, self._group, self._checkpoint = job, replica, feeder, group, checkpoint
-        self.stopwatch = Stopwatch()
+        self.stopwatch, self._step_seconds = Stopwatch(), _LONGEST_ROUND
         history, self._batch_sizes = History(), list[int]()  # the sizes are those of the epoch so far
         if checkpoint is not None:
             history, self._batch_sizes = history_from(checkpoint, job.plan.order)
@@ -53,7 +57,7 @@ class Loop:
             if self._job.callbacks:  # or changed the Dataset
                 self._job.train.source.forget_previews()
             ends = [epoch.step for epoch in training.history.epochs]
-            rounds = self._job.plan.rounds_after(training.step, ends, self._strategy.steps_per_round)
+            rounds = self._job.plan.rounds_after(training.step, ends, self._length_of_round)
             if not training.stop_reason and (first := next(rounds, None)):
                 with self.stopwatch.measure("training"):
                     with self._group.watchdog.patient():
@@ -65,6 +69,15 @@ class Loop:
                 self._end_epoch()
             self._tell("on_train_end")
         self.stopwatch.seconds["data"] = self._feeder.seconds
+
+    def _length_of_round(self, done: int) -> int:
+        """The work between two rounds outlasts a small model's step, so steps that nobody watches share a round."""
+        data, every = self._job.train, self._job.checkpoint_every
+        is_ours = isinstance(data.source, GatheredSource) and isinstance(data.order, Shuffled)  # no user's code loads
+        if self._group.size > 1 or self._users.watches_steps or not is_ours:
+            return self._strategy.steps_per_round
+        length = max(1, min(int(_LONGEST_ROUND / self._step_seconds), done // 16))
+        return min(length, every - done % every) if every else length
 
     def _goes_on(self, flags: SharedFlags) -> bool:
         training = self.training
@@ -119,9 +132,10 @@ class Loop:
                     "the same samples in `train`, since `fit` divides each batch among them."
                 )
             flags.agree(totals)
-            if self._needs_history_after(last, flags):
+            if self._strategy.losses or self._needs_history_after(last, flags):
                 self._strategy.read_losses()
-            self._group.watchdog.note_step((time.perf_counter() - started) / len(steps))
+            self._step_seconds = (time.perf_counter() - started) / len(steps)
+            self._group.watchdog.note_step(self._step_seconds)
             self._replica.schedule.advance_to(last.number)
             if last.is_last or flags.is_out_of_time:  # no later loss will show what its update did
                 (spoilt,) = self._group.all_reduce_scalars(not self._strategy.guard.last_good.model_is_finite())

@@ -31,7 +31,7 @@ class Feeder:
 
     def __init__(self, data: Data, device: torch.device, dtype: torch.dtype, knows_next: bool = True) -> None:
         self.data, self.device, self.dtype, self._knows_next = data, device, dtype, knows_next
-        self._is_cpu, self._ready_types = device.type == "cpu", (dtype, torch.int64)
+        self._is_cpu, self._ready_types = device.type == "cpu", {dtype, torch.int64}
         self.seconds = 0.0  # in loading
         resident = _resident(data.source, device)
         self._loader = Loader(data if resident is None else replace(data, source=resident), knows_next)
@@ -62,9 +62,9 @@ class Feeder:
 
     def place(self, batch: Batch) -> Batch:
         x, y = batch.inputs, batch.targets
-        is_plain = type(x) is type(y) is Tensor and self._is_cpu and x.is_cpu and y.is_cpu
-        if is_plain and x.dtype in self._ready_types and y.dtype in self._ready_types:
-            return batch  # as a small model's step has no time to spare
+        if type(x) is type(y) is Tensor:  # a small model's step has no time for more
+            is_ready = self._is_cpu and x.is_cpu and y.is_cpu and {x.dtype, y.dtype} <= self._ready_types
+            return batch if is_ready else Batch(self._input(x), self._target(y), batch.size, batch.is_collated_apart)
         targets = map_leaves(self._target, batch.targets)
         labels = batch.targets if isinstance(batch.inputs, Mapping) else object()  # among a model's keywords
         inputs = map_leaves(lambda value: targets if value is labels else self._input(value), batch.inputs)

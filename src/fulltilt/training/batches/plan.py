@@ -1,6 +1,6 @@
 """The steps of a run: how many there are, and which batch each trains on."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count, islice, pairwise
 from typing import NamedTuple, Self
@@ -46,14 +46,14 @@ class Plan:
         per_epoch = self.order.steps_per_epoch
         return self.epochs or (-(-self.steps // per_epoch) if self.steps and per_epoch else None)
 
-    def rounds_after(self, done: int, epoch_ends: list[int], most_steps: int) -> Generator[list[Step], None, None]:
-        """The steps that are left, a few at a time. No round goes past the end of an epoch."""
-        steps: list[Step] = []
+    def rounds_after(self, done: int, epoch_ends: list[int], length: Callable[[int], int]) -> Iterator[list[Step]]:
+        """The steps that are left, in rounds of `length(steps done)`. No round goes past the end of an epoch."""
+        steps, most = list[Step](), length(done)
         for step in self._steps_after(done, len(epoch_ends), done - max(epoch_ends, default=0)):
             steps.append(step)
-            if len(steps) == most_steps or step.ends_epoch or step.is_last:
+            if len(steps) == most or step.ends_epoch or step.is_last:
                 yield steps
-                steps = []
+                steps, most = [], length(step.number)
 
     def _steps_after(self, done: int, epochs_done: int, skipped: int) -> Iterator[Step]:
         if epochs_done >= self.epochs if self.epochs else done >= (self.steps or 0):

@@ -69,20 +69,17 @@ class ArraySource(GatheredSource):
     def __init__(self, columns: Any, name: str = "train", has_own_loss: bool = False) -> None:
         self._columns, self._role = columns, (name, has_own_loss)
         is_pair = type(columns) in (tuple, list) and len(columns) == 2 and not has_own_loss
-        self._is_plain_pair = is_pair and all(type(each) is Tensor and each.is_cpu for each in columns)
-        if self._is_plain_pair:
-            self._columns = [each.detach() for each in columns]
+        self._is_plain_pair = is_pair and all(is_array(each) and getattr(each, "is_cpu", True) for each in columns)
         self.samples = len(leaves_of(columns)[0])
         _, targets = split(columns, name, has_own_loss)
         if is_array(targets) and not has_own_loss:
             self.targets = _gather(targets, np.arange(self.samples))
 
     def gather(self, indices: Indices, epoch: int) -> tuple[Any, Any]:
-        rows = torch.from_numpy(indices)
         if self._is_plain_pair:  # a small model's step has no time for more
-            return self._columns[0].index_select(0, rows), self._columns[1].index_select(0, rows)
-        sent = cache(partial(rows.to, non_blocking=True))
-        return split(map_leaves(lambda each: _gather(each, rows.numpy(), sent), self._columns), *self._role)
+            return _gather(self._columns[0], indices), _gather(self._columns[1], indices)
+        sent = cache(partial(torch.from_numpy(indices).to, non_blocking=True))
+        return split(map_leaves(lambda each: _gather(each, indices, sent), self._columns), *self._role)
 
     def resident(self, device: torch.device, most_bytes: int) -> Source | None:
         # A sparse tensor is small, and has no nbytes.
@@ -177,7 +174,8 @@ class DatasetSource(Source):
 def _gather(values: Any, indices: Indices, sent: Callable[[torch.device], Tensor] | None = None) -> Tensor:
     """`sent` gives the indices on a device."""
     if isinstance(values, Tensor):
-        return values.detach().index_select(0, (sent or torch.from_numpy(indices).to)(values.device))
+        rows = torch.from_numpy(indices) if values.is_cpu else (sent or torch.from_numpy(indices).to)(values.device)
+        return (values.detach() if values.requires_grad else values).index_select(0, rows)
     return torch.from_numpy(np.ascontiguousarray(values[indices], values.dtype.newbyteorder("=")))
 
 

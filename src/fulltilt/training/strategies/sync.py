@@ -5,7 +5,7 @@ from fulltilt.training.batches.plan import Step
 from fulltilt.training.replica import Replica
 from fulltilt.training.step.divergence import DivergenceGuard
 from fulltilt.training.step.in_parts import Flags
-from fulltilt.training.step.late_reading import UnreadLosses
+from fulltilt.training.step.late_reading import Number, UnreadLosses
 from fulltilt.training.strategies.base import Strategy
 from fulltilt.training.workers.process_group import ProcessGroup
 
@@ -21,10 +21,15 @@ class Sync(Strategy):
         self._unread, self._latest_step = UnreadLosses(), 0
 
     def run_round(self, steps: list[Step], flags: Flags) -> list[float]:
-        (step,) = steps
+        for step in steps[:-1]:
+            self._finish(step, self.gradients.compute(step)[0], is_full=False)
         loss, (is_full, *totals) = self.gradients.compute(
-            step, lambda: [self._unread.is_full_with_one_more(), *flags()]
+            steps[-1], lambda: [self._unread.is_full_with_one_more(), *flags()]
         )
+        self._finish(steps[-1], loss, bool(is_full))
+        return totals
+
+    def _finish(self, step: Step, loss: Number, is_full: bool) -> None:
         self.gradients.prefetch(step)
         is_full = not self._unread.add(loss) or is_full
         self._latest_step = step.number
@@ -35,7 +40,6 @@ class Sync(Strategy):
         if is_copy_due:
             self.guard.require_finite_weights(step.number, self.guard.last_good.remember(step.number - 1))
         self.gradients.update(step)
-        return totals
 
     def read_losses(self) -> None:
         if not self._unread:
