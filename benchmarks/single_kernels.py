@@ -18,7 +18,8 @@ from fulltilt.engine import extension
 from fulltilt.engine.graph.shapes import channels_last
 from fulltilt.engine.graph.symbols import Scope
 from fulltilt.engine.graph.values import Graph, Value
-from fulltilt.engine.lazy.pieces import Piece, Run
+from fulltilt.engine.lazy.attaching import Run, attach
+from fulltilt.engine.lazy.pieces import Piece
 from fulltilt.engine.ops.activations import RELU
 from fulltilt.engine.ops.base import Op
 from fulltilt.engine.ops.convolution import Convolve
@@ -58,8 +59,8 @@ def compiled(op: Op, *inputs: Tensor | None) -> Callable[[], Tensor]:
 
     def run() -> Tensor:
         made: list[Tensor] = piece.plan.run(numbers, given, None, None)
-        if piece.finish is not None:
-            piece.finish(Run(numbers, [], None, None, False), given, made)
+        if piece.sources:
+            attach(piece, Run(numbers, [], None, None, False), given, made)
         return made[0]
 
     return run

@@ -129,7 +129,7 @@ def test_idx_images_are_resized_only_if_the_training_images_were(stripes, tmp_pa
     for path in (stripes, stripes / "t10k-images-idx3-ubyte.gz", tmp_path / "first.png"):
         np.testing.assert_array_equal(splits.encoding.read_inputs(path).inputs[0], splits.test.inputs[0])
     with pytest.raises(InputError, match=r"t10k-images.* 1x8x8 images, but the model takes 1x9x9"):
-        ImageEncoding.from_json({"input_shape": [1, 9, 9]}).read_labelled(stripes)
+        ImageEncoding.from_json({"input_shape": [1, 9, 9], "white": 255.0}).read_labelled(stripes)
 
 
 def test_arrays_are_read_for_a_run_trained_on_pictures(tmp_path):

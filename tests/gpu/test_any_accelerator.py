@@ -151,16 +151,19 @@ def test_validation_waits_no_more_for_more_batches(accelerator, monkeypatch):
     monkeypatch.setattr(Validation, "run", noting_run)
     metrics = {"right": lambda outputs, targets: (outputs.argmax(1) == targets).float().mean()}
     for samples in (4, 80):
-        (epoch,) = ft.fit(network(), points(8), points(samples), batch_size=4, metrics=metrics, workers=1).epochs
+        _, epoch = ft.fit(
+            network(), points(8), points(samples), epochs=2, batch_size=4, metrics=metrics, workers=1
+        ).epochs
         assert epoch.metrics["val_right"] == pytest.approx(epoch.val_accuracy)
-    assert counts == [4, 4]  # one for each type among the sums, and one for the metrics
+    # One for each type among the sums, and one for the metrics. The very first batch has its labels checked too.
+    assert counts == [6, 4, 6, 4]
 
 
 def test_a_loss_that_is_read_late_still_names_its_step(accelerator, tmp_path):
     (x, y), model = points(400), network()
     x[planned_batches(400, 4)[66][0], 0] = torch.inf
     with steps_that_wait(accelerator), pytest.raises(DivergedError, match=r"NaN at step 67.*after step 62") as caught:
-        ft.fit(model, (x, y), batch_size=4, workers=1, out=tmp_path)
+        ft.fit(model, (x, y), batch_size=4, workers=1, out=tmp_path, seed=0)
     assert caught.value.step == 67
     assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
     assert (tmp_path / "metrics.csv").read_text().splitlines()[-1].startswith("66,")

@@ -354,7 +354,8 @@ def test_batches_that_are_not_tensors(device, replays):
 
 @pytest.mark.parametrize("prepare", [ft.accelerate, lambda model: model.append(nn.TransformerEncoderLayer(5, 1, 8))])
 def test_other_models_are_replayed(device, replays, notices, prepare):
-    Pair(device, prepare(network()), partial(SGD, lr=0.01)).train(5)
+    (model := network())[4].p = 0  # the stand-in's tensors are the CPU's, where the engine draws masks of its own
+    Pair(device, prepare(model), partial(SGD, lr=0.01)).train(5)
     assert (replays, notices()) == ([2], [])
 
 

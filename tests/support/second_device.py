@@ -101,6 +101,18 @@ def _resize(tensor, size, memory_format=None):
     return tensor
 
 
+def _clone_storage(storage, plain=torch.UntypedStorage.clone):
+    """PyTorch's own, which `deepcopy` uses, needs an allocator, and a device written in Python has none."""
+    if storage.device.type != DEVICE_TYPE:
+        return plain(storage)
+    return (
+        torch._C._acc.create_empty_tensor((0,), torch.uint8)
+        .set_(storage, 0, [len(storage)], [1])
+        .clone()
+        .untyped_storage()
+    )
+
+
 def _convolution_backward(upstream, x, weight, *settings):
     *geometry, wanted = settings
     biases = [upstream.shape[1]]
@@ -158,6 +170,7 @@ def _install():
         set_rng_state=lambda state, device: None,
     )
     backend_registration._setup_privateuseone_for_python_backend(DEVICE_TYPE, module)
+    torch.UntypedStorage.clone = _clone_storage
     torch.autograd.set_multithreading_enabled(False)
     fallbacks, kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL", "PrivateUse1")
     fallbacks.fallback(_run_on_cpu, "PrivateUse1")

@@ -15,7 +15,7 @@ SETTINGS = {
     "model": {"network": "mlp"},
     "task": {
         "kind": "image",
-        "preprocessing": {"input_shape": [1, 1, 2], "mean": [100.0], "std": [50.0]},
+        "preprocessing": {"input_shape": [1, 1, 2], "mean": [100.0], "std": [50.0], "white": 255.0},
         "labels": ["left", "=right"],
     },
 }

@@ -49,7 +49,7 @@ def test_pictures(trained, cli):
         "input",
     ]
     assert (expected.probabilities[expected.label], expected.value) == (expected.probability, None)
-    assert list(json.loads(json.dumps(asdict(expected)))) == ["input", "label", "probability"]
+    assert json.loads(json.dumps(asdict(expected)))["probabilities"] == expected.probabilities
     (row,) = csv.DictReader(cli("predict", "run", "new.png", "--all").out.splitlines())
     assert [float(row[name]) for name in ("'=dog", "cat")] == pytest.approx(
         [*expected.probabilities.values()], abs=1e-6

@@ -1,6 +1,7 @@
 """One training step: forward, loss, backward and update."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from operator import methodcaller
 from typing import Any
@@ -139,7 +140,8 @@ class SplitStep:
         if self.check is None:
             return self.loss_fn(self._plain(x), y)
         outputs = [self._plain(x)]
-        with internals.without_function_modes():  # so that this step has the plan of any other
+        # Unheard by the engine, so that this step has the plan of any other.
+        with nullcontext() if self._runner is None else internals.without_function_modes():
             self.check(outputs[0], y)
         return self.loss_fn(outputs.pop(), y)
 

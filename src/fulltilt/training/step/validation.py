@@ -37,13 +37,8 @@ class Validation:
         self, modules: nn.ModuleList, step: SplitStep, feeder: Feeder, metrics: Mapping[str, Metric], most: int | None
     ) -> None:
         """`modules` are the model and then the loss's. `most` samples go through them at once."""
-        self._modules, self._step, self._feeder, self._metrics, self._most_at_once = (
-            modules,
-            step,
-            feeder,
-            metrics,
-            most,
-        )
+        self._modules, self._step, self._feeder = modules, step, feeder
+        self._metrics, self._most_at_once = metrics, most
         rehearsal = Rehearsal(modules[0], feeder, 2)
         self._known = KnownLoss.of(step.loss_fn, rehearsal, feeder.data.source.has_fixed_shapes)
         self._function = LossFunction(step.loss_fn, modules[1:])
