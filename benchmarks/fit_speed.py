@@ -125,9 +125,7 @@ def on_photos(name: str, files: list[Path], rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "networks", nargs="*", default=["resnet20", "mobilenet"], help="for the photos, from networks.py"
-    )
+    parser.add_argument("networks", nargs="*", default=["resnet20"], help="for the photos, from networks.py")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     print(describe_machine(), end="\n\n")

@@ -41,7 +41,9 @@ def stripes(count=203):
 
 def fit(model, data=None, **settings):
     optimizer = partial(torch.optim.SGD, lr=0.02, momentum=0.9)
-    return ft.fit(model, data or stripes(), stripes(31), optimizer=optimizer, epochs=3, batch_size=17, **settings)
+    return ft.fit(
+        model, data or stripes(), stripes(31), optimizer=optimizer, epochs=3, batch_size=17, seed=0, **settings
+    )
 
 
 def update_of(model):
