@@ -1,5 +1,6 @@
 """Whatever `fit` is given, the model sees the calls of a plain loop, and ends with that loop's weights and buffers."""
 
+import copy
 import random
 from contextlib import suppress
 from functools import partial
@@ -81,6 +82,18 @@ def by_column(outputs, targets):
     return ((outputs.square() * is_known).sum(0) / is_known.sum(0).clamp(min=1)).mean()
 
 
+class Doubts(nn.Module):
+    """The sum of its weights starts at 0, as a sum over no samples would."""
+
+    def __init__(self):
+        super().__init__()
+        self.doubts = nn.Parameter(torch.zeros(2).double())
+
+    def forward(self, outputs, targets):
+        first, second = (-self.doubts).exp()
+        return first * F.cross_entropy(outputs, targets) + second * outputs.square().mean() + self.doubts.sum()
+
+
 def with_an_early_return(outputs, targets):
     return F.cross_entropy(outputs[targets == 2], targets[targets == 2]) if (targets == 2).any() else 0 * outputs.sum()
 
@@ -98,6 +111,7 @@ LOSSES = {
     "an early return": lambda: with_an_early_return,
     "several terms": lambda: masked_terms,
     "weights of its own": Centres,
+    "a sum of its own weights": Doubts,
 }
 OPTIMIZERS = [
     sgd,
@@ -206,6 +220,109 @@ def test_a_count_that_depends_on_the_outputs_is_refused_in_micro_batches():
     torch.manual_seed(0)
     with pytest.raises(InputError, match="Leave micro_batch_size out"):
         ft.fit(nn.Linear(4, 3), data(96), loss=hardest, micro_batch_size=16, epochs=3)
+
+
+INDIVISIBLE = {
+    "a root": lambda outputs, _: outputs.square().mean().sqrt(),
+    "a squared norm": lambda outputs, _: outputs.norm() ** 2,
+    "Python's sum": lambda outputs, targets: sum(map(F.cross_entropy, outputs, targets)),
+    "the hardest half": lambda outputs, _: outputs[:, 0].topk((len(outputs) + 1) // 2).values.mean(),
+    "weights that add up to 1": lambda outputs, targets: outputs[:, 0] @ (WEIGHTS[targets] / WEIGHTS[targets].sum()),
+    "contrastive": lambda outputs, _: F.cross_entropy(outputs @ outputs.T, torch.arange(len(outputs))),
+}
+
+
+@pytest.mark.parametrize("loss", INDIVISIBLE)
+def test_a_loss_that_parts_would_get_wrong_is_refused_before_the_model_runs(loss):
+    model = Counted(nn.Linear(4, 3))
+    with pytest.raises(InputError, match="Micro-batches would not give"):
+        ft.fit(model, data(96), loss=INDIVISIBLE[loss], batch_size=48, micro_batch_size=16)
+    assert model.modes == []
+
+
+def test_noise_in_a_loss_and_batch_norm_without_running_statistics_are_no_reason_to_refuse():
+    def noisy(outputs, targets):
+        return F.cross_entropy(outputs + torch.randn_like(outputs), targets)
+
+    for loss, tracks in ((noisy, True), (masked_terms, False)):
+        model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3, track_running_stats=tracks)).double()
+        assert ft.fit(model, data(96), loss=loss, batch_size=48, micro_batch_size=16).samples == 96
+
+
+@pytest.mark.parametrize("is_guarded", [False, True])
+@pytest.mark.parametrize("micro_batch_size", [None, 4])
+def test_a_gradient_penalty_in_the_loss(micro_batch_size, is_guarded):
+    class WithInputs(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x := x.detach().requires_grad_()), x
+
+    def penalised(outputs, targets):
+        scores, x = outputs
+        if is_guarded and not scores.requires_grad:
+            return F.cross_entropy(scores, targets)
+        (slopes,) = torch.autograd.grad(scores.sum(), x, create_graph=True)
+        return F.cross_entropy(scores, targets) + slopes.square().mean()
+
+    plain, (x, y) = WithInputs(nn.Linear(4, 3), nn.Tanh()).double(), data(12)
+    options = {"loss": penalised, "optimizer": sgd, "micro_batch_size": micro_batch_size, "device": "cpu"}
+    (epoch,) = ft.fit(ours := copy.deepcopy(plain), (x, y), (x, y), **options).epochs
+    penalised(plain(x), y).backward()
+    sgd(plain.parameters()).step()
+    assert_close(ours.state_dict(), plain.state_dict(), **CLOSE)
+    with torch.set_grad_enabled(not is_guarded):
+        assert epoch.val_loss == pytest.approx(penalised(plain(x), y).item())
+
+
+def test_a_loss_keeps_what_it_notes_during_validation():
+    class Counting(nn.CrossEntropyLoss):
+        def forward(self, outputs, targets):
+            self.calls = self.calls + 1
+            return super().forward(outputs, targets)
+
+    (loss := Counting()).register_buffer("calls", torch.tensor(0))
+    ft.fit(nn.Linear(4, 3).double(), data(24), data(36), loss=loss, batch_size=12)
+    assert loss.calls == 2 + 3
+
+
+@pytest.mark.parametrize("wrap", [DataLoader, lambda dataset, _: dataset])
+def test_a_tensor_dataset_may_be_given_other_tensors(wrap):
+    class Change(ft.Callback):
+        def on_epoch_end(self, training):
+            dataset.tensors = (torch.full((8 + 4 * (training.epoch > 1), 2), 2.0), labels)
+
+    labels, model, seen = torch.zeros(8, dtype=torch.int64), nn.Linear(2, 2), []
+    dataset = TensorDataset(torch.ones(8, 2), labels)
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].mean().item()))
+    with pytest.raises(InputError, match="had 8 samples, and now has 12"):
+        ft.fit(model, wrap(dataset, 8), epochs=3, callbacks=[Change()], device="cpu")
+    assert seen == [1, 2]
+
+
+def test_a_dataset_that_grows_needs_a_data_loader():
+    class Grow(ft.Callback):
+        def on_epoch_end(self, training):
+            samples.append(samples[0])
+
+    samples, model = list(zip(*data(12), strict=True)), nn.Linear(4, 3).double()
+    assert ft.fit(model, DataLoader(samples, 4), epochs=2, callbacks=[Grow()]).samples == 12 + 13
+    with pytest.raises(InputError, match="had 14 samples, and now has 15"):
+        ft.fit(model, samples, epochs=2, callbacks=[Grow()])
+
+
+def test_a_buffer_that_the_first_batch_sets_is_resumed(tmp_path):
+    class Centred(nn.Linear):
+        def forward(self, x):
+            self.centre = x.mean(0) if self.centre is None else self.centre
+            return super().forward(x - self.centre)
+
+    def train(**options):
+        torch.manual_seed(0)
+        (model := Centred(4, 3).double()).register_buffer("centre", None)
+        ft.fit(model, data(36), batch_size=12, **options)
+        return model.state_dict()
+
+    train(epochs=1, out=tmp_path)
+    assert_close(train(epochs=2, out=tmp_path, resume=True), train(epochs=2), rtol=0, atol=0)
 
 
 def test_a_loss_that_compares_samples_is_averaged_over_the_validation_batches():

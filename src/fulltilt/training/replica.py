@@ -122,6 +122,10 @@ class Replica:
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any], history: History) -> None:
         stored = state["model"] | state["beside_model"]
+        for name in state["model"].keys() - self.model.state_dict().keys():
+            owner, _, attribute = name.rpartition(".")
+            if getattr(layer := self.model.get_submodule(owner), attribute, 0) is None:  # until the model first ran
+                setattr(layer, attribute, stored[name].to(self.parameters[0].device))
         for name, buffer in self.model.named_buffers():
             if name in stored and stored[name].shape != buffer.shape:  # it has grown as the model ran
                 buffer.data = stored[name].to(buffer)

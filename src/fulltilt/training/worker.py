@@ -24,7 +24,7 @@ from fulltilt.training.runs.folder import RunFolder
 from fulltilt.training.runs.history import History
 from fulltilt.training.runs.identity import Identity
 from fulltilt.training.runtime import seeded
-from fulltilt.training.step.same_step import require_same_step
+from fulltilt.training.step.same_step import require_same_loss, require_same_step
 from fulltilt.training.stopwatch import Stopwatch
 from fulltilt.training.strategies import strategy_for
 from fulltilt.training.workers.flags import SharedFlags
@@ -72,6 +72,7 @@ class Worker:
                 self._take_first_workers_weights(group)
                 if group.size > 1 and strategy_for(self._job.strategy, group.size).shares_gradients:
                     require_same_step(self._job, self.replica, self._feeder, group)
+                require_same_loss(self._job, self.replica, self._feeder)
                 claim(destination, self._identity, group, claimed)
                 loop, claimed.state = Loop(self._job, self.replica, self._feeder, group, claimed.state), None
             history, clock = loop.training.history, CheckpointClock()

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 class Outcome:
     """What a forward and a backward pass left in a copy of some modules, and by how much each part may be off."""
 
-    def __init__(self, copies: nn.ModuleList, originals: nn.ModuleList, loss: Tensor) -> None:
+    def __init__(self, copies: nn.ModuleList, originals: nn.ModuleList, loss: Tensor | None) -> None:
+        """Without a loss, only the gradients count."""
         before, after = _tensors_of(originals), _tensors_of(copies)
         self.parts = {
             f"the gradient of {name}": each.grad
@@ -17,9 +18,9 @@ class Outcome:
             if each.is_leaf and each.grad is not None
         }
         overall = math.hypot(*map(_distance, self.parts.values()))
-        self.parts["the loss"] = loss
+        self.parts |= {} if loss is None else {"the loss": loss}
         self.tolerances = {name: 1e-2 * _distance(each) + 1e-4 * overall for name, each in self.parts.items()}
-        for name, each in after.items():
+        for name, each in () if loss is None else after.items():
             self.parts[name] = each.detach()
             self.tolerances[name] = 1e-2 * _distance(each, before.get(name)) + 1e-6 * _distance(each)
 

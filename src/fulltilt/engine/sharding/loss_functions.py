@@ -38,16 +38,26 @@ class LossFunction:
         """`modules` are the loss's own."""
         self.loss, self._modules, self._terms = loss, modules, Terms()
 
-    def measure(self, scored: Scored) -> Part:
-        """It leaves no trace in the model, the loss or the batch."""
+    def measure(self, scored: Scored) -> Part | None:
+        """It leaves no trace in the model, the loss or the batch. None if the function fails on such copies.
+
+        A gradient penalty does, since it needs the graph between the outputs.
+        """
 
         def evaluate(times: int) -> Tensor:
             own = map_leaves(_cut_off, scored.output), scored.targets
             return self.loss(*_resized(own, scored.rows, times * scored.rows))
 
-        with_samples_twice = partial(_unless_it_fails, Measured, partial(evaluate, 2))
+        twice = partial(_unless_it_fails, Measured, partial(evaluate, 2))
         with preserving_buffers(self._modules):
-            return self._terms.measure(scored.size, partial(evaluate, 1), with_samples_twice)
+            found: Part | None = _unless_it_fails(self._terms.measure, scored.size, partial(evaluate, 1), twice)
+        return found
+
+    def part_of(self, scored: Scored) -> Part:
+        """For validation, which calls the function for real. It has no terms if the copies gave another loss."""
+        part, loss = self.measure(scored), float(torch.as_tensor(self.loss(scored.output, scored.targets)).detach())
+        is_alike = part is not None and np.isclose(part.loss, loss, rtol=1e-2, equal_nan=True)
+        return part if part and is_alike else Part(scored.size, loss, [])
 
 
 class WholeLoss:
@@ -59,14 +69,18 @@ class WholeLoss:
 
     def __init__(self, function: LossFunction, first: Scored, others: Iterable[Scored], rounding: float) -> None:
         self._function, self._parts, self._tolerance = function, list[Part](), max(1e-3, 4 * rounding)
-        foreseen = [function.measure(first)]
+        foreseen = [function.measure(first) or Part(first.size, 0, [])]
         for other in others:
-            foreseen.append(_unless_it_fails(function.measure, other) or foreseen[0]._replace(size=other.size))
+            foreseen.append(function.measure(other) or foreseen[0]._replace(size=other.size))
         self._size, self._slopes = sum(part.size for part in foreseen), _slopes_of(foreseen)
 
     def of_next(self, scored: Scored) -> Tensor:
         """As a mean, so that it counts by the batch's size."""
-        self._parts.append(part := self._function.measure(scored))
+        if (part := self._function.measure(scored)) is None:
+            loss = torch.as_tensor(self._function.loss(scored.output, scored.targets))
+            self._parts.append(Part(scored.size, float(loss.detach()), []))
+            return loss
+        self._parts.append(part)
         if len(part.terms) not in (0, len(self._slopes)):
             raise _indivisible()
         slopes = [slope * self._size / scored.size for slope in self._slopes]

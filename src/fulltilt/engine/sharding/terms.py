@@ -38,6 +38,7 @@ class _Reduction(NamedTuple):
     name: str
     result: Tensor
     divisor: Tensor | float
+    length: int  # of what it adds up
 
 
 class _Reductions(TorchFunctionMode):
@@ -53,7 +54,7 @@ class _Reductions(TorchFunctionMode):
             return result
         if (count := _count_in(func, args, kwargs, result)) is None:
             return result
-        self.found.append(_Reduction(func.__name__, result, count))
+        self.found.append(_Reduction(func.__name__, result, count, args[0].numel()))
         if (factor := self._factors.get(len(self.found) - 1)) is None:
             return result.clone()  # which the function may change in place
         factor = result.new_tensor(factor)
@@ -90,7 +91,7 @@ class Measured:
             loss = evaluate()
         found = watched.found if loss.requires_grad else []
         self.loss, self.names = float(loss.detach()), tuple(each.name for each in found)
-        self.results = [each.result for each in found]
+        self.results, self.lengths = [each.result for each in found], [each.length for each in found]
         self.gradients: Any = found and torch.autograd.grad(loss, self.results, create_graph=True, allow_unused=True)
         counts = [_array(each.divisor) for each in found]
         with np.errstate(all="ignore"):
@@ -125,6 +126,8 @@ def _find_terms(once: Measured, twice: Measured) -> dict[int, Any]:
             continue
         is_fixed, is_halved = (_are_close(by * twice.slopes[place], slope) for by in (1, 2))
         adds_up = np.all(_are_close(twice.totals[place], 2 * total) & (is_fixed | is_halved))
+        # A total of 0 doubles even if it is over no samples, but over weights that start at 0.
+        adds_up &= total.any() or twice.lengths[place] == 2 * once.lengths[place]
         is_linear = adds_up and not _follows(once.gradients[place], once.results)
         if is_linear and not _follows(once.results[place], [once.results[each] for each in found]):
             found[place] = is_fixed.tolist()

@@ -13,7 +13,7 @@ from fulltilt.errors import InputError
 from fulltilt.training.batches.order import Order, Sequential, Shuffled
 from fulltilt.training.batches.processes import LoaderSettings
 from fulltilt.training.batches.samplers import Sampled
-from fulltilt.training.batches.sources import ArraySource, DatasetSource, Source
+from fulltilt.training.batches.sources import ArraySource, DatasetSource, Source, TensorDatasetSource
 from fulltilt.training.batches.streams import Stream, makes_own_batches
 
 
@@ -35,7 +35,7 @@ def as_data(
         order, dataset = Sampled(given, name, seed, is_resumable), given.dataset
         if type(dataset) is TensorDataset and given.collate_fn is default_collate:
             order.wraps_at = len(dataset)
-            return Data(_arrays(dataset.tensors, name, has_own_loss), order)
+            return Data(TensorDatasetSource(dataset, name, has_own_loss), order)
         loaded = DatasetSource(dataset, name, seed, has_own_loss, given.collate_fn, repeats=True)
         return Data(loaded, order, LoaderSettings.of(given))
     source = _indexed(given, name, seed, has_own_loss)
@@ -58,9 +58,10 @@ def require_whole_data(given: object, name: str) -> None:
 
 
 def _indexed(given: Any, name: str, seed: int, has_own_loss: bool) -> Source:
-    columns = given.tensors if type(given) is TensorDataset else given
-    if _are_columns(columns, has_own_loss):
-        return _arrays(columns, name, has_own_loss)
+    if type(given) is TensorDataset:
+        return TensorDatasetSource(given, name, has_own_loss)
+    if _are_columns(given, has_own_loss):
+        return _arrays(given, name, has_own_loss)
     is_indexable = hasattr(given, "__getitem__") and hasattr(given, "__len__")
     if not is_indexable or isinstance(given, tuple | dict | str | Tensor | np.ndarray):
         raise InputError(

@@ -102,6 +102,20 @@ class ArraySource(GatheredSource):
         return {"inputs": ", ".join(map(of_column, columns[:-1])), "targets": checksum(self.targets)}
 
 
+class TensorDatasetSource(ArraySource):
+    """It follows the Dataset when a callback gives that other tensors."""
+
+    def __init__(self, dataset: Any, name: str, has_own_loss: bool) -> None:
+        super().__init__(dataset.tensors, name, has_own_loss)
+        self._dataset = dataset
+
+    def gather(self, indices: Indices, epoch: int) -> tuple[Any, Any]:
+        if self._dataset.tensors is not self._columns:
+            _require_same_length(self._dataset, self.samples, self._role[0])
+            self._columns = self._dataset.tensors
+        return super().gather(indices, epoch)
+
+
 class DatasetSource(Source):
     """Loads the samples of a map-style Dataset one by one, and collates them.
 
@@ -119,6 +133,8 @@ class DatasetSource(Source):
         self._previewed: dict[int, Any] = {}  # by their seeds, so that none is loaded twice
 
     def load(self, request: Request, parts: Sequence[Rows]) -> list[Batch]:
+        if not self._repeats:  # there is no sampler that would follow it
+            _require_same_length(self.dataset, self.samples, self._name)
         return self._batches(request, parts, self._samples(request, parts))
 
     def preview(self, request: Request, parts: Sequence[Rows]) -> list[Batch]:
@@ -169,6 +185,14 @@ class DatasetSource(Source):
                 f"The collate_fn of `{self._name}` gave no row for each sample, and it fails on a part of the batch "
                 f"({describe(error)}). Let the Dataset replace its bad samples, or use one worker and no micro-batches."
             ) from error
+
+
+def _require_same_length(dataset: Any, samples: int | None, name: str) -> None:
+    if len(dataset) != samples:
+        raise InputError(
+            f"`{name}` had {samples:,} samples, and now has {len(dataset):,}. "
+            "To change their number during training, pass a DataLoader over a Dataset class of your own."
+        )
 
 
 def _gather(values: Any, indices: Indices, sent: Callable[[torch.device], Tensor] | None = None) -> Tensor:

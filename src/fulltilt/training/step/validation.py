@@ -16,6 +16,7 @@ from fulltilt.engine.modes import giving_losses, model_mode
 from fulltilt.engine.sharding.loss_functions import LossFunction
 from fulltilt.engine.sharding.terms import Part, whole_loss
 from fulltilt.engine.step import SplitStep
+from fulltilt.errors import InputError
 from fulltilt.training.batches.batch import Batch
 from fulltilt.training.batches.feeding import Feeder
 from fulltilt.training.batches.order import Position, walk
@@ -85,6 +86,17 @@ class Validation:
             self._splits *= 2
 
     def _score(self, loaded: Batch) -> tuple[list[Number], Part | None, Scored]:
+        """With gradients only if the model or the loss turns out to take some itself, as a force field does."""
+        try:
+            with torch.set_grad_enabled(self._needs_gradients):
+                return self._score_once(loaded)
+        except (RuntimeError, InputError) as error:
+            if self._needs_gradients or not re.search("require.? grad", str(error)):
+                raise
+        self._needs_gradients = True
+        return self._score(loaded)
+
+    def _score_once(self, loaded: Batch) -> tuple[list[Number], Part | None, Scored]:
         batch, part = self._feeder.place(loaded), None
         loss, targets, counts = self._step.loss_fn, batch.targets, list[Number]([0, 0, 0, 0])
         with self._step.precision.autocast():
@@ -94,9 +106,10 @@ class Validation:
                 with giving_losses(self._modules[0]):
                     with_loss = self._forward(batch)
             if self._known:
-                counts[:2] = self._known.of_rows(with_loss, batch)
+                loss_sum, counts[1] = self._known.of_rows(with_loss, batch)
+                counts[0] = loss_sum.detach()
             else:
-                part = self._function.measure(batch.scored(output))
+                part = self._function.part_of(batch.scored(output))
         if _are_class_scores(logits := logits_of(output), targets):
             labelled = targets != ignored_label(loss)
             counts[2:] = ((logits.argmax(1) == targets) & labelled).sum(), labelled.sum()
@@ -108,16 +121,8 @@ class Validation:
         return counts, part, (kept_on_cpu(outputs), kept_on_cpu(self._feeder.unrounded_targets(loaded)), batch.size)
 
     def _forward(self, batch: Batch) -> Any:
-        """With gradients only for a model that turns out to take some itself, as a force field does."""
         with blaming_the_inputs(batch.inputs) if not self._is_checked else nullcontext():
-            try:
-                with torch.set_grad_enabled(self._needs_gradients):
-                    output = self._step.forward(batch.inputs)
-            except RuntimeError as error:
-                if self._needs_gradients or not re.search("require.? grad", str(error)):
-                    raise
-                self._needs_gradients = True
-                return self._forward(batch)
+            output = self._step.forward(batch.inputs)
         if not self._is_checked:
             check_output(self._step.loss_fn, [], output, batch.targets)
         self._is_checked = True
