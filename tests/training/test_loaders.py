@@ -19,6 +19,7 @@ from torch.testing import assert_close
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
+    IterableDataset,
     RandomSampler,
     TensorDataset,
     WeightedRandomSampler,
@@ -110,11 +111,53 @@ def test_a_sample_that_is_drawn_twice_is_transformed_twice(network, points):
     assert len(set(draws)) == 24
 
 
-def test_a_distributed_sampler_hears_of_each_epoch_but_may_not_split_the_data_again(network, points):
+class ShuffledByEpoch(IterableDataset):
+    def __init__(self, data):
+        self.data, self.epoch = data, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return map(self.data.__getitem__, torch.randperm(len(self.data), generator=seeded(self.epoch)))
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_epochs_count_on_from_the_one_that_the_user_set(network, points, is_stream):
+    data, model, plain = TensorDataset(points[0].double(), points[1]), network().double(), network().double()
+    told = ShuffledByEpoch(data) if is_stream else DistributedSampler(data, 1, 0)
+    loader = DataLoader(told, 10) if is_stream else DataLoader(data, 10, sampler=told)
+    without_momentum = partial(torch.optim.SGD, lr=0.1)
+    for first in (0, 2):
+        told.set_epoch(first)
+        ft.fit(model, loader, optimizer=without_momentum, epochs=2, device="cpu")
+        assert told.epoch == first
+    optimizer = without_momentum(plain.parameters())
+    for epoch in range(4):
+        told.set_epoch(epoch)
+        for inputs, targets in loader:
+            optimizer.zero_grad()
+            F.cross_entropy(plain(inputs), targets).backward()
+            optimizer.step()
+    assert_close(model.state_dict(), plain.state_dict(), **CLOSE)
+
+
+def test_a_sampler_that_counts_its_own_epochs_moves_on_unless_the_run_is_stored(network, points, tmp_path):
+    class Counting(DistributedSampler):
+        def __iter__(self):
+            yield from super().__iter__()
+            self.epoch += 1
+
+    loader = DataLoader(TensorDataset(*points), 10, sampler=Counting(range(60), 1, 0))
+    ft.fit(network(), loader, epochs=2, device="cpu")
+    assert loader.sampler.epoch == 2
+    ft.fit(network(), loader, epochs=2, device="cpu", out=tmp_path)
+    assert loader.sampler.epoch == 2
+
+
+def test_a_distributed_sampler_may_not_split_the_data_again(network, points):
     data = TensorDataset(*points)
     loader = DataLoader(data, 10, sampler=DistributedSampler(data, 2, 0))
-    ft.fit(network(), loader, epochs=3, device="cpu")
-    assert loader.sampler.epoch == 2
     with pytest.raises(InputError, match="Leave the sampler out"):
         ft.fit(network(), loader, workers=2, device="cpu")
 

@@ -30,7 +30,7 @@ def as_data(
     """`name` is "train" or "val". A DataLoader has its own batch size."""
     is_loader = isinstance(given, DataLoader)
     if isinstance(given.dataset if is_loader else given, IterableDataset) or (is_loader and makes_own_batches(given)):
-        return Data(stream := Stream(given, name, seed, has_own_loss, batch_size), stream)
+        return Data(stream := Stream(given, name, seed, has_own_loss, batch_size, is_resumable), stream)
     if is_loader:
         order, dataset = Sampled(given, name, seed, is_resumable), given.dataset
         if type(dataset) is TensorDataset and given.collate_fn is default_collate:

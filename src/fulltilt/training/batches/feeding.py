@@ -82,6 +82,7 @@ class Feeder:
     def close(self) -> None:
         self._loader.close()
         self.data.order.close()
+        self.data.order.listeners.restore()
 
     def _start_copy(self, copier: "_SideStream", position: Position, wanted: Wanted) -> _Prefetched:
         first, *others = self._loader.load(position, wanted)

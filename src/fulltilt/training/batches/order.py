@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
@@ -51,6 +52,27 @@ def walk(position: Position | None) -> Iterator[Position]:
         position = position.following
 
 
+class EpochListeners:
+    """Whatever has `set_epoch`. Each counts on from its own `epoch`, which the user's loop may have set."""
+
+    def __init__(self, candidates: Iterable[Any] = (), is_resumable: bool = False) -> None:
+        found = [(each, getattr(each, "epoch", 0)) for each in candidates if hasattr(each, "set_epoch")]
+        self._firsts = [(each, max(0, int(first)) if isinstance(first, Integral) else 0) for each, first in found]
+        self._is_resumable, self._passed = is_resumable, 0
+
+    def announce(self, epoch: int) -> None:
+        self._passed = epoch - 1
+        for listener, first in self._firsts:
+            listener.set_epoch(first + self._passed)
+
+    def restore(self) -> None:
+        """One that counts by itself moves on as in any loop, unless a resumed run would need it as it was."""
+        for listener, first in self._firsts:
+            now = getattr(listener, "epoch", first)
+            if now != first and (self._is_resumable or now == first + self._passed):
+                listener.set_epoch(first)
+
+
 class Order(ABC):
     """Epochs count from 1. The sizes are None where they cannot be known ahead."""
 
@@ -59,6 +81,7 @@ class Order(ABC):
     depends_on_earlier_epochs: ClassVar[bool] = False
     merges_last_sample = False
     name = "train"
+    listeners = EpochListeners()
 
     _peeked: Position | None = None
     _open: Requests | None = None

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from fulltilt.training.batches.order import Order, Request, Requests
+from fulltilt.training.batches.order import EpochListeners, Order, Request, Requests
 from fulltilt.training.runtime import PrivateGenerators
 
 ORDER_SETTING = "sample order"
@@ -34,6 +34,7 @@ class Sampled(Order):
         self._is_persistent = loader.persistent_workers
         self._batch_sampler: Any = loader.batch_sampler
         self._samplers = [self._batch_sampler, getattr(self._batch_sampler, "sampler", None)]
+        self.listeners = EpochListeners(self._samplers, is_resumable)
         self.batch_size = loader.batch_size or getattr(self._batch_sampler, "batch_size", None)
         self.steps_per_epoch = length_of(self._batch_sampler)
 
@@ -49,8 +50,7 @@ class Sampled(Order):
             kept = [each for each in found if isinstance(each, torch.Generator) and self._is_resumable]
             self._generators = PrivateGenerators(self._seed, kept)
         with self._generators.in_use():
-            for sampler in self._samplers:
-                announce_epoch(sampler, epoch)
+            self.listeners.announce(epoch)
             # A real loader, since it draws from the same generators as its sampler does.
             loader = DataLoader(_Keys(), batch_sampler=self._batch_sampler, collate_fn=_keys, generator=self._generator)
             is_running = self._is_persistent and epoch > 1  # such a loader seeds its processes only once
@@ -63,11 +63,6 @@ class Sampled(Order):
                 start += len(keys)
             if len(drawn) < _BATCHES_AT_ONCE:
                 return
-
-
-def announce_epoch(listener: Any, epoch: int) -> None:
-    if hasattr(listener, "set_epoch"):
-        listener.set_epoch(epoch - 1)
 
 
 def length_of(value: Any) -> int | None:

@@ -11,9 +11,9 @@ from fulltilt.engine.nested import cloned
 from fulltilt.errors import InputError
 from fulltilt.training.batches.batch import Batch, split
 from fulltilt.training.batches.collating import Collated, Collator, IndivisibleError, Rows
-from fulltilt.training.batches.order import Order, Request, Requests, count_batches
+from fulltilt.training.batches.order import EpochListeners, Order, Request, Requests, count_batches
 from fulltilt.training.batches.processes import LoaderSettings, iterating
-from fulltilt.training.batches.samplers import announce_epoch, length_of
+from fulltilt.training.batches.samplers import length_of
 from fulltilt.training.batches.sources import Source
 from fulltilt.training.runtime import derived_seed, reseed
 
@@ -23,9 +23,12 @@ class Stream(Source, Order):
 
     has_fixed_shapes = False
 
-    def __init__(self, data: Any, name: str, seed: int, has_own_loss: bool, batch_size: int) -> None:
+    def __init__(
+        self, data: Any, name: str, seed: int, has_own_loss: bool, batch_size: int, is_resumable: bool
+    ) -> None:
         self._data, self.name, self._seed, self._has_own_loss = data, name, seed, has_own_loss
-        self.samples = None
+        parts = [getattr(data, part, None) for part in ("dataset", "sampler")]
+        self.samples, self.listeners = None, EpochListeners([*parts, data], is_resumable)
         if isinstance(data, DataLoader):
             self.batch_size, self.steps_per_epoch = data.batch_size, length_of(data)
         else:
@@ -33,9 +36,7 @@ class Stream(Source, Order):
             self.steps_per_epoch = self.samples and count_batches(self.samples, batch_size)
 
     def requests(self, epoch: int) -> Requests:
-        for listener in (getattr(self._data, part, None) for part in ("dataset", "sampler")):
-            announce_epoch(listener, epoch)
-        announce_epoch(self._data, epoch)
+        self.listeners.announce(epoch)
         start = 0
         with closing(self._read()) as batches:
             for number in count():
