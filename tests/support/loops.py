@@ -13,7 +13,7 @@ CLOSE = {"rtol": 1e-9, "atol": 1e-12}  # in float64
 
 def planned_batches(samples, batch_size, *, epochs=None, steps=None, seed=0):
     plan = Plan.create(Shuffled(samples, batch_size, seed), epochs=epochs, steps=steps, seed=seed)
-    return [step.position.request.keys for (step,) in plan.rounds_after(0, [], lambda done: 1)]
+    return [step.position.request.keys for (step,) in plan.rounds_after(0, 0, 0, lambda done: 1)]
 
 
 def sgd(parameters):

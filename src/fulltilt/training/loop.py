@@ -56,8 +56,8 @@ class Loop:
             self._resume_optimizer()  # only now, since a callback may have given it further parameters
             if self._job.callbacks:  # or changed the Dataset
                 self._job.train.source.forget_previews()
-            ends = [epoch.step for epoch in training.history.epochs]
-            rounds = self._job.plan.rounds_after(training.step, ends, self._length_of_round)
+            done = training.step, len(training.history.epochs), training.history.steps_in_open_epoch
+            rounds = self._job.plan.rounds_after(*done, self._length_of_round)
             if not training.stop_reason and (first := next(rounds, None)):
                 with self.stopwatch.measure("training"):
                     with self._group.watchdog.patient():

@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +12,11 @@ from fulltilt.engine.optimizers import Several, parameters_of
 from fulltilt.engine.precision import MIXED
 from fulltilt.engine.step import SplitStep
 from fulltilt.errors import InputError
-from fulltilt.training.batches.batch import Batch
 from fulltilt.training.batches.feeding import Feeder
 from fulltilt.training.job import Job
 from fulltilt.training.runs.history import History
 from fulltilt.training.schedule import Schedule
-from fulltilt.training.step.calling import blaming_the_inputs
-from fulltilt.training.step.checks import check_output
+from fulltilt.training.step.first_call import CheckedStep
 from fulltilt.training.step.losses import KnownLoss, modules_in, moved_to
 from fulltilt.training.step.rehearsal import Rehearsal
 from fulltilt.training.step.validation import Validation
@@ -52,7 +48,7 @@ class Replica:
         self.step = SplitStep(model, loss, self.optimizer, job.precision, self.rehearsal.call, job.clip_norm)
         self.validation = Validation(self.modules, self.step, val, job.metrics, job.micro_batch_size) if val else None
         targets = [each.data.source.targets for each in (train, val) if each and each.data.source.targets is not None]
-        self._check: Any = partial(check_output, loss, targets)
+        self.checked_step = CheckedStep(self.step, targets)
 
     def make_optimizer(self, parameters: Sequence[Any]) -> Optimizer:
         made: Any = self._make(list(parameters))
@@ -83,31 +79,6 @@ class Replica:
 
     def trainable(self) -> list[Tensor]:
         return list({id(p): p for p in parameters_of(self.optimizer) if p.requires_grad}.values())
-
-    def compute_gradients(self, batch: Batch) -> Tensor:
-        """Of a whole batch. Returns its loss."""
-        if self._check is None:
-            return self.step.compute_gradients(batch.inputs, batch.targets)
-
-        def check(output: Any, targets: Any) -> None:
-            in_the_model.pop_all()
-            self.step.check = None
-            self._check(output, targets)
-            self._check = None
-
-        with ExitStack() as in_the_model:
-            in_the_model.enter_context(blaming_the_inputs(batch.inputs))
-            self.step.check = check
-            return self.step.compute_gradients(batch.inputs, batch.targets)
-
-    def forward(self, batch: Batch) -> Any:
-        if self._check is None:
-            return self.step.forward(batch.inputs)
-        with blaming_the_inputs(batch.inputs):
-            output = self.step.forward(batch.inputs)
-        self._check(output, batch.targets)
-        self._check = None
-        return output
 
     def state_dict(self) -> dict[str, Any]:
         """Without the optimizer's, which the strategy keeps."""

@@ -18,6 +18,7 @@ from fulltilt.engine.gpu.accumulators import renew_accumulators
 from fulltilt.engine.gpu.checking import Attempts, Snapshot, host_random_state, require_close
 from fulltilt.engine.gpu.recorder import Recorder, Replay
 from fulltilt.engine.gpu.watch import Watch
+from fulltilt.engine.optimizers import parameters_of
 
 Eager = Callable[[Any, Any], Tensor]  # replaces the gradients, and returns the loss
 Gradients = list[Tensor | None]
@@ -74,9 +75,6 @@ class GradientGraph:
         self._graph = None
         self._attempts.start_over(reason)
 
-    def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
-
     def _key(self, x: Any, y: Any) -> object:
         """What a graph holds fixed, apart from what its watch covers. None for a step that must be eager."""
         device = self._recorder.device
@@ -92,7 +90,7 @@ class GradientGraph:
         if torch.is_autocast_enabled(device.type) or torch.is_anomaly_enabled() or not torch.is_grad_enabled():
             return None
         settings = torch.backends.cuda.matmul.fp32_precision, cudnn.conv.fp32_precision, _is_deterministic()  # type: ignore[attr-defined]
-        return x.shape, x.dtype, y.shape, y.dtype, settings, list(map(id, self._parameters()))
+        return x.shape, x.dtype, y.shape, y.dtype, settings, list(map(id, parameters_of(self._optimizer)))
 
     @contextmanager
     def _tuning(self, x: Any) -> Iterator[None]:
@@ -107,7 +105,7 @@ class GradientGraph:
 
     def _step_and_record(self, eager: Eager, key: object, x: Tensor, y: Tensor) -> Tensor:
         """The step that counts is an eager one. It shows whether a graph may be tried, and what it has to give."""
-        generator, parameters, before = self._recorder.generator, self._parameters(), None
+        generator, parameters, before = self._recorder.generator, parameters_of(self._optimizer), None
         with self._attempts.giving_up_on_failure():
             watch = self._watch(parameters)
             graph_x, graph_y = x.clone(), y.clone()

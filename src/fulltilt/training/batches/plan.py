@@ -46,10 +46,15 @@ class Plan:
         per_epoch = self.order.steps_per_epoch
         return self.epochs or (-(-self.steps // per_epoch) if self.steps and per_epoch else None)
 
-    def rounds_after(self, done: int, epoch_ends: list[int], length: Callable[[int], int]) -> Iterator[list[Step]]:
-        """The steps that are left, in rounds of `length(steps done)`. No round goes past the end of an epoch."""
+    def rounds_after(
+        self, done: int, epochs_done: int, skipped: int, length: Callable[[int], int]
+    ) -> Iterator[list[Step]]:
+        """The steps that are left, in rounds of `length(steps done)`. No round goes past the end of an epoch.
+
+        `skipped` of the steps that are done belong to the epoch that has not ended.
+        """
         steps, most = list[Step](), length(done)
-        for step in self._steps_after(done, len(epoch_ends), done - max(epoch_ends, default=0)):
+        for step in self._steps_after(done, epochs_done, skipped):
             steps.append(step)
             if len(steps) == most or step.ends_epoch or step.is_last:
                 yield steps

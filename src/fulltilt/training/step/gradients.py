@@ -1,6 +1,5 @@
 """The gradient of one batch: at once or in parts, and again in smaller ones if memory runs out."""
 
-from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
@@ -14,17 +13,16 @@ from fulltilt.training.replica import Replica
 from fulltilt.training.runtime import reseed
 from fulltilt.training.step.in_parts import Flags, InParts
 from fulltilt.training.step.late_reading import Number
-from fulltilt.training.step.shares import Shares
+from fulltilt.training.step.shares import RowsOf, Shares
 from fulltilt.training.workers.process_group import ProcessGroup
 
 
 class Gradients:
     """Leaves in each parameter's `grad` what one worker with enough memory would."""
 
-    def __init__(self, replica: Replica, feeder: Feeder, group: ProcessGroup, rows_of: Callable[[int], range]) -> None:
+    def __init__(self, replica: Replica, feeder: Feeder, group: ProcessGroup, rows_of: RowsOf) -> None:
         self._replica, self._feeder, self._group = replica, feeder, group
-        self.shares = Shares(replica.rehearsal, replica.micro_batch_size, group.rank, group.size)
-        self.shares.rows_of = rows_of
+        self.shares = Shares(replica.rehearsal, replica.micro_batch_size, group.rank, group.size, rows_of)
         self._in_parts = InParts(replica, feeder, group, self.shares)
         self.close = self._in_parts.close
         # An attempt that fails has already moved running statistics. On a CPU, the process dies instead.
@@ -65,7 +63,7 @@ class Gradients:
     def _at_once(self, step: Step) -> Tensor:
         batch = self._feeder.place(*self._load(step))
         reseed(step.seed, self._group.device)
-        return self._replica.compute_gradients(batch)
+        return self._replica.checked_step.compute_gradients(batch)
 
     def _undo(self) -> None:
         if self._buffers:

@@ -80,7 +80,7 @@ class InParts:
         statistics = GroupPeers(group, Topic.STATISTICS, is_idle) if self._exchange else None
         reseed(seed, group.device)
         with working_on(Shard(rows.start - whole.start, len(rows), len(whole), statistics)), self._draws.watching():
-            output = self._replica.forward(batch)
+            output = self._replica.checked_step.forward(batch)
             with working_on(None), self._step.precision.autocast():
                 if self._known:
                     loss_sum, weight = self._known.of_rows(output, batch)

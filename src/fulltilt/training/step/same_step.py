@@ -95,7 +95,7 @@ def _step_on_a_copy(
         if group is None:
             (batch,) = twin.rehearsal.examples(rows)
             reseed(0, feeder.device)
-            value: Any = twin.compute_gradients(batch)
+            value: Any = twin.checked_step.compute_gradients(batch)
         else:
             shares = Shares(twin.rehearsal, None, group.rank, 2)
             load = partial(feeder.preview, twin.rehearsal.request, [shares.own_shard_of(rows)])
@@ -114,7 +114,7 @@ def _step_in_eval(job: Job, replica: Replica, feeder: Feeder, rows: range, parts
     # So that a loss's own noise counts as rounding does.
     twin.model.register_forward_hook(lambda *_, device=feeder.device: reseed(seed, device))
     with model_mode(twin.modules, training=False), set_stance("force_eager"), torch.enable_grad():
-        twin.forward(*twin.rehearsal.examples(rows))  # a layer may set itself up from its first batch
+        twin.checked_step.forward(*twin.rehearsal.examples(rows))  # a layer may set itself up from its first batch
         shares = Shares(twin.rehearsal, math.ceil(len(rows) / parts), 0, 1)
         load = partial(feeder.preview, twin.rehearsal.request, shares.micro_batches_of(rows))
         with closing(InParts(twin, feeder, ProcessGroup.alone(feeder.device), shares)) as in_parts:

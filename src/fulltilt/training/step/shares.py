@@ -12,12 +12,16 @@ from fulltilt.training.step.rehearsal import Rehearsal
 
 logger = logging.getLogger(__name__)
 
+RowsOf = Callable[[int], range]  # those that count, for a batch's size
+
 
 class Shares:
-    def __init__(self, rehearsal: Rehearsal, most_at_once: int | None, rank: int, workers: int) -> None:
-        self._rehearsal, self._most_at_once, self.rank, self.workers = rehearsal, most_at_once, rank, workers
+    def __init__(
+        self, rehearsal: Rehearsal, most_at_once: int | None, rank: int, workers: int, rows_of: RowsOf = range
+    ) -> None:
+        self._rehearsal, self._most_at_once, self._rank, self._workers = rehearsal, most_at_once, rank, workers
+        self.rows_of = rows_of
         self.splits = 1  # of each micro-batch, since memory ran out
-        self.rows_of: Callable[[int], range] = range  # those that count, for a batch's size
         self._wanted: dict[tuple[int, int], list[range]] = {}
 
     def divide(self, rows: range, parts: int) -> list[range]:
@@ -30,12 +34,12 @@ class Shares:
         return self.divide(rows, math.ceil(len(rows) / (self._most_at_once or len(rows))) * self.splits)
 
     def shards_of(self, micro_batch: range) -> list[range]:
-        return self.divide(micro_batch, self.workers)
+        return self.divide(micro_batch, self._workers)
 
     def own_shard_of(self, micro_batch: range) -> range:
         """A worker with no samples still has to answer the others, so it runs the first's, which count for nothing."""
         shards = self.shards_of(micro_batch)
-        return shards[self.rank if self.rank < len(shards) else 0]
+        return shards[self._rank if self._rank < len(shards) else 0]
 
     def wanted(self, position: Position) -> list[range]:
         if (key := (len(position.request), self.splits)) not in self._wanted:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from itertools import chain
 from typing import Any
 
@@ -22,8 +22,8 @@ from fulltilt.training.batches.feeding import Feeder
 from fulltilt.training.batches.order import Position, walk
 from fulltilt.training.batches.plan import divide
 from fulltilt.training.runtime import derived_seed, reseed
-from fulltilt.training.step.calling import blaming_the_inputs, logits_of, loss_in, own_loss
-from fulltilt.training.step.checks import check_output
+from fulltilt.training.step.calling import logits_of, loss_in, own_loss
+from fulltilt.training.step.first_call import CheckedStep
 from fulltilt.training.step.late_reading import Number, read_numbers
 from fulltilt.training.step.losses import KnownLoss, ignored_label
 from fulltilt.training.step.metrics import Metric, Scored, compute_metrics, kept_on_cpu
@@ -44,7 +44,8 @@ class Validation:
         self._known = KnownLoss.of(step.loss_fn, rehearsal, feeder.data.source.has_fixed_shapes)
         self._function = LossFunction(step.loss_fn, modules[1:])
         self._splits = 1  # of each batch, if memory is short
-        self._is_checked = self._needs_gradients = self._gives_no_loss = False
+        self._forward = CheckedStep(step).forward
+        self._needs_gradients = self._gives_no_loss = False
 
     def run(self, group: ProcessGroup, seed: int) -> dict[str, float]:
         """The loss of all the samples, a classifier's accuracy, and the user's metrics."""
@@ -119,14 +120,6 @@ class Validation:
             return counts, part, (None, None, batch.size)
         outputs = logits if loss is own_loss else output
         return counts, part, (kept_on_cpu(outputs), kept_on_cpu(self._feeder.unrounded_targets(loaded)), batch.size)
-
-    def _forward(self, batch: Batch) -> Any:
-        with blaming_the_inputs(batch.inputs) if not self._is_checked else nullcontext():
-            output = self._step.forward(batch.inputs)
-        if not self._is_checked:
-            check_output(self._step.loss_fn, [], output, batch.targets)
-        self._is_checked = True
-        return output
 
 
 def _are_class_scores(output: Any, targets: Any) -> bool:
