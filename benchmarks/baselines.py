@@ -29,7 +29,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from fulltilt.tasks.pretrained.backbones import RESNET18
-from fulltilt.tasks.resnet import load_pretrained, resnet18
+from fulltilt.kinds.image.resnet import load_pretrained, resnet18
 
 Result = tuple[float, float, float]  # our score, theirs, and our seconds
 

@@ -14,11 +14,14 @@ def train_in_pytorch(folder: Path) -> None:
     import torch
     import torch.nn.functional as F
 
-    from fulltilt.data.media.idx_folder import IdxFolder
-    from fulltilt.tasks.networks import deep_mnist
+    from fulltilt.data.hints import Hints
+    from fulltilt.kinds.image.networks import deep_mnist
+    from fulltilt.kinds.reading import read_to_train
+
+    splits = read_to_train(folder, Hints()).splits
 
     def tensors(split: str) -> tuple[torch.Tensor, torch.Tensor]:
-        samples = IdxFolder.find(folder).samples(split)
+        samples = splits[split]
         images = (torch.tensor(samples.inputs) / 255 - 0.1307) / 0.3081
         return images.contiguous(memory_format=torch.channels_last), torch.tensor(samples.labels.astype("int64"))
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn import Sequential
 
-from fulltilt.tasks.networks import deep_mnist
+from fulltilt.kinds.image.networks import deep_mnist
 
 
 class Network(NamedTuple):

@@ -19,8 +19,8 @@ import numpy as np
 import soundfile
 from PIL import Image
 
-from fulltilt.data.media.splits import read_media
-from fulltilt.data.samples import Hints
+from fulltilt.data.hints import Hints
+from fulltilt.kinds.reading import read_to_train
 
 CLASSES = 10
 REPEATS = 3
@@ -45,7 +45,7 @@ def anonymous_megabytes() -> float:
 
 def measure(folder: Path) -> tuple[float, float, float, float]:
     """Seconds for the first and the second read, peak memory up to a pass over every sample, and the decoded size."""
-    for module in ("fulltilt.data.media.pictures", "fulltilt.data.media.clips", "rich.progress"):
+    for module in ("fulltilt.kinds.image.encoding", "fulltilt.kinds.audio.encoding"):
         importlib.import_module(module)  # a fixed cost would flatter the ratio
     readings, done = [], threading.Event()
 
@@ -59,7 +59,7 @@ def measure(folder: Path) -> tuple[float, float, float, float]:
         seconds = []
         for _ in range(2):
             start = time.perf_counter()
-            train = read_media(folder, Hints()).train
+            train = read_to_train(folder, Hints()).splits["train"]
             seconds.append(time.perf_counter() - start)
         for first in range(0, len(train), 64):
             train.take(slice(first, first + 64))

@@ -1,7 +1,7 @@
 """Times reading large CSV files against pandas, each in a fresh process, and measures the memory that it adds.
 
-The goals are three times pandas' time, three times the file's size, and eleven times the time for ten times the rows.
-It needs pandas.
+The goals are twice pandas' time on a million rows, three times the file's size in memory, and eleven times
+the time for ten times the rows. It needs pandas.
 """
 
 import argparse
@@ -32,11 +32,11 @@ def peak_bytes() -> int:
 def read(way: str, path: Path) -> tuple[float, int]:
     import pandas
 
-    from fulltilt.data.reading import read_splits
-    from fulltilt.data.samples import Hints
+    from fulltilt.data.hints import Hints
+    from fulltilt.kinds.reading import read_to_train
 
     before, started = peak_bytes(), time.perf_counter()
-    pandas.read_csv(path) if way == "pandas" else read_splits(path, Hints())
+    pandas.read_csv(path) if way == "pandas" else read_to_train(path, Hints())
     return time.perf_counter() - started, peak_bytes() - before
 
 

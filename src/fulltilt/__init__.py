@@ -16,6 +16,7 @@ __all__ = [
     "gather",
     "load",
     "to_device",
+    "train",
 ]
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from fulltilt.engine.explain import explain
     from fulltilt.engine.step import TrainStep
     from fulltilt.tasks.loading import load
+    from fulltilt.tasks.train import train
     from fulltilt.training.callbacks import Callback
     from fulltilt.training.early_stopping import EarlyStopping
     from fulltilt.training.fit import fit
@@ -43,6 +45,7 @@ _MODULE_OF = {
     "gather": "fulltilt.compute.array",
     "load": "fulltilt.tasks.loading",
     "to_device": "fulltilt.compute.array",
+    "train": "fulltilt.tasks.train",
 }
 
 if not TYPE_CHECKING:  # so that type checkers still report a misspelt name

@@ -13,7 +13,8 @@ import pytest
 from example_data import RANDOM, write_clips, write_pictures, write_signals, write_table
 from PIL import Image
 
-from fulltilt.tasks.loading import load_trained
+from fulltilt.kinds.encoding import stored_encoding
+from fulltilt.kinds.reading import read_to_predict
 
 MANUAL = (Path(__file__).resolve().parents[2] / "docs" / "cli.md").read_text(encoding="utf-8")
 
@@ -50,9 +51,8 @@ def test_the_manuals_example(cli, data, write, new_input):
     assert str(Path(__file__).resolve().parents[2]).encode() not in Path("model.onnx").read_bytes()
     session = onnxruntime.InferenceSession("model.onnx")
     metadata = session.get_modelmeta().custom_metadata_map
-    encoding = load_trained(Path(run), trust_code=False).task.encoding
-    encoding = type(encoding).from_json(json.loads(metadata["preprocessing"]))
-    inputs = encoding.read_inputs(Path(new_input)).take(slice(None)).astype(np.float32)
+    encoding = stored_encoding(metadata["kind"], json.loads(metadata["preprocessing"]))
+    inputs = read_to_predict(Path(new_input), encoding).take(slice(None)).astype(np.float32)
     (probabilities,) = session.run(None, {"inputs": inputs})
     labels = json.loads(metadata["labels"])
     assert [labels[index] for index in probabilities.argmax(1)] == [label.lstrip("'") for label in expected]
@@ -74,7 +74,7 @@ def test_numbered_classes_sort_as_numbers_and_match_by_name(cli):
     for split, classes in [("train", ["1", "2", "10"]), ("val", ["1", "10"])]:
         for name, index in ((name, index) for name in classes for index in range(6)):
             (folder := Path("data", split, name)).mkdir(parents=True, exist_ok=True)
-            Image.new("L", (8, 8), {"1": 0, "2": 120, "10": 240}[name] + index).save(folder / f"{index}.png")
+            Image.new("L", (8, 8), {"1": 0, "2": 120, "10": 240}[name] + index + 7 * (split == "val")).save(folder / f"{index}.png")
     assert re.search("Validation accuracy +100.00% of 12", cli("train", "data", "--steps", 60, "--out", "run").out)
     assert json.loads(Path("run/run.json").read_text())["task"]["labels"] == ["1", "2", "10"]
 
@@ -90,6 +90,7 @@ def test_one_extreme_cell_neither_flattens_its_column_nor_gives_nan(cli):
     rows = [f"{RANDOM.normal(3 * (n % 2), 0.3):.3f},category_{'ab'[n % 2]}_long" for n in range(200)]
     Path("odd.csv").write_text("\n".join(["size,label", *rows, "-9999,category_a_long", "-9999,category_a_long"]))
     assert "-9999" in cli("train", "odd.csv", "--steps", 40, "--out", "run").err
+    Path("run/seen.safetensors").unlink()  # so that the odd rows are scored too
     assert "(2) category_b_long" in (report := cli("evaluate", "run", "odd.csv").out)
     assert "100.00% of 202" in report
     Path("huge.csv").write_text("size\n3e38\n")

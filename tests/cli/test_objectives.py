@@ -46,6 +46,7 @@ def test_a_number_comes_back_in_its_own_units(cli):
     rows = rows_of(cli("predict", "run", "data.csv").out)
     values = np.array([float(row["value"]) for row in rows])
     assert list(rows[0]) == ["input", "value"]
+    Path("run/seen.safetensors").unlink()  # so that every row is scored
     figures = json.loads(cli("evaluate", "run", "data.csv", "--json", "--mistakes", "wrong.csv").out)
     assert figures["r2"] > 0.95
     assert figures["mae"] == pytest.approx(np.abs(values - prices).mean(), rel=1e-3)

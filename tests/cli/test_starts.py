@@ -13,8 +13,8 @@ from example_data import write_pictures, write_table
 from media import write_picture
 
 import fulltilt as ft
+from fulltilt.kinds.image.resnet import resnet18
 from fulltilt.tasks import time_budget
-from fulltilt.tasks.resnet import resnet18
 
 
 def settings(run):
@@ -104,7 +104,7 @@ def test_a_stopped_run_of_the_first_recipes_keeps_them(cli, weights):
 def test_minutes_shortens_the_schedule_and_a_resumed_run_keeps_its_length(cli, stripes, monkeypatch):
     now = itertools.count(0, 0.25).__next__  # so each step of the trial takes a quarter of a second
 
-    monkeypatch.setattr("fulltilt.cli.train.time", type("Time", (), {"perf_counter": now}))
+    monkeypatch.setattr("fulltilt.tasks.train.time", type("Time", (), {"perf_counter": now}))
     monkeypatch.setattr(time_budget, "time", type("Time", (), {"perf_counter": now}))
     command = "train", stripes, "--minutes", 0.5, "--out", "run"
     assert cli(*command).status == 0

@@ -104,7 +104,7 @@ def test_bad_flags_are_refused(cli, stripes, flags, words):
 @pytest.mark.parametrize(
     ("split", "change", "words"),
     [
-        ("train", {"labels": (4,)}, ["train-images", "2 to 10,000 classes"]),
+        ("train", {"labels": (4,)}, ["train-images", "only one class"]),
         ("t10k", {"size": 9}, ["t10k-images", "1x9x9"]),
         ("val", {"labels": (0, 8)}, ["val-images", "label 8"]),
     ],

@@ -5,16 +5,16 @@ import zipfile
 
 import numpy as np
 import pytest
+from data_sets import names_of, read_splits
 from hypothesis import given
 from hypothesis import strategies as st
 from media import levels, write_pictures
 
-from fulltilt.data import unpacking
-from fulltilt.data.archives import unpacked
-from fulltilt.data.files import visible_names
-from fulltilt.data.media.splits import read_media
-from fulltilt.data.samples import Hints
+from fulltilt.data.discovery.folder import Folder
+from fulltilt.data.formats import archives
+from fulltilt.data.formats.archives import unpacked
 from fulltilt.errors import InputError
+from fulltilt.kinds.reading import read_to_predict
 
 
 def write_zip(path, files):
@@ -37,7 +37,7 @@ def write_tar(path, files):
 
 
 def contents(folder):
-    return {name: (folder / name).read_bytes() for name in visible_names(folder)}
+    return {name: (folder / name).read_bytes() for name in Folder(folder).names}
 
 
 @pytest.mark.parametrize("renamed", [False, True])
@@ -47,16 +47,16 @@ def test_an_archive_reads_as_its_folder_does_and_keeps_its_name(tmp_path, packin
     archive = tmp_path / shutil.make_archive(tmp_path / "pets", packing, tmp_path, "pets")
     if renamed:
         archive = archive.rename(tmp_path / "download (1)")
-    splits = read_media(archive, Hints())
-    assert levels(splits.train) == levels(read_media(folder, Hints()).train) == [("cat", 0), ("dög", 1)]
+    splits = read_splits(archive)
+    assert levels(splits.train) == levels(read_splits(folder).train) == [("cat", 0), ("dög", 1)]
     assert splits.train.source == str(archive)
-    assert splits.encoding.read_inputs(archive).names[0] == str(archive / "pets/cat/1.png")
+    assert names_of(read_to_predict(archive, splits.encoding))[0] == str(archive / "pets/cat/1.png")
 
 
 def test_messages_speak_of_the_archive(tmp_path):
     archive = write_zip(tmp_path / "a.zip", {"cat/1.png": b""})
     with pytest.raises(InputError) as refusal:
-        read_media(archive, Hints())
+        read_splits(archive)
     assert f"{archive / 'cat/1.png'}: it is empty" in str(refusal.value)
 
 
@@ -91,7 +91,7 @@ def test_names_in_the_old_dos_encoding_are_understood(tmp_path):
 @pytest.mark.parametrize("name", ["../out", "a/../../out", "..\\out", "{}/out", "C:\\out"])
 def test_a_name_that_leads_outside_is_refused(tmp_path, write, name):
     with pytest.raises(InputError, match="outside the archive's folder"):
-        unpacking.unpack(write(tmp_path / "a", {name.format(tmp_path): b"x"}), tmp_path / "files")
+        archives.unpack(write(tmp_path / "a", {name.format(tmp_path): b"x"}), tmp_path / "files")
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["a", "files"]
 
 
@@ -114,8 +114,8 @@ def test_links_become_copies_and_never_lead_outside(tmp_path, caplog):
 @pytest.mark.parametrize("write", [write_zip, write_tar])
 @pytest.mark.parametrize(("limit", "value"), [("MAX_BYTES", 1500), ("MAX_FILES", 1)])
 def test_an_archive_past_a_limit_is_refused(tmp_path, monkeypatch, write, limit, value):
-    monkeypatch.setattr(unpacking, limit, value)
-    with pytest.raises(InputError, match="unpacks to at least 2,000 bytes in 2 files"):
+    monkeypatch.setattr(archives, limit, value)
+    with pytest.raises(InputError, match="unpacks to more than a limit"):
         unpacked(write(tmp_path / "a.zip", {"a": bytes(1000), "b": bytes(1000)}))
 
 
@@ -142,7 +142,7 @@ def test_a_cut_off_archive_is_never_taken_for_whole(tmp_path_factory, write, cut
     whole = write(folder / "a", files).read_bytes()
     (folder / "a").write_bytes(whole[: cut % len(whole)])
     with pytest.raises(InputError, match="cut off"):
-        unpacking.unpack(folder / "a", folder / "files")
+        archives.unpack(folder / "a", folder / "files")
 
 
 @given(write=st.sampled_from([write_zip, write_tar]), place=st.integers(0, 2000), value=st.integers(0, 255))
@@ -152,7 +152,7 @@ def test_a_damaged_archive_is_unpacked_whole_or_refused(tmp_path_factory, write,
     content[place % len(content)] = value
     (folder / "a").write_bytes(content)
     try:
-        unpacking.unpack(folder / "a", folder / "files")
+        archives.unpack(folder / "a", folder / "files")
     except InputError:
         return
     assert [len(content) for content in contents(folder / "files").values()] == [50, 50]

@@ -1,20 +1,21 @@
 import numpy as np
 import pytest
 import soundfile
+from data_sets import inputs_of, read_splits, reloaded
 from hypothesis import given
 from hypothesis import strategies as st
 from media import write_tone
 
-from fulltilt.data.media.audio import AudioEncoding
-from fulltilt.data.media.splits import read_media
-from fulltilt.data.samples import Hints
+from fulltilt.data.origin import Origin
 from fulltilt.errors import InputError
+from fulltilt.kinds.audio.encoding import AudioEncoding
+from fulltilt.kinds.reading import read_to_predict, read_to_score
 
-ENCODING = AudioEncoding((1, 40, 56), sample_rate=16000, window=400, hop=160)
+ENCODING = AudioEncoding(input_shape=(1, 40, 56), origin=Origin(kind="audio"), sample_rate=16000, window=400, hop=160)
 
 
 def read(path):
-    return ENCODING.read_inputs(path).inputs[0, 0]
+    return inputs_of(read_to_predict(path, ENCODING))[0, 0]
 
 
 @pytest.mark.parametrize("hertz", [440, 880, 5000])
@@ -69,12 +70,12 @@ def test_silent_and_tiny_clips_give_finite_features(tmp_path):
 )
 def test_the_rate_and_length_follow_the_training_clips(tmp_path, clips, rate, frames, seconds):
     files = [write_tone(tmp_path / f"{label}/1.wav", 440, *clip) for label, clip in enumerate(clips)]
-    splits = read_media(tmp_path, Hints())
-    stored = AudioEncoding.from_json(splits.encoding.to_json())
-    assert (stored.sample_rate, splits.train.inputs.shape) == (rate, (len(clips), 1, 40, frames))
+    splits = read_splits(tmp_path)
+    stored = reloaded(splits.encoding)
+    assert (stored.sample_rate, inputs_of(splits.train).shape) == (rate, (len(clips), 1, 40, frames))
     assert stored.length / rate == pytest.approx(seconds, abs=0.002)
-    np.testing.assert_array_equal(stored.read_inputs(files[1]).inputs[0], splits.train.inputs[1])
-    np.testing.assert_array_equal(stored.read_labelled(tmp_path).inputs, splits.train.inputs)
+    np.testing.assert_array_equal(inputs_of(read_to_predict(files[1], stored))[0], inputs_of(splits.train)[1])
+    np.testing.assert_array_equal(inputs_of(read_to_score(tmp_path, stored)), inputs_of(splits.train))
 
 
 def test_unreadable_clips_are_named_with_their_cause(tmp_path, caplog):
@@ -85,7 +86,7 @@ def test_unreadable_clips_are_named_with_their_cause(tmp_path, caplog):
     (tmp_path / "b/streamed.wav").write_bytes(whole[:40] + b"\xff" * 4 + whole[44:])
     for name, content in {"empty": b"", "half": whole[:8000], "memo": b"\0\0\0 ftypM4A ", "text": b"words"}.items():
         (tmp_path / f"b/{name}.wav").write_bytes(content)
-    assert read_media(tmp_path, Hints()).train.labels.tolist() == ["a", "b"]
+    assert read_splits(tmp_path).train.labels.tolist() == ["a", "b"]
     causes = {"header": "no sound", "nan": "NaN", "long": "10 minutes", "empty": "is empty", "half": "cut off"}
     for name, cause in (causes | {"memo": "M4A", "text": "not WAV"}).items():
         assert any(f"{name}.wav" in line and cause in line for line in caplog.text.splitlines()), name
@@ -95,8 +96,8 @@ def test_unreadable_clips_are_named_with_their_cause(tmp_path, caplog):
 
 @pytest.mark.parametrize("change", [{"hop": 0}, {"window": "400"}, {"input_shape": [2, 40, 8]}, {"input_shape": [8]}])
 def test_impossible_settings_are_refused(change):
-    with pytest.raises(ValueError, match=r"out of range|unpack"):
-        AudioEncoding.from_json(ENCODING.to_json() | change)
+    with pytest.raises(ValueError, match="Expected"):
+        reloaded(ENCODING, **change)
 
 
 @given(st.sampled_from(["wav", "flac", "ogg", "mp3"]), st.integers(0, 60) | st.integers(0, 4000), st.binary(max_size=2))
@@ -114,9 +115,10 @@ def test_a_damaged_clip_is_decoded_or_refused(tmp_path_factory, suffix, place, d
 
 def test_reading_clips_needs_neither_torch_nor_a_program_on_the_path(tmp_path, python):
     script = f"""
-import sys, pathlib
-from fulltilt.data.media.audio import AudioEncoding
-AudioEncoding.from_json({ENCODING.to_json()}).read_inputs(pathlib.Path("a.wav"))
+import sys
+from fulltilt.kinds.encoding import stored_encoding
+from fulltilt.kinds.reading import read_to_predict
+read_to_predict("a.wav", stored_encoding("audio", {ENCODING.stored()}))
 print(sorted({{"torch", "PIL"}} & set(sys.modules)))"""
     write_tone(tmp_path / "a.wav")
     assert python("-c", script, PATH="").out == "[]\n"

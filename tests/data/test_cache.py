@@ -5,15 +5,13 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from data_sets import read_splits
 from media import levels, write_picture, write_pictures
 
-from fulltilt import cache
-from fulltilt.data import progress
-from fulltilt.data.media import pictures
-from fulltilt.data.media.decoding import decode_all
-from fulltilt.data.media.splits import read_media
-from fulltilt.data.samples import Hints
+from fulltilt import cache, progress
+from fulltilt.data.formats import pictures
 from fulltilt.errors import FulltiltError
+from fulltilt.kinds.decoding import decode_all
 
 
 @pytest.fixture(autouse=True)
@@ -37,9 +35,9 @@ def fill(folder):
 
 def test_a_second_read_opens_no_picture_and_still_names_the_bad_ones(data, monkeypatch, caplog):
     (data / "a/bad.png").touch()
-    first = read_media(data, Hints())
+    first = read_splits(data)
     monkeypatch.delattr(pictures, "_open")
-    second = read_media(data, Hints())
+    second = read_splits(data)
     assert isinstance(second.train.inputs, np.memmap)
     assert (second.encoding, levels(second.train)) == (first.encoding, levels(first.train))
     assert caplog.text.count("bad.png: it is empty") == 2
@@ -47,17 +45,17 @@ def test_a_second_read_opens_no_picture_and_still_names_the_bad_ones(data, monke
 
 def test_changed_added_moved_and_removed_files_are_noticed(data, root):
     file = write_picture(data / "a/1.png", 5, format="BMP")
-    read_media(data, Hints())
+    read_splits(data)
     before = file.stat()
     while file.stat().st_ctime_ns == before.st_ctime_ns:  # the same size and date, as `cp -p` can leave
         os.utime(write_picture(file, 7, format="BMP"), ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert levels(read_media(data, Hints()).train) == [("a", 7), ("b", 1)]
+    assert levels(read_splits(data).train) == [("a", 7), ("b", 1)]
     write_picture(data / "b/2.png", 9)
-    assert levels(read_media(data, Hints()).train) == [("a", 7), ("b", 1), ("b", 9)]
+    assert levels(read_splits(data).train) == [("a", 7), ("b", 1), ("b", 9)]
     (data / "b/1.png").rename(data / "a/0.png")
     file.unlink()
-    assert levels(read_media(data, Hints()).train) == [("a", 1), ("b", 9)]
-    assert len(entries(root)) == 1
+    assert levels(read_splits(data).train) == [("a", 1), ("b", 9)]
+    assert len(entries(root)) == 2  # the headers, and the pictures
 
 
 def test_another_version_is_built_again(monkeypatch):
@@ -66,11 +64,11 @@ def test_another_version_is_built_again(monkeypatch):
     assert cache.cached("a", [], fill) != first
 
 
-@pytest.mark.parametrize("name", ["inputs", "index.json"])
+@pytest.mark.parametrize("name", ["inputs", "index.json", "headers"])
 def test_a_damaged_entry_is_built_again(data, root, name):
-    read_media(data, Hints())
+    read_splits(data)
     next(root.rglob(name)).write_bytes(b"x")
-    assert levels(read_media(data, Hints()).train) == [("a", 0), ("b", 1)]
+    assert levels(read_splits(data).train) == [("a", 0), ("b", 1)]
 
 
 @pytest.mark.parametrize(
@@ -165,22 +163,21 @@ def test_a_file_system_without_locks_still_caches(root, monkeypatch, code):
 def test_without_a_writable_cache_reading_still_works(data, monkeypatch, caplog):
     cache._temporary_folder.cache_clear()
     monkeypatch.setenv("XDG_CACHE_HOME", str(data / "a/1.png"))
-    assert len(read_media(data, Hints()).train) == 2
+    assert len(read_splits(data).train) == 2
     assert "XDG_CACHE_HOME" in caplog.text
 
 
-def test_decoding_keeps_order_and_holds_little_in_memory(monkeypatch, caplog):
-    def prepare():
-        return lambda index: np.full(5000, index, np.int32), {}
+def test_decoding_keeps_order_and_holds_little_in_memory(monkeypatch, capsys):
+    def decode(index):
+        return np.full(5000, index, np.int32)
 
     monkeypatch.setattr("fulltilt.data.parallel.available_cores", lambda: 2)
     monkeypatch.setattr(progress, "_LINE_SECONDS", 0)
-    caplog.set_level("INFO")
-    decode_all("imports what it needs", tuple, 1, prepare)
-    assert "reading 1 samples: 100%" in caplog.text
-    caplog.set_level("WARNING")
+    decode_all("imports what it needs", tuple, 2, decode)
+    assert "reading 2 samples: 100%" in capsys.readouterr().err
+    monkeypatch.setattr(progress, "_LINE_SECONDS", 60)
     tracemalloc.start()
-    inputs = decode_all("many", tuple, 2000, prepare).inputs
+    inputs = decode_all("many", tuple, 2000, decode)[0]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert inputs[:, -1].tolist() == list(range(2000))

@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from fulltilt.data.files import split_named, visible_files
+from fulltilt.data.discovery.folder import Folder
+from fulltilt.data.discovery.names import split_named
 
 
 @pytest.mark.parametrize(
@@ -24,7 +25,7 @@ def test_litter_is_skipped_at_every_depth(tmp_path):
     for name in kept + [prefix + name for prefix in ("", "b/", "b/c/") for name in litter]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    assert visible_files(tmp_path) == [tmp_path / name for name in kept]
+    assert Folder(tmp_path).names == kept
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs links and named pipes")
@@ -37,4 +38,4 @@ def test_links_are_followed_but_never_in_a_loop(tmp_path):
         (data / name).symlink_to(target)
     (elsewhere / "back").symlink_to(data)
     os.mkfifo(data / "pipe")
-    assert visible_files(data) == [data / name for name in ["broken", "file", "knot", "linked/file"]]
+    assert Folder(data).names == ["broken", "file", "knot", "linked/file"]

@@ -7,15 +7,15 @@ import numpy as np
 import pillow_heif
 import pyarrow
 import pytest
+from data_sets import inputs_of, read_splits, reloaded
 from PIL import Image
 from pyarrow import parquet
 from scipy.sparse import csc_array
 
-from fulltilt.data.arrays import files
-from fulltilt.data.media.pictures import read_picture
-from fulltilt.data.reading import read_splits, stored_encoding
-from fulltilt.data.samples import Hints
+from fulltilt.data.formats import arrays as files
+from fulltilt.data.formats.pictures import read_picture
 from fulltilt.errors import FulltiltError, InputError
+from fulltilt.kinds.reading import read_to_predict, read_to_score
 
 VALUES = np.random.default_rng(0).normal(size=(40, 2)).round(4)
 LABELS = ["tall", "low, wide"] * 20
@@ -36,25 +36,25 @@ def test_arff(tmp_path, row):
         for (a, b), label in zip(VALUES, LABELS, strict=True)
     ]
     (tmp_path / "p.arff").write_text("\n".join([head, "@data", *rows]))
-    splits = read_splits(tmp_path, Hints())
+    splits = read_splits(tmp_path)
     check_plants(splits.train)
-    check_plants(splits.encoding.read_labelled(tmp_path / "p.arff"))
-    assert splits.encoding.features[0].name == "leaf size"
+    check_plants(read_to_score(tmp_path / "p.arff", splits.encoding))
+    assert splits.encoding.origin.features[0].name == "leaf size"
 
 
 def test_parquet(tmp_path, caplog):
-    columns = {"a": VALUES[:, 0], "b": VALUES[:, 1], "tags": [[1]] * 40, "gap": [None, 1, 2, 5] * 10}
+    columns = {"a": VALUES[:, 0], "b": VALUES[:, 1], "boxes": [[[1]]] * 40, "gap": [None, 1, 2, 5] * 10}
     parquet.write_table(
         pyarrow.table(columns | {"label": pyarrow.array(LABELS).dictionary_encode()}), tmp_path / "p.parquet"
     )
-    splits = read_splits(tmp_path / "p.parquet", Hints())
+    splits = read_splits(tmp_path / "p.parquet")
     check_plants(splits.train)
-    check_plants(splits.encoding.read_labelled(tmp_path / "p.parquet"))
+    check_plants(read_to_score(tmp_path / "p.parquet", splits.encoding))
     np.testing.assert_array_equal(splits.train.take(slice(4))[:, 2], [np.nan, 1, 2, 5])
-    assert "lists, structures or bytes: tags" in caplog.text
+    assert "left out the column 'boxes'" in caplog.text
     (tmp_path / "p.parquet").write_bytes(b"PAR1 cut off")
     with pytest.raises(InputError, match="cannot be read as Parquet"):
-        read_splits(tmp_path / "p.parquet", Hints())
+        read_splits(tmp_path / "p.parquet")
 
 
 def plant_rows(end=""):
@@ -64,14 +64,14 @@ def plant_rows(end=""):
 @pytest.mark.parametrize("end", [";", ",;", ";;; "])
 def test_lines_that_end_in_a_semicolon(tmp_path, end):
     (tmp_path / "p.txt").write_text(plant_rows(end))
-    check_plants(read_splits(tmp_path / "p.txt", Hints(label="1", header=False)).train)
+    check_plants(read_splits(tmp_path / "p.txt", label="1", header=False).train)
 
 
 @pytest.mark.parametrize("name", ["", "plants.data"])
 def test_a_uci_data_file_has_its_test_file(tmp_path, name):
     (tmp_path / "plants.data").write_text(plant_rows())
     (tmp_path / "plants.test").write_text("|1x3 Cross validator\n" + plant_rows().replace('",', '.",'))
-    check_plants(read_splits(tmp_path / name, Hints(label="1", header=False)).test)
+    check_plants(read_splits(tmp_path / name, label="1", header=False).test)
 
 
 @pytest.mark.parametrize("has_header", [False, True])
@@ -82,10 +82,10 @@ def test_pixels_in_a_table(tmp_path, has_header):
     rows = np.c_[np.arange(30) % 3, pixels.reshape(30, -1)]
     np.savetxt(tmp_path / "train.csv", rows, "%d", ",", header=header, comments="")
     np.savetxt(tmp_path / "new.csv", rows[:, 1:], "%d", ",", header=header.removeprefix("label,"), comments="")
-    splits = read_splits(tmp_path / "train.csv", Hints(kind="image"))
-    encoding = stored_encoding("image", splits.encoding.to_json())
-    for samples in (splits.train, encoding.read_labelled(tmp_path), encoding.read_inputs(tmp_path / "new.csv")):
-        np.testing.assert_array_equal(samples.inputs, pixels)
+    splits = read_splits(tmp_path / "train.csv", kind="image")
+    encoding = reloaded(splits.encoding)
+    for samples in (splits.train, read_to_score(tmp_path, encoding), read_to_predict(tmp_path / "new.csv", encoding)):
+        np.testing.assert_array_equal(inputs_of(samples), pixels)
     assert splits.train.labels.tolist() == [0, 1, 2] * 10
 
 
@@ -102,12 +102,12 @@ def test_cifars_batches(tmp_path, train, test, names, coarse):
     for name in (*train, test):
         records.tofile(tmp_path / f"{name}.bin")
     (tmp_path / names).write_text("kite\nboat\n\n")
-    splits = read_splits(tmp_path, Hints())
+    splits = read_splits(tmp_path)
     assert splits.train.labels.tolist() == ["boat", "kite", "kite", "boat"] * len(train)
-    np.testing.assert_array_equal(splits.encoding.read_labelled(tmp_path).inputs, pixels)
+    np.testing.assert_array_equal(inputs_of(read_to_score(tmp_path, splits.encoding)), pixels)
     (tmp_path / f"{train[0]}.bin").write_bytes(records.tobytes()[:-1])
     with pytest.raises(InputError, match="cut off"):
-        read_splits(tmp_path, Hints())
+        read_splits(tmp_path)
 
 
 def test_a_phones_photo_is_read_upright(tmp_path):
@@ -126,7 +126,7 @@ def test_a_sparse_matrix_of_matlab_7_3(tmp_path):
         file["y"] = np.arange(40.0)[np.newaxis] % 2
     with (tmp_path / "a.mat").open("r+b") as file:
         file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\0\2IM")
-    np.testing.assert_array_equal(read_splits(tmp_path / "a.mat", Hints()).train.inputs, np.float32(matrix.toarray()))
+    np.testing.assert_array_equal(inputs_of(read_splits(tmp_path / "a.mat").train), np.float32(matrix.toarray()))
 
 
 @pytest.mark.parametrize("stamps", [[10, 2, 9], ["2007-01-02 00:00:00", "2007-01-01 09:30:00", "2007-01-01 10:00:00"]])
@@ -134,7 +134,7 @@ def test_a_ts_files_values_follow_their_time_stamps(tmp_path, stamps):
     channel = ",".join(f"({stamp},{value})" for stamp, value in zip(stamps, [3, 1, 2], strict=True))
     rows = [f"{channel}:{channel}:{label}" for label in "abab"]
     (tmp_path / "a.ts").write_text("\n".join(["@timeStamps true", "@classLabel true a b", "@data", *rows]))
-    assert read_splits(tmp_path / "a.ts", Hints()).train.inputs.tolist() == [[[1, 2, 3]] * 2] * 4
+    assert inputs_of(read_splits(tmp_path / "a.ts").train).tolist() == [[[1, 2, 3]] * 2] * 4
 
 
 def test_running_out_of_memory_is_called_that(tmp_path, monkeypatch):
@@ -144,7 +144,7 @@ def test_running_out_of_memory_is_called_that(tmp_path, monkeypatch):
     np.savez(tmp_path / "a.npz", x=VALUES, y=np.arange(40) % 2)
     monkeypatch.setattr(files, "_npy", run_out)
     with pytest.raises(FulltiltError, match=r"Memory ran out while reading .*a.npz"):
-        read_splits(tmp_path / "a.npz", Hints())
+        read_splits(tmp_path / "a.npz")
 
 
 def test_a_column_that_gives_the_label_away_is_named(tmp_path, caplog):
@@ -155,5 +155,5 @@ def test_a_column_that_gives_the_label_away_is_named(tmp_path, caplog):
         for label in dice.integers(3, size=200)
     ]
     (tmp_path / "a.csv").write_text("\n".join(["code,score,honest,noise,label", *rows]))
-    read_splits(tmp_path / "a.csv", Hints())
+    read_splits(tmp_path / "a.csv")
     assert "the label follows from 'code', 'score' alone" in caplog.text

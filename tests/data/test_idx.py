@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from fulltilt.data.media.idx import read_idx, read_images, read_labels
+from fulltilt.data.formats.idx import read_idx, read_images, read_labels
 from fulltilt.errors import InputError
 
 ARRAYS = arrays.arrays(

@@ -4,16 +4,18 @@ import zlib
 
 import numpy as np
 import pytest
+from data_sets import inputs_of, names_of, read_splits, reloaded
 from hypothesis import given
 from hypothesis import strategies as st
 from media import write_picture, write_pictures
 from PIL import Image
 
-from fulltilt.data.media.images import ImageEncoding
-from fulltilt.data.media.pictures import BACKGROUND, read_header
-from fulltilt.data.media.splits import read_media
-from fulltilt.data.samples import Hints, Samples, Squares
+from fulltilt.data.formats.pictures import BACKGROUND, read_header
+from fulltilt.data.origin import Origin
 from fulltilt.errors import InputError
+from fulltilt.kinds.encoding import Squares, stored_encoding
+from fulltilt.kinds.image.encoding import ImageEncoding
+from fulltilt.kinds.reading import read_to_predict, read_to_score
 
 FLAG = np.kron(np.array([[0, 255, 255], [0, 0, 255]], np.uint8), np.ones((16, 16), np.uint8))
 # How a camera stores the upright picture under each orientation tag.
@@ -22,8 +24,8 @@ STORED |= {5: FLAG.T, 6: np.rot90(FLAG), 7: FLAG[::-1, ::-1].T, 8: np.rot90(FLAG
 ORIENTATION = 0x0112
 
 
-def read(path, shape=(3, *FLAG.shape), **settings):
-    return ImageEncoding(shape, **settings).read_inputs(path).inputs[0].astype(float)
+def read(path, shape=(3, *FLAG.shape)):
+    return inputs_of(read_to_predict(path, ImageEncoding(input_shape=shape, origin=Origin(kind="image"))))[0].astype(float)
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
@@ -77,9 +79,9 @@ def test_deep_grey_is_scaled_by_its_depth_and_keeps_its_levels(tmp_path, suffix,
     for label, level in zip("abc", stored, strict=True):
         (tmp_path / label).mkdir()
         Image.fromarray(np.full((80, 80), level * white + 1e-9).astype(dtype)).save(tmp_path / label / f"1.{suffix}")
-    splits = read_media(tmp_path, Hints())
-    assert splits.encoding.shape == (1, 64, 64)
-    np.testing.assert_allclose(splits.train.inputs[:, 0, 0, 0], 255 * stored, rtol=1e-5)
+    splits = read_splits(tmp_path)
+    assert splits.encoding.input_shape == (1, 64, 64)
+    np.testing.assert_allclose(inputs_of(splits.train)[:, 0, 0, 0], 255 * stored, rtol=1e-5)
     assert (read(tmp_path / f"c/1.{suffix}") == 156).all()
 
 
@@ -105,54 +107,54 @@ def test_the_stored_size_follows_the_training_images(tmp_path, sizes, mode, side
     for label, size in enumerate(sizes):
         write_picture(tmp_path / f"train/{label}/1.png", 51, size, mode)
         write_picture(tmp_path / f"test/{label}/1.png", 51, (5, 70), "RGB")
-    splits = read_media(tmp_path, Hints(squares=side and Squares(side, side)))
-    assert splits.train.inputs.shape == splits.test.inputs.shape == (3, *shape)
-    assert (splits.test.inputs == 51).all()
-    assert ImageEncoding.from_json(splits.encoding.to_json()) == splits.encoding
+    splits = read_splits(tmp_path, squares=side and Squares(side, side))
+    assert inputs_of(splits.train).shape == inputs_of(splits.test).shape == (3, *shape)
+    assert (inputs_of(splits.test) == 51).all()
+    assert reloaded(splits.encoding) == splits.encoding
 
 
 @pytest.mark.parametrize("scale", [1, 1 / 255])
 def test_a_run_trained_on_idx_reads_pictures_on_the_same_scale(tmp_path, write_idx, scale):
     write_idx(tmp_path / "idx/images.idx", np.stack([FLAG, FLAG]) * np.array(scale, "u1" if scale == 1 else "f8"))
     write_idx(tmp_path / "idx/labels.idx", np.arange(2, dtype=np.uint8))
-    splits = read_media(tmp_path / "idx", Hints())
+    splits = read_splits(tmp_path / "idx")
     Image.fromarray(FLAG).convert("RGB").save(tmp_path / "flag.png")
-    samples = ImageEncoding.from_json(splits.encoding.to_json()).read_inputs(tmp_path / "flag.png")
-    assert samples.names == [str(tmp_path / "flag.png")]
-    np.testing.assert_allclose(samples.inputs, splits.train.inputs[:1], rtol=1e-6)
+    samples = read_to_predict(tmp_path / "flag.png", reloaded(splits.encoding))
+    assert names_of(samples) == [str(tmp_path / "flag.png")]
+    np.testing.assert_allclose(inputs_of(samples), inputs_of(splits.train)[:1], rtol=1e-6)
 
 
 def test_idx_images_are_resized_only_if_the_training_images_were(stripes, tmp_path):
-    splits = read_media(stripes, Hints(squares=Squares(16, 16)))
-    Image.fromarray(read_media(stripes, Hints()).test.inputs[0, 0]).save(tmp_path / "first.png")
-    assert splits.train.inputs.shape == (200, 3, 16, 16)
+    splits = read_splits(stripes, squares=Squares(16, 16))
+    Image.fromarray(inputs_of(read_splits(stripes).test)[0, 0]).save(tmp_path / "first.png")
+    assert inputs_of(splits.train).shape == (200, 3, 16, 16)
     for path in (stripes, stripes / "t10k-images-idx3-ubyte.gz", tmp_path / "first.png"):
-        np.testing.assert_array_equal(splits.encoding.read_inputs(path).inputs[0], splits.test.inputs[0])
+        np.testing.assert_array_equal(inputs_of(read_to_predict(path, splits.encoding))[0], inputs_of(splits.test)[0])
     with pytest.raises(InputError, match=r"t10k-images.* 1x8x8 images, but the model takes 1x9x9"):
-        ImageEncoding.from_json({"input_shape": [1, 9, 9], "white": 255.0}).read_labelled(stripes)
+        read_to_score(stripes, stored_encoding("image", {"input_shape": [1, 9, 9], "white": 255.0}))
 
 
 def test_arrays_are_read_for_a_run_trained_on_pictures(tmp_path):
-    encoding = read_media(write_pictures(tmp_path / "data", ["a/1.png", "b/1.png"]), Hints()).encoding
+    encoding = read_splits(write_pictures(tmp_path / "data", ["a/1.png", "b/1.png"])).encoding
     np.savez(tmp_path / "more.npz", x=np.full((4, 8, 8), 7, np.uint8), y=["a", "b", "b", "a"])
-    assert encoding.read_labelled(tmp_path / "more.npz").labels.tolist() == ["a", "b", "b", "a"]
-    np.testing.assert_array_equal(encoding.read_inputs(tmp_path / "more.npz").inputs, np.full((4, 1, 8, 8), 7))
+    assert read_to_score(tmp_path / "more.npz", encoding).labels.tolist() == ["a", "b", "b", "a"]
+    np.testing.assert_array_equal(inputs_of(read_to_predict(tmp_path / "more.npz", encoding)), np.full((4, 1, 8, 8), 7))
 
 
 @pytest.mark.parametrize("pixels", [np.uint8(51), np.float32(51), np.float32(0.2)])
 def test_a_run_that_resized_its_arrays_can_predict_them(tmp_path, pixels):
-    np.savez(tmp_path / "a.npz", x=(images := np.full((2, 1, 8, 8), pixels)), y=[0, 1])
-    splits = ImageEncoding.splits_of(Samples(images, np.arange(2), "a.npz"), None, None, Hints(squares=Squares(16, 16)))
-    predicted = ImageEncoding.from_json(splits.encoding.to_json()).read_inputs(tmp_path / "a.npz")
+    np.savez(tmp_path / "a.npz", x=np.full((2, 1, 8, 8), pixels), y=[0, 1])
+    splits = read_splits(tmp_path / "a.npz", squares=Squares(16, 16))
+    predicted = read_to_predict(tmp_path / "a.npz", reloaded(splits.encoding))
     for samples in (splits.train, predicted):
-        np.testing.assert_array_equal(samples.inputs, np.full((2, 3, 16, 16), 51))
+        np.testing.assert_array_equal(inputs_of(samples), np.full((2, 3, 16, 16), 51))
 
 
 @pytest.mark.parametrize(("white", "pixels", "fix"), [(255, 0.5, "Multiply"), (1, 128.0, "Divide")])
 def test_arrays_on_another_scale_than_in_training_get_a_warning(tmp_path, write_idx, caplog, white, pixels, fix):
-    ImageEncoding((1, 8, 8), white).read_inputs(write_idx(tmp_path / "a.idx", np.full((2, 8, 8), white / 2)))
+    read_to_predict(write_idx(tmp_path / "a.idx", np.full((2, 8, 8), white / 2)), stored_encoding("image", {"input_shape": [1, 8, 8], "white": white}))
     assert caplog.messages == []
-    ImageEncoding((1, 8, 8), white).read_inputs(write_idx(tmp_path / "a.idx", np.full((2, 8, 8), pixels)))
+    read_to_predict(write_idx(tmp_path / "a.idx", np.full((2, 8, 8), pixels)), stored_encoding("image", {"input_shape": [1, 8, 8], "white": white}))
     assert f"{fix} them by 255" in caplog.text
 
 
@@ -232,7 +234,7 @@ def test_squares_are_cut_from_the_centre_and_tiny_pictures_are_enlarged_less(tmp
     for name in "ab":
         (tmp_path / name).mkdir()
         Image.fromarray(pixels).save(tmp_path / name / "1.png")
-    inputs = read_media(tmp_path, Hints(squares=Squares(64, 224))).train.inputs
+    inputs = inputs_of(read_splits(tmp_path, squares=Squares(64, 224)).train)
     assert (inputs.shape, inputs.min()) == ((2, 3, 96, 96), 200)
     assert [Squares(128, 224).shape_for((side, 900), 9)[1] for side in (8, 32, 40, 500)] == [128, 128, 160, 224]
     assert [Squares(128, 224, for_few=(9, 288)).shape_for((500, 500), count)[1] for count in (8, 9)] == [288, 224]

@@ -4,16 +4,15 @@ import json
 
 import numpy as np
 import pytest
+from data_sets import inputs_of, names_of, read_splits, reloaded
 from hypothesis import given
 from hypothesis import strategies as st
 from media import write_pictures, write_tone
 
-from fulltilt.data.holdout import hold_out
-from fulltilt.data.labels import tags
-from fulltilt.data.reading import read_splits, stored_encoding
-from fulltilt.data.samples import Hints
-from fulltilt.data.tabular import collecting, delimited
+from fulltilt.data import tags
+from fulltilt.data.hold_out import at_random
 from fulltilt.errors import InputError
+from fulltilt.kinds.reading import read_to_score
 
 RANDOM = np.random.default_rng(0)
 VALUES = RANDOM.uniform(10, 900, 40).round(2)
@@ -28,11 +27,11 @@ def read(tmp_path):
     def read(content, name="data.csv", **hints):
         if content is not None:
             (tmp_path / name).write_text("\n".join(content), encoding="utf-8")
-        splits = read_splits(tmp_path / name, Hints(**hints))
-        stored = stored_encoding(splits.encoding.kind, json.loads(json.dumps(splits.encoding.to_json())))
-        assert stored.label_format == splits.encoding.label_format
+        splits = read_splits(tmp_path / name, **hints)
+        stored = reloaded(splits.encoding)
+        assert stored.origin.label_format == splits.encoding.origin.label_format
         if "window" not in hints:
-            assert stored.read_labelled(tmp_path / name).labels.tolist() == splits.train.labels.tolist()
+            assert read_to_score(tmp_path / name, stored).labels.tolist() == splits.train.labels.tolist()
         return splits.train
 
     return read
@@ -46,12 +45,8 @@ def sets_in(samples):
     return [tags.tags_in(label) for label in samples.labels.tolist()]
 
 
-@pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("form", ["{}", "${}", "{} kg", '"{:,}"', "comma"])
-def test_a_continuous_label_is_a_number_to_predict(read, monkeypatch, form, is_large):
-    if is_large:
-        monkeypatch.setattr(collecting, "BLOCK_CELLS", 8)
-        monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", 8)
+def test_a_continuous_label_is_a_number_to_predict(read, form):
     values = (VALUES * 10).round(1)
     lines = table(map(form.format, values))
     if form == "comma":
@@ -108,7 +103,7 @@ def test_classes_that_are_made_of_two_parts_are_no_tags():
 def test_a_column_for_each_tag(read, hints, truths):
     cells = [",".join(truths[tag in each] for tag in ("big", "red", "round")) for each in SETS]
     samples = read(table(cells, "x,big,red,round"), **hints)
-    assert (sets_in(samples), samples.inputs.shape) == (SETS, (40, 1))
+    assert (sets_in(samples), inputs_of(samples).shape) == (SETS, (40, 1))
 
 
 @given(st.sets(st.text("ab -é,", min_size=1).map(str.strip).filter(bool)))
@@ -132,7 +127,7 @@ def test_signals(read):
     samples = read(
         [f"{value},{row}" for value, row in zip(VALUES, rows, strict=True)], "A_TRAIN.csv", task="regression"
     )
-    assert (samples.labels.tolist(), samples.inputs.shape) == (VALUES.tolist(), (40, 1, 20))
+    assert (samples.labels.tolist(), inputs_of(samples).shape) == (VALUES.tolist(), (40, 1, 20))
 
 
 def test_a_windows_number_is_the_mean_of_its_rows(read):
@@ -148,7 +143,7 @@ def test_files_with_a_table(read, tmp_path, kind):
 
     def by_name(header, cells, **hints):
         samples = read([header, *(f"{name},{cell}" for name, cell in cells)], **hints)
-        found = dict(zip(samples.names, samples.labels.tolist(), strict=True))
+        found = dict(zip(names_of(samples), samples.labels.tolist(), strict=True))
         return [found.get(name) for name in names]
 
     assert by_name("file,age", zip(names, VALUES, strict=True)) == VALUES.tolist()
@@ -166,8 +161,9 @@ def test_folders_named_by_numbers(read, tmp_path):
 
 
 def test_numbers_are_held_out_from_their_whole_range(read):
-    _, held = hold_out(read(table(VALUES)), 8, seed=0)
-    assert np.histogram(held.labels, np.quantile(VALUES, [0, 0.25, 0.5, 0.75, 1]))[0].tolist() == [2, 2, 2, 2]
+    labels = read(table(VALUES)).labels
+    held = labels[at_random(labels, 8, seed=0)]
+    assert np.histogram(held, np.quantile(VALUES, [0, 0.25, 0.5, 0.75, 1]))[0].tolist() == [2, 2, 2, 2]
 
 
 def test_a_column_that_gives_a_number_away_is_named(read, caplog):

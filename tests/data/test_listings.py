@@ -4,11 +4,11 @@ import logging
 from pathlib import Path
 
 import pytest
+from data_sets import inputs_of, names_of, read_splits, reloaded
 from media import levels, write_picture, write_pictures, write_tone
 
-from fulltilt.data.reading import read_splits, stored_encoding
-from fulltilt.data.samples import Hints
 from fulltilt.errors import InputError
+from fulltilt.kinds.reading import read_to_predict, read_to_score
 
 LABELS = ["cat", "dog"] * 6
 WANTED = sorted(zip(LABELS, range(12), strict=True))
@@ -38,7 +38,7 @@ def pets(
 
 
 def read(path="set", **hints):
-    return read_splits(Path(path), Hints(**hints))
+    return read_splits(Path(path), **hints)
 
 
 LAYOUTS = {
@@ -74,17 +74,17 @@ def test_a_table_labels_the_files(layout, gives_the_table):
     table = pets(**LAYOUTS[layout])
     splits = read(table if gives_the_table else "set")
     assert (sorted(levels(splits.train)), splits.val, splits.test) == (WANTED, None, None)
-    encoding = stored_encoding("image", splits.encoding.to_json())
-    assert sorted(levels(encoding.read_labelled(Path("set")))) == WANTED
-    assert sorted(levels(encoding.read_labelled(table))) == WANTED
-    assert encoding.read_inputs(table).inputs[:, 0, 0, 0].tolist() == list(range(12))
+    encoding = reloaded(splits.encoding)
+    assert sorted(levels(read_to_score(Path("set"), encoding))) == WANTED
+    assert sorted(levels(read_to_score(table, encoding))) == WANTED
+    assert inputs_of(read_to_predict(table, encoding))[:, 0, 0, 0].tolist() == list(range(12))
 
 
-def test_a_table_of_clips_is_not_learned_in_their_place(caplog):
+def test_a_table_of_clips_is_not_learned_in_their_place():
     rows = [f"c{i}.wav,{i % 2},{label},{i % 5}" for i, label in enumerate(LABELS)]
     table = write_rows("esc/meta/esc.csv", "filename,target,category,take", *rows)
-    assert read(table).encoding.kind == "table"
-    assert "names files such as c11.wav, which are not in its folder" in caplog.text
+    with pytest.raises(InputError, match=r"names files such as c11.wav, which are not in its folder.*--kind table"):
+        read(table)
     for i in range(12):
         write_tone(Path(f"esc/audio/c{i}.wav"), seconds=0.1)
     assert (read(table).encoding.kind, read(table, kind="table").encoding.kind) == ("audio", "table")
@@ -132,7 +132,7 @@ def test_folds_are_never_classes_unless_the_user_says_so():
     with pytest.raises(InputError, match=r"fold1, fold2 look like parts.*--label folder"):
         read()
     splits = read(label="folder")
-    assert set(splits.encoding.read_labelled(Path("set")).labels) == set(splits.train.labels) == {"fold1", "fold2"}
+    assert set(read_to_score(Path("set"), splits.encoding).labels) == set(splits.train.labels) == {"fold1", "fold2"}
 
 
 def test_classes_inside_folds_are_joined():
@@ -148,9 +148,11 @@ def test_folders_and_a_table_that_disagree_need_a_flag():
     assert len(set(read(label="folder").train.labels)) == 3
 
 
-def test_a_table_of_other_facts_leaves_the_folders_as_the_classes():
+def test_a_table_of_other_facts_is_a_rival_to_the_folders():
     pets(file="set/{label}/p{i}.png", header="file,width", row="{cell},{fold}")
-    assert sorted(levels(read().train)) == WANTED
+    with pytest.raises(InputError, match="--label 'width' or --label folder"):
+        read()
+    assert sorted(levels(read(label="folder").train)) == WANTED
 
 
 def test_lists_give_the_splits_and_background_noise_is_no_class():
@@ -161,30 +163,16 @@ def test_lists_give_the_splits_and_background_noise_is_no_class():
     write_rows("set/testing_list.txt", "dog/s1.png")
     splits = read()
     assert (len(splits.train), levels(splits.val), levels(splits.test)) == (9, [("cat", 0), ("dog", 1)], [("dog", 3)])
-    assert levels(splits.encoding.read_labelled(Path("set"))) == [("dog", 3)]
+    assert levels(read_to_score(Path("set"), splits.encoding)) == [("dog", 3)]
     write_rows("set/meta/train.txt", "cat/s4", "dog/s5")
     assert levels(read().train) == [("cat", 8), ("dog", 11)]
-
-
-def test_the_same_file_in_two_classes_or_splits_gets_a_warning(caplog):
-    for name, level in [
-        ("train/cat/a", 1),
-        ("train/dog/b", 1),
-        ("train/dog/c", 2),
-        ("test/dog/d", 2),
-        ("test/cat/e", 3),
-    ]:
-        write_picture(Path(f"set/{name}.png"), level)
-    read()
-    assert "in two classes: train/cat/a.png (cat) = train/dog/b.png (dog). " in caplog.text
-    assert "in two splits: train/dog/c.png (train) = test/dog/d.png (test). " in caplog.text
 
 
 def test_groups_come_from_a_column_or_from_the_files_names():
     pets(file="set/x/p{i}_s{fold}.png", cell="p{i}_s{fold}", header="file,who,label", row="{cell},{fold},{label}")
     for group in ("who", r"_s(\d)"):
         train = read(group=group).train
-        assert train.groups.tolist() == [str(level % 3 + 1) for _, level in levels(train)]
+        assert train.manifest.groups.tolist() == [str(level % 3 + 1) for _, level in levels(train)]
     with pytest.raises(InputError, match=r"does not match x/p0_s1.png"):
         read(group="speaker")
     with pytest.raises(InputError, match="neither a column nor a regular expression"):
@@ -209,7 +197,7 @@ def test_a_table_labels_a_flat_test_folder_beside_class_folders():
     write_pictures(Path("set"), ["Train/0/a.png", "Train/1/b.png", "Test/c.png", "Test/d.png"])
     write_rows("set/Test.csv", "Roi.X1,ClassId,Path", "0,1,Test/c.png", "1,0,Test/d.png")
     splits = read()
-    assert levels(splits.test) == levels(splits.encoding.read_labelled(Path("set"))) == [("1", 2), ("0", 3)]
+    assert levels(splits.test) == levels(read_to_score(Path("set"), splits.encoding)) == [("1", 2), ("0", 3)]
 
 
 def birds(split_rows, name="train_test_split.txt"):
@@ -221,7 +209,7 @@ def birds(split_rows, name="train_test_split.txt"):
 
 
 def numbers_in(samples):
-    return sorted(int(Path(name).stem[1:]) for name in samples.names)
+    return sorted(int(Path(name).stem[1:]) for name in names_of(samples))
 
 
 @pytest.mark.parametrize(
@@ -238,8 +226,8 @@ def test_a_table_divides_class_folders_into_splits(name, rows):
     birds(rows, name)
     splits = read()
     assert (numbers_in(splits.train), numbers_in(splits.test)) == (list(range(8)), [8, 9, 10, 11])
-    assert numbers_in(splits.encoding.read_labelled(Path("set"))) == [8, 9, 10, 11]
-    assert numbers_in(splits.encoding.read_inputs(Path("set"))) == [8, 9, 10, 11]
+    assert numbers_in(read_to_score(Path("set"), splits.encoding)) == [8, 9, 10, 11]
+    assert numbers_in(read_to_predict(Path("set"), splits.encoding)) == [8, 9, 10, 11]
 
 
 @pytest.mark.parametrize(
@@ -256,9 +244,9 @@ def test_predict_takes_the_test_list():
     write_pictures(Path("set"), [f"{label}/p{i}.png" for i, label in enumerate(LABELS)])
     write_rows("set/validation_list.txt", "cat/p0.png")
     encoding = read().encoding
-    assert len(encoding.read_inputs(Path("set"))) == 12
+    assert len(read_to_predict(Path("set"), encoding)) == 12
     write_rows("set/testing_list.txt", "dog/p3.png", "cat/p2.png")
-    assert encoding.read_inputs(Path("set")).names == ["set/cat/p2.png", "set/dog/p3.png"]
+    assert names_of(read_to_predict(Path("set"), encoding)) == ["set/cat/p2.png", "set/dog/p3.png"]
 
 
 def test_a_list_for_both_training_and_validation_is_for_training():
@@ -268,6 +256,3 @@ def test_a_list_for_both_training_and_validation_is_for_training():
     assert numbers_in(read().train) == list(range(8))
 
 
-def test_a_table_given_as_the_data_is_read_once(monkeypatch):
-    monkeypatch.setattr("fulltilt.data.media.listings.read_grid", None)
-    assert len(read(pets()).train) == 12

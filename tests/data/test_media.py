@@ -1,16 +1,15 @@
 import numpy as np
 import pytest
+from data_sets import inputs_of, names_of, read_splits
 from media import levels, write_picture, write_pictures, write_tone
 
-from fulltilt.data import class_folders
-from fulltilt.data.media.splits import read_media
-from fulltilt.data.reading import read_splits
-from fulltilt.data.samples import Hints
+from fulltilt.data.discovery import files
 from fulltilt.errors import InputError
+from fulltilt.kinds.reading import read_to_predict, read_to_score
 
 
 def read(folder, names):
-    return read_media(write_pictures(folder, names), Hints())
+    return read_splits(write_pictures(folder, names))
 
 
 @pytest.mark.parametrize(
@@ -28,8 +27,8 @@ def test_splits_are_found_in_the_layouts_people_use(tmp_path, pattern, case):
     names = [pattern.format(split=case(split), label=label) for split in ("train", "valid", "test") for label in "ab"]
     splits = read(tmp_path, names)
     assert levels(splits.train) + levels(splits.val) + levels(splits.test) == list(zip("ababab", range(6), strict=True))
-    assert levels(splits.encoding.read_labelled(tmp_path)) == levels(splits.test)
-    assert splits.encoding.read_inputs(tmp_path).names == [str(tmp_path / name) for name in names[4:]]
+    assert levels(read_to_score(tmp_path, splits.encoding)) == levels(splits.test)
+    assert names_of(read_to_predict(tmp_path, splits.encoding)) == [str(tmp_path / name) for name in names[4:]]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +58,7 @@ def test_classes_are_matched_by_name_across_splits(tmp_path):
 def test_pictures_without_a_class_are_left_out_and_named(tmp_path, stray, caplog):
     splits = read(tmp_path, ["train/a/1.png", "train/b/1.png", stray])
     assert (levels(splits.train), splits.test) == ([("a", 0), ("b", 1)], None)
-    assert f"outside the class folders: {stray}" in caplog.text
+    assert f"1 pictures with no label: {stray}" in caplog.text
 
 
 def test_files_count_by_content_and_the_rest_are_named(tmp_path, caplog):
@@ -70,7 +69,7 @@ def test_files_count_by_content_and_the_rest_are_named(tmp_path, caplog):
     (tmp_path / "a/Thumbs.db").touch()
     splits = read(tmp_path, ["a/1.PNG", "a/2.Jpeg", "a/3.JPG", "b/4", "b/5.download"])
     assert levels(splits.train) == list(zip("aaabb", range(5), strict=True))
-    assert caplog.messages == [f"{tmp_path}: left out files that are not pictures: a/notes.txt."]
+    assert caplog.messages == [f"{tmp_path}: left out 1 other files: a/notes.txt."]
 
 
 def test_unreadable_files_are_listed_for_training_and_stop_prediction(tmp_path, caplog):
@@ -86,13 +85,13 @@ def test_unreadable_files_are_listed_for_training_and_stop_prediction(tmp_path, 
         assert f"{name}: it is {cause}" in caplog.text
         for path in (tmp_path, tmp_path / "a" / name):
             with pytest.raises(InputError, match=f"{name}.*it is {cause}"):
-                splits.encoding.read_inputs(path)
+                read_to_predict(path, splits.encoding)
 
 
 @pytest.mark.parametrize(
     ("names", "cause"),
     [
-        ([], "no pictures, no audio clips and no IDX files"),
+        ([], "no pictures, clips, IDX files"),
         (["1.png", "2.png"], "no class folders"),
         (["train_images/1.png", "test_images/2.png"], "no class folders"),
         (["val/a/1.png", "test/a/2.png"], "no training split"),
@@ -101,7 +100,7 @@ def test_unreadable_files_are_listed_for_training_and_stop_prediction(tmp_path, 
     ],
 )
 def test_a_folder_without_usable_classes_is_refused(tmp_path, monkeypatch, names, cause):
-    monkeypatch.setattr(class_folders, "MAX_CLASSES", 2)
+    monkeypatch.setattr(files, "MAX_CLASSES", 2)
     with pytest.raises(InputError, match=cause):
         read(tmp_path, names)
 
@@ -112,12 +111,12 @@ def test_a_mix_of_pictures_and_clips_needs_a_choice(tmp_path):
     with pytest.raises(InputError, match="--kind image or --kind audio"):
         read(tmp_path, ["a/1.png", "b/1.png"])
     for kind in ("image", "audio"):
-        assert read_media(tmp_path, Hints(kind=kind)).encoding.kind == kind
+        assert read_splits(tmp_path, kind=kind).encoding.kind == kind
 
 
 def test_idx_files_win_over_a_preview_picture(stripes):
     splits = read(stripes, ["preview.png"])
-    assert (splits.encoding.shape, len(splits.train), len(splits.test)) == ((1, 8, 8), 200, 31)
+    assert (splits.encoding.input_shape, len(splits.train), len(splits.test)) == ((1, 8, 8), 200, 31)
 
 
 @pytest.mark.parametrize(
@@ -125,9 +124,9 @@ def test_idx_files_win_over_a_preview_picture(stripes):
     [("cifar10-small.tar.gz", (3, 32, 32), 500, 100), ("spoken-digits.tar.gz", (1, 40, 72), 192, 30)],
 )
 def test_real_archives_have_their_published_counts(shared_data, name, shape, train, test):
-    splits = read_media(shared_data / name, Hints())
+    splits = read_splits(shared_data / name)
     for samples, count in [(splits.train, train), (splits.test, test)]:
-        assert samples.inputs.shape == (10 * count, *shape)
+        assert inputs_of(samples).shape == (10 * count, *shape)
         assert np.unique(samples.labels, return_counts=True)[1].tolist() == [count] * 10
 
 
@@ -136,10 +135,10 @@ def test_runs_are_skipped_and_empty_classes_named(tmp_path, caplog, above):
     write_pictures(tmp_path, [above + name for name in ("a/1.png", "b/1.png", "out/curves.png")])
     (tmp_path / above / "out/run.json").write_text("{}")
     (tmp_path / above / "c").mkdir()
-    assert read_splits(tmp_path, Hints()).train.labels.tolist() == ["a", "b"]
-    assert f"folders with no pictures: {above}c/." in caplog.text
+    assert read_splits(tmp_path).train.labels.tolist() == ["a", "b"]
+    assert f"1 empty folders: {above}c/." in caplog.text
 
 
 def test_table_flags_on_a_folder_get_a_warning(tmp_path, caplog):
-    read_splits(write_pictures(tmp_path, ["a/1.png", "b/1.png"]), Hints(label="x", header=False, ignore=("y",)))
+    read_splits(write_pictures(tmp_path, ["a/1.png", "b/1.png"]), label="x", header=False, ignore=("y",))
     assert "no effect: --label, --no-header, --ignore." in caplog.text

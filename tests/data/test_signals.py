@@ -1,14 +1,11 @@
-import json
-
 import numpy as np
 import pytest
+from data_sets import inputs_of, names_of, read_splits, reloaded
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fulltilt.data.reading import read_splits
-from fulltilt.data.samples import Hints
-from fulltilt.data.signals.encoding import SignalEncoding
 from fulltilt.errors import InputError
+from fulltilt.kinds.reading import read_to_predict, read_to_score
 
 WAVES = np.sin(np.arange(20) / 3 + np.arange(8)[:, None]).round(4).astype(np.float32)
 LABELS = [-1, 1] * 4
@@ -30,7 +27,7 @@ def save(tmp_path):
 
 
 def stored(splits):
-    return SignalEncoding.from_json(json.loads(json.dumps(splits.encoding.to_json())))
+    return reloaded(splits.encoding)
 
 
 @pytest.mark.parametrize(
@@ -45,8 +42,8 @@ def stored(splits):
 )
 @pytest.mark.parametrize("name", ["Waves_TRAIN", "waves.csv"])
 def test_rows_are_read_with_any_separator(save, content, name):
-    train = read_splits(save(content, name), Hints()).train
-    np.testing.assert_array_equal(train.inputs, WAVES[:, None])
+    train = read_splits(save(content, name)).train
+    np.testing.assert_array_equal(inputs_of(train), WAVES[:, None])
     assert train.labels.tolist() == LABELS
 
 
@@ -54,68 +51,68 @@ def test_the_test_file_is_found_from_the_folder_or_the_train_file(save, tmp_path
     save(rows(WAVES[:3]), "Waves_TEST.txt")
     save("A description", "Waves.txt")
     for path in (save(rows()), tmp_path):
-        splits = read_splits(path, Hints())
+        splits = read_splits(path)
         assert (len(splits.train), len(splits.test)) == (8, 3)
-    assert len(splits.encoding.read_labelled(tmp_path)) == 3
+    assert len(read_to_score(tmp_path, splits.encoding)) == 3
 
 
 @pytest.mark.parametrize("padding", ["", "\tNaN\tNaN\tNaN"])
 def test_short_signals_are_stretched_and_gaps_filled(save, caplog, padding):
-    splits = read_splits(save(f"1\t0\t4{padding}\n2\t1\t?\t3\t4\t5\n1\t5\t4\t3\t2\t1\n"), Hints())
-    assert splits.train.inputs[:2, 0].tolist() == [[0, 1, 2, 3, 4], [1, 2, 3, 4, 5]]
+    splits = read_splits(save(f"1\t0\t4{padding}\n2\t1\t?\t3\t4\t5\n1\t5\t4\t3\t2\t1\n"))
+    assert inputs_of(splits.train)[:2, 0].tolist() == [[0, 1, 2, 3, 4], [1, 2, 3, 4, 5]]
     assert "2 to 5 steps" in caplog.text
     assert "1 gaps" in caplog.text
     for row in ("2\t0.5\t4.5", "0.5\t4.5"):
-        assert stored(splits).read_inputs(save(row)).inputs.tolist() == [[[0.5, 1.5, 2.5, 3.5, 4.5]]]
+        assert inputs_of(read_to_predict(save(row), stored(splits))).tolist() == [[[0.5, 1.5, 2.5, 3.5, 4.5]]]
 
 
 @pytest.mark.parametrize("labels", [LABELS, [None] * 8, ["?"] * 8])
 @pytest.mark.parametrize("count", [1, 8])
 def test_prediction_takes_rows_with_or_without_a_label(save, labels, count):
-    encoding = stored(read_splits(save(rows()), Hints()))
-    inputs = encoding.read_inputs(save(rows(WAVES[:count], ",", labels), "new.csv")).inputs
+    encoding = stored(read_splits(save(rows())))
+    inputs = inputs_of(read_to_predict(save(rows(WAVES[:count], ",", labels), "new.csv"), encoding))
     np.testing.assert_array_equal(inputs, WAVES[:count, None])
 
 
 def test_scoring_needs_labels(save):
-    encoding = read_splits(save(rows()), Hints()).encoding
+    encoding = read_splits(save(rows())).encoding
     with pytest.raises(InputError, match="has no labels"):
-        encoding.read_labelled(save(rows(labels=[None] * 8)))
+        read_to_score(save(rows(labels=[None] * 8)), encoding)
 
 
 def test_the_label_may_come_last(save):
     path = save("".join(",".join(map(str, [*x, y])) + "\n" for x, y in zip(WAVES, LABELS, strict=True)), "beats.csv")
-    splits = read_splits(path, Hints())
-    np.testing.assert_array_equal(stored(splits).read_labelled(path).inputs, WAVES[:, None])
+    splits = read_splits(path)
+    np.testing.assert_array_equal(inputs_of(read_to_score(path, stored(splits))), WAVES[:, None])
     assert splits.train.labels.tolist() == LABELS
 
 
 def test_a_table_with_a_header_and_ids_can_be_signals(save):
     path = save("id,t1,t2,class\n" + "".join(f"s{i},{i / 2},1.5,{'ab'[i % 2]}\n" for i in range(8)), "a.csv")
-    samples = stored(read_splits(path, Hints(kind="signal"))).read_inputs(path)
-    assert (samples.names[1], samples.inputs[1].tolist()) == ("s1", [[0.5, 1.5]])
+    samples = read_to_predict(path, stored(read_splits(path, kind="signal")))
+    assert (names_of(samples)[1], inputs_of(samples)[1].tolist()) == ("s1", [[0.5, 1.5]])
 
 
 def test_unrelated_columns_are_a_table(save):
     values = np.random.default_rng(0).normal(size=(8, 20))
-    assert read_splits(save(rows(values), "a.tsv"), Hints()).encoding.kind == "table"
+    assert read_splits(save(rows(values), "a.tsv")).encoding.kind == "table"
 
 
 def test_ts_has_channels_of_any_length(save):
-    splits = read_splits(save(TS, "a.ts"), Hints())
-    assert splits.train.inputs.tolist() == [[[1, 2, 3], [4, 5, 6]], [[3, 2, 1], [0, 3, 6]]]
+    splits = read_splits(save(TS, "a.ts"))
+    assert inputs_of(splits.train).tolist() == [[[1, 2, 3], [4, 5, 6]], [[3, 2, 1], [0, 3, 6]]]
     assert splits.train.labels.tolist() == ["up", "down"]
     for content in (TS, TS.replace(":up", "").replace(":down", ""), TS.partition("@data")[2]):
-        np.testing.assert_array_equal(stored(splits).read_inputs(save(content, "b.ts")).inputs, splits.train.inputs)
+        np.testing.assert_array_equal(inputs_of(read_to_predict(save(content, "b.ts"), stored(splits))), inputs_of(splits.train))
     with pytest.raises(InputError, match="3 channels, but the model was trained on 2"):
-        splits.encoding.read_inputs(save("1,2:3,4:5,6:up", "b.ts"))
+        read_to_predict(save("1,2:3,4:5,6:up", "b.ts"), splits.encoding)
 
 
 def test_ts_time_stamps_give_the_order(save):
     content = (
         "@timeStamps true\n@classLabel true a b\n@data\n(2020-01-01 10:00,1),(2020-01-01 11:00,2):a\n(0,3),(1,4):b"
     )
-    assert read_splits(save(content, "a.ts"), Hints()).train.inputs.tolist() == [[[1, 2]], [[3, 4]]]
+    assert inputs_of(read_splits(save(content, "a.ts")).train).tolist() == [[[1, 2]], [[3, 4]]]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +131,7 @@ def test_ts_time_stamps_give_the_order(save):
 )
 def test_bad_signals_are_refused(save, content, name, cause):
     with pytest.raises(InputError, match=cause):
-        read_splits(save(content, name), Hints())
+        read_splits(save(content, name))
 
 
 @given(st.text("12.,:?@ab \n", max_size=40))
@@ -142,7 +139,7 @@ def test_any_ts_rows_are_read_or_refused(tmp_path_factory, tail):
     path = tmp_path_factory.getbasetemp() / "any.ts"
     path.write_text(TS + tail)
     try:
-        inputs = read_splits(path, Hints()).train.inputs
+        inputs = inputs_of(read_splits(path).train)
     except InputError:
         return
     assert np.isfinite(inputs).all()
@@ -153,20 +150,20 @@ def test_any_ts_rows_are_read_or_refused(tmp_path_factory, tail):
     [("ECG200", (100, 1, 96), 100), ("GunPoint", (50, 1, 150), 150), ("BasicMotions", (40, 6, 100), 40)],
 )
 def test_real_signals(shared_data, name, shape, tests):
-    splits = read_splits(shared_data / "signals" / name, Hints())
-    assert (splits.train.inputs.shape, len(splits.test)) == (shape, tests)
+    splits = read_splits(shared_data / "signals" / name)
+    assert (inputs_of(splits.train).shape, len(splits.test)) == (shape, tests)
     assert set(splits.train.labels) == set(splits.test.labels)
 
 
 @pytest.mark.parametrize("header", ["", "value\n"])
 def test_one_column_is_one_signal(save, header):
-    encoding = stored(read_splits(save(rows()), Hints()))
-    inputs = encoding.read_inputs(save(header + "\n".join(map(str, WAVES[0])), "new.csv")).inputs
+    encoding = stored(read_splits(save(rows())))
+    inputs = inputs_of(read_to_predict(save(header + "\n".join(map(str, WAVES[0])), "new.csv"), encoding))
     np.testing.assert_array_equal(inputs, WAVES[:1, None])
 
 
 @pytest.mark.parametrize("waves", [WAVES[:, :5], np.tile(WAVES, 3)])
 def test_a_length_far_from_the_only_training_length_is_refused(save, waves):
-    encoding = stored(read_splits(save(rows()), Hints()))
+    encoding = stored(read_splits(save(rows())))
     with pytest.raises(InputError, match=r"new\.csv, line 1.*every training signal had 20"):
-        encoding.read_inputs(save(rows(waves), "new.csv"))
+        read_to_predict(save(rows(waves), "new.csv"), encoding)

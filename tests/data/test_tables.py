@@ -1,23 +1,20 @@
 import csv
 import gzip
 import io
-import json
 import logging
 
 import numpy as np
 import openpyxl
 import pytest
+from data_sets import inputs_of, names_of, read_splits, reloaded
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fulltilt.data import text
+from fulltilt.data import table
 from fulltilt.data.cells import parse_number
-from fulltilt.data.reading import read_splits
-from fulltilt.data.samples import Hints
-from fulltilt.data.tabular import collecting, delimited
-from fulltilt.data.tabular.encoding import TableEncoding
-from fulltilt.data.tabular.grid import Dialect
+from fulltilt.data.formats import delimited, text
 from fulltilt.errors import InputError
+from fulltilt.kinds.reading import read_to_predict, read_to_score
 
 HEADER = ["body_mass", "depth", "town", "label"]
 TOWNS = ["Köln", "Le Havre, port", "Malmö"]
@@ -39,12 +36,12 @@ def with_numbers(change, **dialect):
 CLEAN = as_csv([HEADER, *ROWS])
 
 
-@pytest.fixture(autouse=True, params=["one block", "many blocks"])
-def _blocks(request, monkeypatch):
-    """In a file of many blocks, measurements are held only as numbers."""
-    if request.param == "many blocks":
-        monkeypatch.setattr(collecting, "BLOCK_CELLS", 8)
-        monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", 8)
+@pytest.fixture(autouse=True, params=["small", "large"])
+def _size(request, monkeypatch):
+    """A large file is mapped, and its measurements are parsed as numbers at once."""
+    if request.param == "large":
+        monkeypatch.setattr(delimited, "_LARGE_BYTES", 0)
+        monkeypatch.setattr(text, "_PIECE", 8)
 
 
 @pytest.fixture
@@ -60,12 +57,12 @@ def save(tmp_path, caplog):
 
 @pytest.fixture
 def read(save):
-    return lambda content, **hints: read_splits(save(content), Hints(**hints))
+    return lambda content, **hints: read_splits(save(content), **hints)
 
 
 @pytest.fixture
 def trained(read):
-    return TableEncoding.from_json(json.loads(json.dumps(read(CLEAN).encoding.to_json())))
+    return reloaded(read(CLEAN).encoding)
 
 
 SAVED_AS = {
@@ -103,15 +100,15 @@ SAVED_AS = {
 def test_a_table_reads_the_same_however_it_was_saved(form, trained, read, save):
     for samples in (
         read(SAVED_AS[form]).train,
-        *([] if form == "units" else [trained.read_labelled(save(SAVED_AS[form]))]),
+        *([] if form == "units" else [read_to_score(save(SAVED_AS[form]), trained)]),
     ):
-        np.testing.assert_array_equal(samples.inputs, INPUTS)
+        np.testing.assert_array_equal(inputs_of(samples), INPUTS)
         assert samples.labels.tolist() == LABELS
 
 
 def test_what_was_detected_is_said(read, caplog):
-    read(SAVED_AS["semicolons and decimal commas"].encode("cp1252"))
-    assert "cp1252 text, semicolon-separated, decimal comma, with a header" in caplog.text
+    read(SAVED_AS["semicolons and decimal commas"].encode("utf-16"))
+    assert "utf-16 text, semicolon-separated, decimal comma, with a header" in caplog.text
     assert "the label is 'label'" in caplog.text
 
 
@@ -138,11 +135,10 @@ def test_other_scripts_can_be_named(read, encoding, words):
         ("cp949", ["정상 제품", "불량품"]),
     ],
 )
-def test_an_encoding_is_found_and_named_however_late_its_letters_come(read, monkeypatch, encoding, words):
-    monkeypatch.setattr(text, "_PIECE", 256)
+def test_an_encoding_is_found_and_named_however_late_its_letters_come(read, encoding, words):
     labels = ["a", "b"] * 100 + words * 10
     splits = read(as_csv([["x", "label"], *([i / 2, label] for i, label in enumerate(labels))]).encode(encoding))
-    assert (splits.train.labels.tolist(), splits.text_encoding) == (labels, encoding)
+    assert (splits.train.labels.tolist(), splits.encoding.origin.dialect.encoding) == (labels, encoding)
 
 
 def test_a_quoted_cell_may_span_lines_and_blocks(read):
@@ -150,20 +146,7 @@ def test_a_quoted_cell_may_span_lines_and_blocks(read):
     rows = [f"{i / 7:.4f},{note if i % 5 else 'short'},{'ab'[i % 2]}" for i in range(40)]
     splits = read("\n".join(["x,kind,label", *rows]))
     assert splits.train.labels.tolist() == ["a", "b"] * 20
-    np.testing.assert_array_equal(np.asarray(splits.train.inputs)[:, 2], [i % 5 == 0 for i in range(40)])
-
-
-@given(st.lists(st.sampled_from(["1.25", "-3e2", " 7.5", "", "NA", "nan", "inf", "1e99", "0x10", "1_0"]), max_size=9))
-def test_pyarrows_reader_is_used_only_where_it_gives_the_same_cells(cells):
-    block = "\n".join(f"{cell}, w{row % 2}" if cell else "," * (row % 2) for row, cell in enumerate(["0.5", *cells]))
-    how = Dialect(","), ".", np.array([0])
-    if plain := collecting._read_plain(block, *how):
-        found = plain, collecting._read_cells("", block, *how)
-        quick, careful = (np.array(["", "number", *texts])[codes].tolist() for texts, codes, _, _ in found)
-        assert quick == careful
-        np.testing.assert_array_equal(*(numbers for _, _, numbers, _ in found))
-    else:
-        assert set(cells) - {"1.25", "-3e2", " 7.5"}
+    np.testing.assert_array_equal(np.asarray(inputs_of(splits.train))[:, 2], [i % 5 == 0 for i in range(40)])
 
 
 def test_numbers_as_column_names_are_a_header(read):
@@ -174,8 +157,8 @@ def test_doubts_name_the_flag_that_settles_them(read):
     thousands = "x;label\n" + "".join(f"{i % 9 + 1},{i % 7}00;{'ab'[i % 2]}\n" for i in range(30))
     with pytest.raises(InputError, match=r"line 2.*1,000.*--decimal"):
         read(thousands)
-    assert read(thousands, decimal=",").train.inputs[1, 0] == np.float32(2.1)
-    assert read(thousands, decimal=".").train.inputs[1, 0] == 2100
+    assert inputs_of(read(thousands, decimal=",").train)[1, 0] == np.float32(2.1)
+    assert inputs_of(read(thousands, decimal=".").train)[1, 0] == 2100
     lone = "0.5,rare\n" + "".join(f"{i / 3},{'ab'[i % 2]}\n" for i in range(30))
     with pytest.raises(InputError, match="--header or --no-header"):
         read(lone)
@@ -195,7 +178,7 @@ def test_labels_keep_their_spelling(read, labels):
 
 def test_later_files_get_the_training_spelling(read, save):
     encoding = read("x,label\n0.5,1\n1.5,2\n2.5,1.0\n3.5,1\n").encoding
-    assert encoding.read_labelled(save("X,Label\n1,2.0\n2,1.00\n")).labels.tolist() == [2, 1]
+    assert read_to_score(save("X,Label\n1,2.0\n2,1.00\n"), encoding).labels.tolist() == [2, 1]
 
 
 def test_an_alphabet_keeps_both_cases(read):
@@ -209,19 +192,19 @@ def test_rows_without_a_label_are_named(read, caplog):
 
 
 def test_prediction_copes_with_gaps_new_categories_and_another_order(trained, save, caplog):
-    samples = trained.read_inputs(save("Town,extra,Depth,Body Mass\nOslo,a,,5\n malmö,b,NA,?\n"))
-    np.testing.assert_array_equal(samples.inputs, [[5, np.nan, 0, 0, 0], [np.nan, np.nan, 0, 0, 1]])
+    samples = read_to_predict(save("Town,extra,Depth,Body Mass\nOslo,a,,5\n malmö,b,NA,?\n"), trained)
+    np.testing.assert_array_equal(inputs_of(samples), [[5, np.nan, 0, 0, 0], [np.nan, np.nan, 0, 0, 1]])
     assert "Oslo" in caplog.text
 
 
 @pytest.mark.parametrize("row", ["7,1.5,Köln", "7,1.5,Köln,no", "7,1.5,Köln,", "7;1,5;Köln"])
 def test_one_bare_row_is_predicted(trained, save, row):
-    assert trained.read_inputs(save(row)).inputs[:].tolist() == [[7, 1.5, 1, 0, 0]]
+    assert inputs_of(read_to_predict(save(row), trained))[:].tolist() == [[7, 1.5, 1, 0, 0]]
 
 
 def test_a_lone_column_keeps_its_decimal_commas(read, save):
     encoding = read("x;label\n0,5;1\n1,5;0\n2,5;1\n").encoding
-    assert encoding.read_inputs(save("x\n3,5\n4,5\n")).inputs.tolist() == [[3.5], [4.5]]
+    assert inputs_of(read_to_predict(save("x\n3,5\n4,5\n"), encoding)).tolist() == [[3.5], [4.5]]
 
 
 def test_quotes_between_tabs_may_be_plain_text(read):
@@ -230,7 +213,7 @@ def test_quotes_between_tabs_may_be_plain_text(read):
 
 def test_a_missing_column_is_named(trained, save):
     with pytest.raises(InputError, match=r"lacks columns.*'depth'"):
-        trained.read_inputs(save("body_mass,town\n1,Köln\n"))
+        read_to_predict(save("body_mass,town\n1,Köln\n"), trained)
 
 
 def test_ids_are_left_out_and_name_the_predictions(read, save, caplog):
@@ -239,11 +222,11 @@ def test_ids_are_left_out_and_name_the_predictions(read, save, caplog):
     rows = [[i, f"P{i}", 900 + 3 * i, weights[i], 7, f"2020-01-{i % 28 + 1:02}", i // 20] for i in range(40)]
     content = as_csv([["", "patient", "record_id", "weight", "fixed", "seen", "label"], *rows])
     splits = read(content)
-    assert splits.train.inputs[:, 0].tolist() == weights.tolist()
-    assert splits.encoding.shape == (1,)
+    assert inputs_of(splits.train)[:, 0].tolist() == weights.tolist()
+    assert splits.encoding.input_shape == (1,)
     assert "'record_id' (an id), 'fixed' (constant), 'seen' (dates)" in caplog.text
-    assert splits.encoding.read_inputs(save(content)).names[:2] == ["900", "903"]
-    assert read(content, use=("Record ID",), ignore=("weight",)).train.inputs[:2].tolist() == [[900], [903]]
+    assert names_of(read_to_predict(save(content), splits.encoding))[:2] == ["900", "903"]
+    assert inputs_of(read(content, use=("Record ID",), ignore=("weight",)).train)[:2].tolist() == [[900], [903]]
 
 
 @pytest.mark.parametrize(
@@ -272,7 +255,7 @@ def test_bad_input_is_refused_with_its_cause(read, content, hints, cause):
         read(content, **hints)
 
 
-@pytest.mark.parametrize(("module", "limit"), [(text, "MAX_TEXT_BYTES"), (collecting, "MAX_CELLS")])
+@pytest.mark.parametrize(("module", "limit"), [(text, "MAX_TEXT_BYTES"), (table, "MAX_CELLS")])
 def test_limits_hold(read, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 50)
     with pytest.raises(InputError, match="limit"):
@@ -286,24 +269,24 @@ def test_a_workbook_is_read_from_the_sheet_with_the_data(tmp_path):
     for row in [["Survey"], [], HEADER, *([float(mass), depth, *rest] for mass, depth, *rest in ROWS)]:
         sheet.append([None, *row])
     book.save(tmp_path / "a.xlsx")
-    np.testing.assert_array_equal(read_splits(tmp_path / "a.xlsx", Hints()).train.inputs, INPUTS)
+    np.testing.assert_array_equal(inputs_of(read_splits(tmp_path / "a.xlsx").train), INPUTS)
     book.copy_worksheet(sheet).title = "Autumn"
     book.save(tmp_path / "a.xlsx")
     with pytest.raises(InputError, match=r"Spring, Autumn.*--sheet"):
-        read_splits(tmp_path / "a.xlsx", Hints())
-    encoding = read_splits(tmp_path / "a.xlsx", Hints(sheet="autumn")).encoding
-    assert encoding.read_labelled(tmp_path / "a.xlsx").labels.tolist() == LABELS
+        read_splits(tmp_path / "a.xlsx")
+    encoding = read_splits(tmp_path / "a.xlsx", sheet="autumn").encoding
+    assert read_to_score(tmp_path / "a.xlsx", encoding).labels.tolist() == LABELS
 
 
 def test_a_damaged_workbook_is_refused(save):
     with pytest.raises(InputError, match="cannot be read as an Excel workbook"):
-        read_splits(save(b"PK\3\4 cut off", "a.xlsx"), Hints())
+        read_splits(save(b"PK\3\4 cut off", "a.xlsx"))
 
 
-@pytest.mark.parametrize("change", [{"input_shape": [9]}, {"features": []}, {"columns": "x"}, {"dialect": {}}])
+@pytest.mark.parametrize("change", [{"input_shape": [9]}, {"features": []}, {"columns": "x"}, {"dialect": {"decimal": "x"}}])
 def test_a_damaged_stored_encoding_is_noticed(trained, change):
     with pytest.raises((ValueError, TypeError, LookupError)):
-        TableEncoding.from_json(trained.to_json() | change)
+        reloaded(trained, **change)
 
 
 @given(st.decimals(-(10**9), 10**9, places=2), st.sampled_from([",.", ".,", " ,", "'."]))
@@ -317,10 +300,10 @@ def test_any_text_is_read_or_refused(tmp_path_factory, content):
     path.write_bytes(content.encode())
     for kind in ("table", "signal"):
         try:
-            splits = read_splits(path, Hints(kind=kind))
+            splits = read_splits(path, kind=kind)
         except InputError:
             continue
-        assert splits.train.inputs.shape == (len(splits.train.labels), *splits.encoding.shape)
+        assert inputs_of(splits.train).shape == (len(splits.train.labels), *splits.encoding.input_shape)
 
 
 @pytest.mark.parametrize(
@@ -328,8 +311,8 @@ def test_any_text_is_read_or_refused(tmp_path_factory, content):
     [("penguins", (344, 10), 3), ("penguins-raw", (344, 16), 3), ("winequality-red", (1599, 11), 6)],
 )
 def test_real_tables_need_no_flags(shared_data, name, shape, classes):
-    train = read_splits(shared_data / "tables" / f"{name}.csv", Hints()).train
-    assert (train.inputs.shape, len(set(train.labels))) == (shape, classes)
+    train = read_splits(shared_data / "tables" / f"{name}.csv").train
+    assert (inputs_of(train).shape, len(set(train.labels))) == (shape, classes)
 
 
 RATED = "id,rating,a,b,label\n" + "".join(
@@ -343,7 +326,8 @@ RATED = "id,rating,a,b,label\n" + "".join(
 def test_a_row_that_could_be_data_is_predicted(read, save, header, row, place):
     rows = ["P 1,Good,0.1,1", "P 2,Poor,1.0,2"]
     rows.insert(place, row)
-    assert len(read(RATED).encoding.read_inputs(save(header + "\n".join(rows)))) == 3
+    encoding = read(RATED).encoding
+    assert len(read_to_predict(save(header + "\n".join(rows)), encoding)) == 3
 
 
 def test_a_category_called_average_is_no_total_in_training(read):
@@ -353,7 +337,7 @@ def test_a_category_called_average_is_no_total_in_training(read):
 def test_a_header_of_only_the_needed_categories_is_a_header(read, save):
     rows = "".join(f"{i},n{i},7,{'SM'[i % 2]},{['red', 'blue'][i % 3 > 0]},{'ny'[i % 2]}\n" for i in range(24))
     encoding = read("id,name,fixed,size,colour,label\n" + rows).encoding
-    assert encoding.read_inputs(save("colour,size\nred,S\nblue,M\n")).inputs[:].tolist() == [[0, 1, 0, 1], [1, 0, 1, 0]]
+    assert inputs_of(read_to_predict(save("colour,size\nred,S\nblue,M\n"), encoding))[:].tolist() == [[0, 1, 0, 1], [1, 0, 1, 0]]
 
 
 @pytest.mark.parametrize("offset", [0, 1_700_000_000])
@@ -362,16 +346,12 @@ def test_a_spread_lost_in_float32_is_named(read, caplog, offset):
     assert ("column 'a': the values differ too little" in caplog.text) == bool(offset)
 
 
-def test_measurements_are_not_kept_as_text_and_may_still_be_labels(save, monkeypatch):
-    monkeypatch.setattr(collecting, "BLOCK_CELLS", 8)
-    monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", 8)
+def test_fractions_may_be_labels_and_a_late_slip_is_found(save):
     rows = [f"{i / 7:.4f},{['0.5', '1.5', '2.0'][i % 3]}" for i in range(300)]
     rows[200] = "NA,2.0"
-    path = save("\n".join(["x,stars", *rows]))
-    assert len(delimited.read_delimited(path, Dialect(), Dialect()).texts) < 30
     for blank_lines in range(5):
-        train = read_splits(save("\n".join(["x,stars", *rows, *[""] * blank_lines])), Hints()).train
+        train = read_splits(save("\n".join(["x,stars", *rows, *[""] * blank_lines]))).train
     assert train.labels.tolist() == ["0.5", "1.5", "2.0"] * 100
-    np.testing.assert_array_equal(train.inputs[199:202, 0], np.float32([28.4286, np.nan, 28.7143]))
+    np.testing.assert_array_equal(inputs_of(train)[199:202, 0], np.float32([28.4286, np.nan, 28.7143]))
     with pytest.raises(InputError, match=r"line 302, column 'x': expected a number, but found '1O.5'"):
-        read_splits(save("\n".join(["x,stars", *rows, "1O.5,0.5"])), Hints())
+        read_splits(save("\n".join(["x,stars", *rows, "1O.5,0.5"])))

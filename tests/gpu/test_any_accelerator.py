@@ -10,17 +10,16 @@ import pytest
 import scenarios
 import torch
 import torch.nn.functional as F
+from data_sets import read_splits
 from loops import planned_batches
 from torch import nn
 from torch.testing import assert_close
 from waits import noting_waits, steps_that_wait
 
 import fulltilt as ft
-from fulltilt.data.reading import read_splits
-from fulltilt.data.samples import Hints
 from fulltilt.errors import DivergedError
+from fulltilt.kinds.image.learning import Displacement
 from fulltilt.tasks import batches
-from fulltilt.tasks.augmentation import Displacement, choose_augmentation
 from fulltilt.tasks.batches import SampleSource
 from fulltilt.tasks.task import Task
 from fulltilt.training.batches import feeding
@@ -84,9 +83,9 @@ def test_the_command_line_learns_each_kind_of_data(accelerator, cli, monkeypatch
 
 def augmented_source(path):
     KINDS[path]()
-    splits = read_splits(Path(path), Hints())
+    splits = read_splits(path)
     task = Task.learn(splits.encoding, splits.train)
-    return SampleSource(task, splits.train, choose_augmentation(task, splits.train)), splits.train.take(slice(None))
+    return SampleSource(task, splits.train, task.learning.augmentation(splits.train, task.labels)), splits.train.take(slice(None))
 
 
 @pytest.mark.parametrize("room", [1, 9], ids=["for the bytes", "for an epoch too"])

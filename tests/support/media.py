@@ -2,6 +2,7 @@
 
 import numpy as np
 import soundfile
+from data_sets import inputs_of
 from PIL import Image
 
 
@@ -28,4 +29,4 @@ def write_tone(path, hertz=440, rate=16000, seconds=0.5, channels=1, level=0.8, 
 
 def levels(samples):
     """The (label, grey level) of each picture."""
-    return list(zip(samples.labels.tolist(), samples.inputs[:, 0, 0, 0].tolist(), strict=True))
+    return list(zip(samples.labels.tolist(), inputs_of(samples)[:, 0, 0, 0].tolist(), strict=True))

@@ -3,21 +3,19 @@ import tarfile
 import numpy as np
 import pytest
 import torch
+from data_sets import read_splits, samples_of
 from PIL import Image, ImageDraw
 
-from fulltilt.data.demo import read_demo
-from fulltilt.data.media.images import ImageEncoding
-from fulltilt.data.samples import Samples
-from fulltilt.tasks.augmentation import Displacement, Jitter, can_mirror
+from fulltilt.kinds.image.learning import Displacement, can_mirror
+from fulltilt.kinds.table.learning import Jitter
 from fulltilt.tasks.batches import SampleSource
 from fulltilt.tasks.task import Task
 
 RANDOM = np.random.default_rng(0)
 
 
-def learnt(images, labels):
-    samples = Samples(images, np.array(labels), "pictures")
-    return Task.learn(ImageEncoding(images.shape[1:]), samples), samples
+def is_mirrored(images, labels):
+    return can_mirror(samples_of(images, labels), sorted(set(labels)))
 
 
 def noise(count=200):
@@ -26,7 +24,8 @@ def noise(count=200):
 
 @pytest.mark.parametrize("count", [200, 3000])
 def test_a_samples_change_depends_on_seed_epoch_and_sample_alone(count):
-    task, samples = learnt(noise(count), ["cat", "dog"] * (count // 2))
+    splits = read_splits((noise(count), ["cat", "dog"] * (count // 2)))
+    task, samples = Task.learn(splits.encoding, splits.train), splits.train
 
     def changed(indices, epoch, seed=0):
         return SampleSource(task, samples, Displacement(2, 2, mirror=True), seed).gather(np.array(indices), epoch)[0]
@@ -58,25 +57,25 @@ def test_photos_are_mirrored(shared_data):
     with tarfile.open(shared_data / "cifar10-small.tar.gz") as archive:
         members = [member for member in archive if member.name.endswith(".jpg")][::5]
         images = np.array([np.array(Image.open(archive.extractfile(member))) for member in members])
-    assert can_mirror(*learnt(images.transpose(0, 3, 1, 2), [member.name.split("/")[-2] for member in members]))
+    assert is_mirrored(images.transpose(0, 3, 1, 2), [member.name.split("/")[-2] for member in members])
 
 
 @pytest.mark.parametrize("labels", [["3", "7"], ["b", "d"], ["two", "five"], ["turn_left", "stop"]])
 def test_labels_that_name_signs_are_not_mirrored(labels):
-    assert can_mirror(*learnt(noise(), ["cat", "dog"] * 100))
-    assert not can_mirror(*learnt(noise(), labels * 100))
+    assert is_mirrored(noise(), ["cat", "dog"] * 100)
+    assert not is_mirrored(noise(), labels * 100)
 
 
 def test_digits_are_not_mirrored_even_in_noisy_colour_under_other_names():
-    digits = read_demo().test
+    digits = read_splits(None).test
     grey = digits.take(slice(None))
-    names = [f"sort {'abcdefghij'[label] * 3}" for label in digits.labels]
-    assert not can_mirror(*learnt(grey, names))
-    assert not can_mirror(*learnt(grey * 0.7 + RANDOM.integers(0, 70, (len(grey), 3, 28, 28)), names))
+    names = [f"sort {'abcdefghij'[int(label)] * 3}" for label in digits.labels]
+    assert not is_mirrored(grey, names)
+    assert not is_mirrored(grey * 0.7 + RANDOM.integers(0, 70, (len(grey), 3, 28, 28)), names)
 
 
 def test_printed_words_are_not_mirrored():
     pages, words = [Image.new("RGB", (64, 64), "white") for _ in range(20)], ["paid", "void"] * 10
     for page, word in zip(pages, words, strict=True):
         ImageDraw.Draw(page).text(RANDOM.integers(0, 40, 2).tolist(), word, fill="red")
-    assert not can_mirror(*learnt(np.array(pages).transpose(0, 3, 1, 2), words))
+    assert not is_mirrored(np.array(pages).transpose(0, 3, 1, 2), words)

@@ -12,11 +12,11 @@ from torch import nn
 
 from fulltilt.engine.modes import model_mode
 from fulltilt.errors import InputError
+from fulltilt.kinds.image.resnet import HUB_MODEL, resnet18
 from fulltilt.tasks.pretrained import head
 from fulltilt.tasks.pretrained.backbones import backbone_named, build_timm, head_of, load_backbone
 from fulltilt.tasks.pretrained.fine_tuning import plan_fine_tuning
 from fulltilt.tasks.pretrained.head import fit_head
-from fulltilt.tasks.resnet import HUB_MODEL, resnet18
 
 # Heads that are linear, nested, doubled, behind a norm layer, or a convolution; and models of a fixed size.
 FAMILIES = [
@@ -257,11 +257,11 @@ def test_the_body_trains_only_on_enough_photos_and_keeps_its_statistics(samples,
     assert trained == (set(dict(model.named_parameters())) if trains_body else {"fc.weight", "fc.bias"})
     assert not any(value.any() for name, value in model.named_buffers() if name.endswith("running_mean"))
     assert 1 <= plan.epochs <= 4
-    assert ("all layers" in plan.describe()) == trains_body
+    assert ("all layers" in plan.note) == trains_body
 
 
 def test_the_rate_follows_the_size_of_the_weights():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(8, 2))
-    rate = plan_fine_tuning(model, 1000, (3, 5, 5)).rate
+    rate = plan_fine_tuning(model, 1000, (3, 5, 5)).peak_rate
     model.load_state_dict({name: 10 * value for name, value in model.state_dict().items()})
-    assert plan_fine_tuning(model, 1000, (3, 5, 5)).rate == pytest.approx(10 * rate)
+    assert plan_fine_tuning(model, 1000, (3, 5, 5)).peak_rate == pytest.approx(10 * rate)

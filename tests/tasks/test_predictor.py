@@ -57,7 +57,7 @@ def test_pictures(trained, cli):
     for wrong in (np.zeros(7), np.zeros((20, 20, 5)), np.zeros((2, 2, 3, 20, 20))):
         with pytest.raises(InputError, match=r"input has shape .* takes samples of shape \(3, 20, 20\)"):
             run.predict(wrong)
-    with pytest.raises(InputError, match="is a data frame, but the model takes 3x20x20 images"):
+    with pytest.raises(InputError, match="is a table, but the model takes pictures"):
         run.predict(pa.table({"a": [1]}))
     with pytest.raises(TypeError, match="not object"):
         run.predict(object())

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from fulltilt.errors import InputError
-from fulltilt.tasks.resnet import HUB_MODEL, load_pretrained, resnet18
+from fulltilt.kinds.image.resnet import HUB_MODEL, load_pretrained, resnet18
 
 
 @pytest.fixture(scope="module")

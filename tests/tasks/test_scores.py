@@ -1,17 +1,17 @@
 import numpy as np
 import pytest
+from data_sets import samples_of
 
-from fulltilt.data.samples import Samples
-from fulltilt.tasks.objectives.classification import Classification
-from fulltilt.tasks.objectives.figures import LabelScore, wilson_interval
-from fulltilt.tasks.objectives.multi_label import MultiLabel
-from fulltilt.tasks.objectives.regression import Regression
-from fulltilt.tasks.plots import draw_confusion, draw_sheet
+from fulltilt.targets.classification import Classification
+from fulltilt.targets.figures import LabelScore, wilson_interval
+from fulltilt.targets.multi_label import MultiLabel
+from fulltilt.targets.plots import draw_confusion, draw_sheet
+from fulltilt.targets.regression import Regression
 
 
 def score(objective, labels, outputs):
     labels = np.array(labels)
-    return objective.score(objective.condense(np.array(outputs, float)), Samples(labels, labels, "data"))
+    return objective.score(objective.condense(np.array(outputs, float)), samples_of(labels, labels))
 
 
 def test_figures_by_class_with_an_absent_class_and_an_unknown_one():

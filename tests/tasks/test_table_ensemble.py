@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fulltilt.tasks.table_ensemble import TableEnsemble
+from fulltilt.kinds.table.ensemble import TableEnsemble
 
 
 @pytest.fixture(autouse=True)

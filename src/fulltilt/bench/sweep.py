@@ -53,7 +53,7 @@ def measure(setting: Setting, samples_per_second: float, cores: int, first: Swee
         callbacks=[clock],
     )
     with redirect_stderr(io.StringIO()):
-        losses = launch(job, place(setting.device, setting.workers, setting.threads), None).history.losses
+        losses = launch(job, place(setting.device, setting.workers, setting.threads), None).losses
     training.check_losses(losses[:CHECKED_STEPS], training.reference(workload).losses)
 
     seconds, cpu_seconds = np.diff(clock.readings, axis=0).T

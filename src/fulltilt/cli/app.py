@@ -13,6 +13,7 @@ from fulltilt.cli.bench import bench
 from fulltilt.cli.doctor import doctor
 from fulltilt.cli.evaluate import evaluate
 from fulltilt.cli.export import export
+from fulltilt.cli.inspect import inspect
 from fulltilt.cli.predict import predict
 from fulltilt.cli.train import train
 from fulltilt.errors import FulltiltError
@@ -24,6 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(inspect)
 app.command()(train)
 app.command()(predict)
 app.command()(evaluate)

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fulltilt.cli.arguments import Run, TrustCode, require_writable
-from fulltilt.cli.output import aligned, as_text, table
 from fulltilt.cli.start_up import lasting_imports
+from fulltilt.data.cells import as_plain_cell
 from fulltilt.errors import InputError
+from fulltilt.text_layout import aligned, table
 
 if TYPE_CHECKING:
     from fulltilt.data.samples import Samples
-    from fulltilt.tasks.objectives.base import Scores
+    from fulltilt.targets.base import Scores
 
 logger = logging.getLogger(__name__)
 
@@ -38,13 +39,16 @@ def evaluate(
     if mistakes is not None:
         _check_list(mistakes)
     with lasting_imports():
+        from fulltilt.data.seen import unseen_among
+        from fulltilt.kinds.reading import read_to_score
         from fulltilt.tasks.loading import load_trained
         from fulltilt.training.runs.folder import write_whole
         from fulltilt.training.runtime import thread_count
 
     with thread_count(), redirect_stdout(sys.stderr):  # a model file may print
         trained = load_trained(run, trust_code=trust_code)
-        scores = trained.score(samples := trained.task.encoding.read_labelled(data))
+        samples, seen, is_training_score = unseen_among(read_to_score(data, trained.task.encoding), run)
+        scores = trained.score(samples)
     if plot := scores.plot():
         try:
             write_whole(run / plot[0], plot[1])
@@ -55,10 +59,17 @@ def evaluate(
         _write_mistakes(mistakes, scores, samples, has_pictures=trained.task.kind == "image")
     # Last, since a pipe that is closed early ends the command.
     if as_json:
-        print(json.dumps(scores.figures() | scores.details()))
+        print(json.dumps(scores.figures() | {"seen": seen, "training_score": is_training_score} | scores.details()))
     else:
-        title = scores.title[0].upper() + scores.title[1:]
-        print("\n\n".join([aligned({title: scores.summary()}), *map(table, scores.tables())]))
+        title, lines = scores.title[0].upper() + scores.title[1:], scores.summary()
+        if is_training_score:
+            title = f"Training {scores.title}"
+            lines.append(
+                "the model was trained on all of them, so this is a training score, and says nothing of new data"
+            )
+        elif seen:
+            lines.append(f"{seen:,} more are left out, since the model was trained on them")
+        print("\n\n".join([aligned({title: lines}), *map(table, scores.tables())]))
 
 
 def _check_list(file: Path) -> None:
@@ -76,19 +87,19 @@ def _check_list(file: Path) -> None:
 def _write_mistakes(file: Path, scores: "Scores", samples: "Samples", *, has_pictures: bool) -> None:
     import numpy as np
 
-    from fulltilt.tasks.plots import PICTURES_IN_SHEET, draw_sheet
+    from fulltilt.targets.plots import PICTURES_IN_SHEET, draw_sheet
     from fulltilt.training.runs.folder import write_whole
 
     found, text = scores.mistakes(), io.StringIO()
     rows = csv.writer(text, lineterminator="\n")
     rows.writerow([*_MISTAKE_COLUMNS, scores.mistake_size, "input"])
     for sample, true, predicted, size in found:
-        rows.writerow(map(as_text, [true, predicted, f"{size:.6g}", samples.name_of(sample)]))
+        rows.writerow(map(as_plain_cell, [true, predicted, f"{size:.6g}", samples.manifest.name_of(sample)]))
     write_whole(file, text.getvalue().encode(errors="backslashreplace"))
     logger.info(f"{len(found):,} mistakes are listed in {file}.")
     if has_pictures and (worst := found[:PICTURES_IN_SHEET]):
         captions = [
-            (PurePath(samples.name_of(sample)).name, f"true: {true}", f"predicted: {predicted}")
+            (PurePath(samples.manifest.name_of(sample)).name, f"true: {true}", f"predicted: {predicted}")
             for sample, true, predicted, _ in worst
         ]
         pictures = samples.take(np.array([each.sample for each in worst]))

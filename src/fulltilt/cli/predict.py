@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fulltilt.cli.arguments import Run, TrustCode
-from fulltilt.cli.output import as_text
 from fulltilt.cli.start_up import lasting_imports
+from fulltilt.data.cells import as_plain_cell
 
 if TYPE_CHECKING:
     from fulltilt.data.samples import Samples
@@ -30,6 +30,7 @@ def predict(
     """Print a prediction for every sample, as CSV."""
     with lasting_imports():
         from fulltilt.data.samples import in_batches
+        from fulltilt.kinds.reading import read_to_predict
         from fulltilt.tasks.loading import load_trained
         from fulltilt.training.runtime import thread_count
 
@@ -37,9 +38,9 @@ def predict(
         trained = load_trained(run, trust_code=trust_code)
         is_number, labels = trained.task.objective.name == "regression", trained.task.labels
         header = ["input", "value"] if is_number else ["input", "label", "probability", *labels * every_label]
-        parts = in_batches(map(trained.task.encoding.read_inputs, inputs))
+        parts = in_batches(read_to_predict(path, trained.task.encoding) for path in inputs)
         rows = [row[: len(header)] for samples in parts for row in _rows(trained, samples, every_label)]
-    csv.writer(sys.stdout, lineterminator="\n").writerows([list(map(as_text, header)), *rows])
+    csv.writer(sys.stdout, lineterminator="\n").writerows([list(map(as_plain_cell, header)), *rows])
     sys.stdout.flush()  # here, where a pipe that was closed early is handled quietly
 
 
@@ -49,4 +50,8 @@ def _rows(trained: "TrainedModel", samples: "Samples", every_label: bool) -> Ite
     answers = objective.answers(objective.condense(outputs) if every_label else outputs)
     for row, (label, probability) in enumerate(zip(*answers, strict=True)):
         probabilities = [probability, *outputs[row]] if every_label else [probability]
-        yield [as_text(samples.name_of(row)), as_text(label), *(f"{each:.6f}" for each in probabilities)]
+        yield [
+            as_plain_cell(samples.manifest.name_of(row)),
+            as_plain_cell(label),
+            *(f"{each:.6f}" for each in probabilities),
+        ]

@@ -1,1 +1,1 @@
-"""Files to samples. Nothing here knows of models or training."""
+"""From what a user has to a manifest, and from that to splits. Nothing here knows of models or imports torch."""

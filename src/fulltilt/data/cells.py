@@ -2,17 +2,16 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from decimal import Decimal
-
-import numpy as np
-
-from fulltilt.data.samples import Array
 
 _GAPS = {"?", "na", "n/a", "n.a", "nan", "-nan", "null", "<na>", "\\n", "#n/a"}
 _GAPS |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
 # Among words these may be meant: "none" is a category, and "-" is the opposite of "+".
 _GAPS_AMONG_NUMBERS = {"-", "--", "---", "\u2014", ".", "..", "none", "missing", "unknown"}
+TRUTHS = dict.fromkeys(("1", "true", "yes", "y"), True) | dict.fromkeys(("0", "-1", "false", "no", "n"), False)
+FORMULA_STARTS = "=+@\t\r-"
+_SIGNED_NUMBER = re.compile(r"[+-]\d+(\.\d+)?(e[+-]\d+)?")
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2212", "''\"\"--")
 _NUMBER = {
     mark: re.compile(
@@ -23,6 +22,7 @@ _NUMBER = {
     for mark, other in (".,", ",.")
 }
 _PLAIN_NUMBER = re.compile(r"[+-]?\d{1,30}(?:[.,]\d{0,2}|[.,]\d{4,30}|\.\d{3}|,000)?(?:e[+-]?\d{1,2})?", re.ASCII)
+_PROGRAM_NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:e[+-]\d\d)?", re.ASCII)  # the usual form, which is quick to see
 _CURRENCY = "[$\u20ac\u00a3\u00a5\u20b9]"
 _WITH_UNIT = re.compile(rf"([+-]?)({_CURRENCY}?) ?([+-]?[\d.,' ]*\d) ?({_CURRENCY}|%|(?:\u00b0|[^\W\d_])[\w/]{{0,7}})?")
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -100,16 +100,17 @@ def is_number(text: str) -> bool:
 
 
 def is_quantity(text: str) -> bool:
-    return is_number(split_unit(text)[0])
+    if text[:1].isalpha():
+        return text.lower() in ("inf", "infinity")
+    return bool(_PROGRAM_NUMBER.fullmatch(text)) or is_number(split_unit(text)[0])
+
+
+def as_plain_cell(text: str) -> str:
+    """Keeps a spreadsheet from running the cell as a formula."""
+    return f"'{text}" if text.startswith(tuple(FORMULA_STARTS)) and not _SIGNED_NUMBER.fullmatch(text) else text
 
 
 def listed(items: Iterable[object], most: int = 12) -> str:
     """The first few items, for a message."""
     texts = [str(item) for item in items]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
-
-
-def distinct_cells(cells: Sequence[str]) -> tuple[list[str], Array]:
-    """Each text once, in the order in which they first occur, and each cell's place among them."""
-    place_of = {cell: place for place, cell in enumerate(dict.fromkeys(cells))}
-    return list(place_of), np.fromiter(map(place_of.get, cells), int, len(cells))

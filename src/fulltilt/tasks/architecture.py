@@ -2,15 +2,15 @@
 
 import logging
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from torch import Tensor, nn
 
+from fulltilt.data.formats.endings import Kind
 from fulltilt.engine.copying import frozen_copy
 from fulltilt.errors import InputError
-from fulltilt.tasks.networks import NETWORKS, Network
+from fulltilt.kinds.learning import learning_for
 from fulltilt.tasks.pretrained.backbones import TIMM_PREFIX, backbone_named, build_timm
 from fulltilt.tasks.task import Task
 from fulltilt.tasks.trust import trust, trusted_origin
@@ -23,16 +23,17 @@ logger = logging.getLogger(__name__)
 Architecture = str | UserModel  # a string names a built-in network, or one of timm's
 
 _MODEL_FILE = "model.py"
+_NETWORKS = list(dict.fromkeys(name for kind in get_args(Kind) for name in learning_for(kind).networks))
 
 
 def parse_architecture(option: str) -> Architecture:
-    if option in NETWORKS:
+    if option in _NETWORKS:
         return option
     if option.startswith(TIMM_PREFIX):
         return backbone_named(option).name
     file, _, function = option.rpartition(":")
     if not (file.lower().endswith(".py") and function.isidentifier()):
-        raise InputError(f"There is no model {option!r}. Choose {', '.join(NETWORKS)}, timm:NAME or FILE.py:FUNCTION.")
+        raise InputError(f"There is no model {option!r}. Choose {', '.join(_NETWORKS)}, timm:NAME or FILE.py:FUNCTION.")
     return UserModel.read(Path(file).expanduser(), function)
 
 
@@ -40,13 +41,13 @@ def build_model(architecture: Architecture, task: Task, outputs: int | None = No
     outputs = outputs or len(task.labels)
     if not isinstance(architecture, str):
         return architecture.build(task.input_shape, outputs)
-    network = NETWORKS.get(architecture) or Network(partial(build_timm, architecture), ("image", "audio"))
-    if task.kind not in network.kinds:
-        fitting = ", ".join(name for name, other in NETWORKS.items() if task.kind in other.kinds)
+    if architecture.startswith(TIMM_PREFIX) and len(task.input_shape) == 3:
+        return build_timm(architecture, task.input_shape, outputs)
+    if architecture not in (networks := task.learning.networks):
         raise InputError(
-            f"The model {architecture} cannot take {task.kind} data. Choose {fitting}, or FILE.py:FUNCTION."
+            f"The model {architecture} cannot take {task.kind} data. Choose {', '.join(networks)}, or FILE.py:FUNCTION."
         )
-    return network.build(task.input_shape, outputs)
+    return networks[architecture](task.input_shape, outputs)
 
 
 def trial_output(model: nn.Module, inputs: Tensor, name: str = "The model", *, training: bool = True) -> Any:
@@ -71,7 +72,7 @@ def stored_architecture(run: RunFolder) -> Architecture:
     if "function" in stored:
         imports = {str(name): str(digest) for name, digest in dict(stored["imports"]).items()}
         return replace(UserModel.read(run.path / _MODEL_FILE, str(stored["function"])), imports=imports)
-    if stored["network"] not in NETWORKS and not str(stored["network"]).startswith(TIMM_PREFIX):
+    if stored["network"] not in _NETWORKS and not str(stored["network"]).startswith(TIMM_PREFIX):
         raise InputError(f"{run.path} uses {stored['network']!r}, a network unknown to this version. Upgrade fulltilt.")
     return str(stored["network"])
 

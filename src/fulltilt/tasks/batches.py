@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fulltilt.data.samples import Samples
-from fulltilt.tasks.augmentation import Augmentation
+from fulltilt.kinds.learning import Augmentation
 from fulltilt.tasks.task import Task
 from fulltilt.training.batches.batch import Batch
 from fulltilt.training.batches.fingerprints import Fingerprint, checksum, checksum_of_rows, rough_sums
@@ -26,7 +26,6 @@ class SampleSource(GatheredSource):
     targets: Tensor
 
     def __init__(self, task: Task, samples: Samples, augmentation: Augmentation | None = None, seed: int = 0) -> None:
-        task.check_inputs(samples)
         self.samples, self.targets = len(samples), torch.from_numpy(task.objective.targets_of(samples))
         self._task, self._samples, self.augmentation, self._seed = task, samples, augmentation, seed
         self._standardise = task.standardise

@@ -55,7 +55,7 @@ def export_onnx(trained: TrainedModel, file: Path) -> None:
         f"A {task.objective.name} model for {task.encoding.describe()}. `inputs` is float32, encoded as the metadata's "
         f"`preprocessing` says but not standardised. `{task.objective.output_name}` has a column for each of `labels`."
     )
-    stored = task.to_json()
+    stored = task.stored()
     metadata = {
         "kind": task.kind,
         "task": task.objective.name,

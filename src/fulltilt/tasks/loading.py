@@ -1,23 +1,20 @@
 """`fulltilt.load`."""
 
 import logging
-import math
 from pathlib import Path
 
 import torch
 
-from fulltilt.engine.accelerate import on_engine
 from fulltilt.errors import InputError
 from fulltilt.tasks.architecture import rebuild_model, stored_architecture
 from fulltilt.tasks.predictor import Predictor, StrPath
+from fulltilt.tasks.stored_run import open_run
 from fulltilt.tasks.task import Task
 from fulltilt.tasks.trained_model import TrainedModel
-from fulltilt.training.runs.folder import RunFolder, damaged
+from fulltilt.training.runs.folder import damaged
 from fulltilt.training.runtime import seeded
 
 logger = logging.getLogger(__name__)
-
-_BATCH_SIZE, _MOST_VALUES_IN_BATCH = 100, 4_000_000
 
 
 def load(run: StrPath, *, trust_code: bool = False) -> Predictor:
@@ -30,14 +27,14 @@ def load(run: StrPath, *, trust_code: bool = False) -> Predictor:
 
 
 def load_trained(run: Path, *, trust_code: bool) -> TrainedModel:
-    folder = RunFolder.open(run)
+    folder = open_run(run)
     if "task" not in folder.settings:
         raise InputError(
             f"{run} was made by fit(), so it has weights but no network or label names. Build the model, then call "
             "model.load_state_dict(safetensors.torch.load_file(...)) on its weights.safetensors."
         )
     try:
-        task = Task.from_json(folder.settings["task"])
+        task = Task.from_stored(folder.settings["task"])
         architecture = stored_architecture(folder)
     except InputError:
         raise
@@ -48,5 +45,4 @@ def load_trained(run: Path, *, trust_code: bool) -> TrainedModel:
     folder.load_weights(model)
     if (status := folder.settings.get("status")) != "finished":
         logger.warning("%s did not finish training (its status is %r), so it may predict poorly.", run, status)
-    batch_size = min(_BATCH_SIZE, max(2, _MOST_VALUES_IN_BATCH // math.prod(task.input_shape)))
-    return TrainedModel(model, task, on_engine(model), batch_size)
+    return TrainedModel(model, task)

@@ -2,16 +2,16 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import nn
 
-from fulltilt.data.in_memory import is_one_input, samples_in
-from fulltilt.data.samples import Array, Samples, in_batches
-from fulltilt.tasks.objectives.base import Objective
+from fulltilt.data.discovery.in_memory import is_one_input
+from fulltilt.data.samples import Samples, in_batches
+from fulltilt.data.terms import Array
+from fulltilt.kinds.reading import read_to_predict
+from fulltilt.targets.base import Objective
 from fulltilt.tasks.trained_model import TrainedModel
 from fulltilt.training.runtime import thread_count
 
@@ -55,20 +55,14 @@ class Predictor:
         return predictions
 
     def _read(self, inputs: Iterable[Any], is_one: bool) -> Iterator[Samples]:
-        encoding = self._trained.task.encoding
         for place, given in enumerate(inputs):
-            if isinstance(given, str | os.PathLike):
-                yield encoding.read_inputs(Path(given))
-            else:
-                given = given.detach().cpu() if isinstance(given, torch.Tensor) else given
-                samples = samples_in(given, encoding, source := "input" if is_one else f"input[{place}]")
-                yield replace(samples, names=samples.names or [source]) if len(samples) == 1 else samples
+            yield read_to_predict(given, self._trained.task.encoding, "input" if is_one else f"input[{place}]")
 
 
 def _predictions(objective: Objective, samples: Samples, outputs: Array) -> Iterator[Prediction]:
     answers = objective.answers(objective.condense(outputs))
     for row, (label, probability) in enumerate(zip(*answers, strict=True)):
-        name, values = samples.name_of(row), outputs[row].tolist()
+        name, values = samples.manifest.name_of(row), outputs[row].tolist()
         if objective.name == "regression":
             yield Prediction(name, label, probability, {}, values[0])
         else:

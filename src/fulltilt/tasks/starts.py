@@ -8,9 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from fulltilt.data.cells import listed
-from fulltilt.data.samples import Encoding, Hints, Samples, Squares, format_shape
-from fulltilt.data.signals.recordings import RecordingEncoding
+from fulltilt.data.samples import Samples
+from fulltilt.data.seen import read_seen
+from fulltilt.data.terms import Array, format_shape
 from fulltilt.errors import InputError
+from fulltilt.kinds.encoding import Encoding, Squares
+from fulltilt.kinds.image.learning import can_mirror
+from fulltilt.kinds.image.resnet import load_pretrained
+from fulltilt.kinds.learning import learning_for, spread_sample
+from fulltilt.kinds.recipe import FixedWork, Recipe
+from fulltilt.kinds.table.ensemble import TableEnsemble
 from fulltilt.tasks.architecture import (
     Architecture,
     build_model,
@@ -19,29 +26,27 @@ from fulltilt.tasks.architecture import (
     trial_output,
     trusted,
 )
-from fulltilt.tasks.augmentation import can_mirror
 from fulltilt.tasks.loading import load_trained
 from fulltilt.tasks.options import Options
 from fulltilt.tasks.pretrained.backbones import RESNET18, TIMM_PREFIX, backbone_named, load_backbone
 from fulltilt.tasks.pretrained.fine_tuning import FEWEST_SAMPLES_FOR_THE_BODY, plan_fine_tuning
 from fulltilt.tasks.pretrained.head import fit_head
-from fulltilt.tasks.recipe import DEFAULT_NETWORKS, FIRST_FINE_TUNING, Recipe, recipe_for
-from fulltilt.tasks.resnet import load_pretrained
-from fulltilt.tasks.stopped_run import StoppedRun
-from fulltilt.tasks.table_ensemble import TableEnsemble
-from fulltilt.tasks.task import Task, spread_sample
+from fulltilt.tasks.stored_run import StoppedRun
+from fulltilt.tasks.task import Task
 from fulltilt.training.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 _VALUES_TO_CALIBRATE = 1_000_000
-_FIRST_FINE_TUNING_SQUARES = Squares(160, 160, crop=False)
 
 
 class Start:
     """From random weights. Making one refuses what is wrong with the options, before any data is read."""
 
     is_pretrained = False
+    squares: Squares | None = None  # that pictures must become
+    earlier: Encoding | None = None  # that the data must have
+    seen: Array | None = None  # the hashes of what the starting weights were trained on
 
     def __init__(self, options: Options, stopped: StoppedRun | None) -> None:
         self.options, self.stopped = options, stopped
@@ -51,18 +56,14 @@ class Start:
     @staticmethod
     def of(options: Options) -> "Start":
         stopped = StoppedRun.of(options)
-        if options.earlier_run is not None:
-            return EarlierRun(options, stopped, options.earlier_run)
-        if options.pretrained:
+        if options.from_ is not None:
+            return EarlierRun(options, stopped, options.from_)
+        if options.pretrained or options.weights:
             return (FirstFineTuning if stopped and stopped.recipe_version == 1 else Pretrained)(options, stopped)
         return Start(options, stopped)
 
-    def hints(self, given: Hints) -> Hints:
-        """With what the data must be like for this start."""
-        return replace(given, task=given.task or self.stopped.task) if self.stopped else given
-
     def architecture(self, encoding: Encoding, source: str) -> Architecture:
-        return self._architecture or DEFAULT_NETWORKS[encoding.kind]
+        return self._architecture or next(iter(learning_for(encoding.kind).networks))
 
     def task(self, encoding: Encoding, train: Samples) -> Task:
         return Task.learn(encoding, train)
@@ -71,7 +72,7 @@ class Start:
         """Gives the model its starting weights, and returns how to train them."""
         if isinstance(model, TableEnsemble):
             model.calibrate(task.prepare(train.take(spread_sample(train, _VALUES_TO_CALIBRATE))))
-        return recipe_for(model, task, len(train), balance=self.options.balance)
+        return task.learning.recipe(model, train, balance=self.options.balance)
 
 
 class Pretrained(Start):
@@ -84,19 +85,15 @@ class Pretrained(Start):
                 f"--pretrained has no weights for --model {name}. Choose resnet18 or timm:NAME, or drop it."
             )
         super().__init__(options, stopped)
-        self._backbone = backbone_named(name)
+        self._backbone = backbone = backbone_named(name)
+        frozen = FEWEST_SAMPLES_FOR_THE_BODY, backbone.test_size or backbone.size
+        usual = Squares(backbone.smallest_size, backbone.size, for_few=frozen)
+        self.squares = Squares(options.size, options.size) if options.size else usual
         if options.weights and options.weights.with_name("run.json").is_file():
             logger.warning(
                 f"{options.weights} belongs to a run, and --weights drops its head and its preprocessing. "
                 f"To keep them, give --from {options.weights.parent}."
             )
-
-    def hints(self, given: Hints) -> Hints:
-        backbone = self._backbone
-        frozen = FEWEST_SAMPLES_FOR_THE_BODY, backbone.test_size or backbone.size
-        usual = Squares(backbone.smallest_size, backbone.size, for_few=frozen)
-        squares = Squares(given.size, given.size) if given.size else usual
-        return replace(super().hints(given), squares=squares)
 
     def architecture(self, encoding: Encoding, source: str) -> Architecture:
         if encoding.kind != "image":
@@ -112,25 +109,26 @@ class Pretrained(Start):
             logger.info(f"Weights: {self.options.weights}, without its last layer")
         targets = torch.from_numpy(task.objective.targets_of(train))
         loss = task.objective.loss(train if self.options.balance else None)
-        mirror, seed = can_mirror(task, train), self.options.seed
+        mirror, seed = can_mirror(train, task.labels), self.options.seed
         fit_head(
             model, lambda rows: task.prepare(train.take(rows)), targets, loss, mirror=mirror, seed=seed, device=device
         )
-        return _fine_tuning(model, task, train)
+        return plan_fine_tuning(model, len(train), task.input_shape)
 
 
 class FirstFineTuning(Pretrained):
     """As --pretrained was in the first version of the recipes, for the stopped runs that began with it."""
 
-    def hints(self, given: Hints) -> Hints:
-        return replace(super().hints(given), squares=_FIRST_FINE_TUNING_SQUARES)
+    def __init__(self, options: Options, stopped: StoppedRun | None) -> None:
+        super().__init__(options, stopped)
+        self.squares = Squares(160, 160, crop=False)
 
     def task(self, encoding: Encoding, train: Samples) -> Task:
         return Task.learn(encoding, train)
 
     def prepare(self, model: nn.Module, task: Task, train: Samples, device: torch.device) -> Recipe:
         load_pretrained(model, self.options.weights)
-        return FIRST_FINE_TUNING.for_data(task, len(train))
+        return FixedWork(1e-3, 1.2e8, 2, 12, last_layer_speedup=30).for_data(task.input_shape, len(train))
 
 
 class EarlierRun(Start):
@@ -142,20 +140,18 @@ class EarlierRun(Start):
         folder = RunFolder.open(run)
         self._architecture = trusted(stored_architecture(folder), trust_code=options.trust_code)
         self.is_pretrained = bool(folder.settings.get("pretrained"))
-
-    def hints(self, given: Hints) -> Hints:
-        encoding, given = self._earlier.task.encoding, super().hints(given)
-        if isinstance(encoding, RecordingEncoding) and encoding.is_windowed:
-            given = replace(given, window=given.window or encoding.length)
-        is_as_before = given.label is None and encoding.label_format.task != "classification"
-        return replace(given, like=encoding, task=given.task or (encoding.label_format.task if is_as_before else None))
+        self.earlier, self.seen = self._earlier.task.encoding, read_seen(run)
+        if self.seen is None:
+            logger.warning(
+                f"{run} has no record of what it was trained on. Any such samples here will flatter the score."
+            )
 
     def task(self, encoding: Encoding, train: Samples) -> Task:
         earlier = self._earlier.task
-        if (encoding.kind, encoding.shape) != (earlier.kind, earlier.input_shape):
+        if (encoding.kind, encoding.input_shape) != (earlier.kind, earlier.input_shape):
             raise InputError(
                 f"--from {self._run} takes {earlier.encoding.describe()} ({earlier.kind} data), but {train.source} has "
-                f"{format_shape(encoding.shape)} {encoding.kind} data. Give a run of the same kind, or drop --from."
+                f"{format_shape(encoding.input_shape)} {encoding.kind} data. Give a run of the same kind, or drop --from."
             )
         task = replace(Task.learn(encoding, train), mean=earlier.mean, std=earlier.std)
         is_regression = task.objective.name == earlier.objective.name == "regression"
@@ -177,8 +173,8 @@ class EarlierRun(Start):
             f"From:   {self._run}; {head}" + f"; new: {new}" * bool(new) + f"; dropped: {dropped}" * bool(dropped)
         )
         if self.is_pretrained:
-            return _fine_tuning(model, task, train).with_a_new_head(len(train))
-        return recipe_for(model, task, len(train), balance=self.options.balance).gentler()
+            return plan_fine_tuning(model, len(train), task.input_shape).with_a_new_head(len(train))
+        return task.learning.recipe(model, train, balance=self.options.balance).gentler()
 
     def _take_weights(self, model: nn.Module, task: Task, places: list[int | None], example: Tensor) -> None:
         """The head is whatever grows with the number of outputs, in any network."""
@@ -202,8 +198,3 @@ class EarlierRun(Start):
                 if earlier_place is not None:
                     state[name].select(axis, place).copy_(earlier[name].select(axis, earlier_place))
         model.load_state_dict(earlier | {name: state[name] for name in head})
-
-
-def _fine_tuning(model: nn.Module, task: Task, train: Samples) -> Recipe:
-    plan = plan_fine_tuning(model, len(train), task.input_shape)
-    return Recipe.of_fine_tuning(plan, len(train))

@@ -1,22 +1,22 @@
 """How many steps fit before a deadline, from a short trial on a copy of the model."""
 
 import copy
+import io
 import logging
-import statistics
 import time
-from dataclasses import replace
-from itertools import pairwise
+from collections.abc import Callable
+from contextlib import redirect_stderr
 
-import torch
+import numpy as np
+from torch import nn
 
-from fulltilt.engine.modes import model_mode
+from fulltilt.data.splits import Division
 from fulltilt.errors import InputError
-from fulltilt.training.batches.plan import Plan
+from fulltilt.tasks.task import Task
+from fulltilt.tasks.trained_model import TrainedModel
+from fulltilt.training.batches.order import Shuffled
 from fulltilt.training.callbacks import Callback, Training
-from fulltilt.training.job import Job
-from fulltilt.training.launch import launch
-from fulltilt.training.replica import Replica
-from fulltilt.training.workers.placement import Placement
+from fulltilt.training.workers.placement import torchrun_ranks
 
 logger = logging.getLogger(__name__)
 
@@ -35,32 +35,27 @@ class _Clock(Callback):
             training.stop()
 
 
-def steps_before(deadline: float, job: Job, placement: Placement, scored_at_end: int) -> int:
-    """At most the job's own. It leaves time to validate each epoch, and to score `scored_at_end` samples."""
-    if placement.from_torchrun:
+def steps_before(
+    deadline: float, fit: Callable[..., object], model: nn.Module, task: Task, division: Division, order: Shuffled
+) -> int:
+    """It leaves time to validate each epoch, and to score the held-out samples at the end."""
+    if torchrun_ranks():
         raise InputError(
             "Under torchrun, each host would measure another speed for --minutes. Give --steps or --epochs."
         )
-    order, most, started = job.plan.order, job.plan.steps or 0, time.perf_counter()
+    started, twin = time.perf_counter(), copy.deepcopy(model)
     clock = _Clock(min(_MOST_TRIAL_SECONDS, _TRIAL_SHARE * (deadline - started)))
-    plan = Plan.create(order, epochs=None, steps=2**31, seed=job.plan.seed)  # its rate stays next to nothing
-    trial = replace(job, model=copy.deepcopy(job.model), plan=plan, val=None, metrics={}, callbacks=[clock], quiet=True)
-    replica = launch(trial, placement, None).replica
+    with redirect_stderr(io.StringIO()):  # its progress would mean nothing
+        fit(twin, steps=2**31, callbacks=[clock])  # so many that its rate stays next to nothing
     (first_step, first_at), (last_step, last_at) = clock.marks[1], clock.marks[-1]  # the first steps warm up
-    to_score = _seconds_to_score_one(replica)
-    validated = (job.val.source.samples or 0) if job.val else 0
-    per_step = (last_at - first_at) / (last_step - first_step) + validated * to_score / (order.steps_per_epoch or 1)
-    fixed = (first_at - started) + (validated + scored_at_end) * to_score + _SECONDS_TO_SAVE
+    trained, batch = (
+        TrainedModel(twin, task, order.batch_size),
+        division.train.select(np.arange(len(division.train)) < order.batch_size),
+    )
+    marks = [(trained.outputs(batch), time.perf_counter())[1] for _ in range(4)]
+    to_score, validated = float(np.median(np.diff(marks))) / len(batch), len(division.held_out.get("val", ()))
+    per_step = (last_at - first_at) / (last_step - first_step) + validated * to_score / order.steps_per_epoch
+    fixed = (first_at - started) + (validated + sum(map(len, division.held_out.values()))) * to_score + _SECONDS_TO_SAVE
     if (steps := int(_MARGIN * (deadline - time.perf_counter() - fixed) / per_step)) < 1:
         logger.warning("Reading, starting and scoring take all the time that --minutes gives, so one step is trained.")
-    return min(most, max(1, steps))
-
-
-@torch.no_grad()
-def _seconds_to_score_one(replica: Replica) -> float:
-    batch, marks = replica.rehearsal.example, [time.perf_counter()]
-    with model_mode(replica.model, training=False):
-        for _ in range(3):
-            replica.step.forward(batch.inputs).cpu()
-            marks.append(time.perf_counter())
-    return statistics.median(after - before for before, after in pairwise(marks)) / batch.size
+    return max(1, steps)

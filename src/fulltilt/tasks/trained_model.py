@@ -1,36 +1,35 @@
 """A trained model with its preprocessing and its objective."""
 
-from collections.abc import Callable
+import math
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fulltilt.data.samples import Array, Samples
+from fulltilt.data.samples import Samples
+from fulltilt.data.terms import Array
+from fulltilt.engine.accelerate import on_engine
 from fulltilt.errors import FulltiltError, InputError, describe
-from fulltilt.tasks.objectives.base import Scores
+from fulltilt.targets.base import Scores
 from fulltilt.tasks.task import Task
+
+_BATCH_SIZE, _MOST_VALUES_IN_BATCH = 100, 4_000_000
 
 
 class TrainedModel:
-    """`forward` runs the same model on the engine."""
-
-    def __init__(self, model: nn.Module, task: Task, forward: Callable[[Tensor], Tensor], batch_size: int) -> None:
-        self.model = model.eval()
-        self.task = task
-        self._forward = forward
-        self._batch_size = batch_size
+    def __init__(self, model: nn.Module, task: Task, most_at_once: int = _BATCH_SIZE) -> None:
+        self.model, self.task, self._forward = model.eval(), task, on_engine(model)
+        self._batch_size = max(2, min(most_at_once, _MOST_VALUES_IN_BATCH // math.prod(task.input_shape)))
 
     def outputs(self, samples: Samples, *, condensed: bool = False) -> Array:
         """Decoded, with a row for each sample."""
-        self.task.check_inputs(samples)
         objective, outputs = self.task.objective, np.empty(0)
         for start in range(0, len(samples), self._batch_size):
             part = slice(start, start + self._batch_size)
             decoded = objective.decode(self._scores(samples, part))
             if len(unscored := (~decoded.isfinite()).nonzero()):
                 raise InputError(
-                    f"The model's scores for {samples.name_of(start + int(unscored[0, 0]))} are not finite. "
+                    f"The model's scores for {samples.manifest.name_of(start + int(unscored[0, 0]))} are not finite. "
                     "Look for huge values in that sample."
                 )
             rows = objective.condense(decoded.numpy()) if condensed else decoded.numpy()

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from fulltilt.errors import InputError
 from fulltilt.training.batches.data import as_data, require_whole_data
 from fulltilt.training.batches.plan import Plan
+from fulltilt.training.batches.sources import Source
 from fulltilt.training.callbacks import Callback
 from fulltilt.training.job import Job, OptimizerFactory, require_counts
 from fulltilt.training.launch import launch
@@ -28,7 +29,7 @@ from fulltilt.training.strategies import strategy_named
 from fulltilt.training.workers.placement import Placement, place
 from fulltilt.training.workers.torchrun import torchrun_group
 
-GivenData = DataLoader[Any] | Dataset[Any] | Sequence[Any] | Mapping[str, Any] | torch.Tensor
+GivenData = DataLoader[Any] | Dataset[Any] | Sequence[Any] | Mapping[str, Any] | torch.Tensor | Source
 
 DEFAULT_BATCH_SIZE = 64
 MAX_SEED = 2**32 - 1
@@ -54,8 +55,9 @@ def fit(
     device: str | torch.device = "auto",
     precision: str = "float32",
     workers: int | None = None,
+    threads: int | None = None,
     strategy: str = "sync",
-    out: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | Destination | None = None,
     resume: bool = False,
     checkpoint_every: int | None = None,
 ) -> History:
@@ -88,6 +90,7 @@ def fit(
         precision: "float32", "fast", or mixed: "bfloat16" or "float16".
         workers: Processes that train together, this one included. By default one, or one for each GPU that "auto"
             finds and that a batch can keep busy, or as many as torchrun started.
+        threads: CPU threads of each worker. By default its share of the cores.
         strategy: "sync", with which the worker count changes only the speed; "local-sgd", "hogwild" or
             "parameter-server".
         out: A new or empty folder for the weights, checkpoints, metrics, learning curves and TensorBoard log.
@@ -99,7 +102,9 @@ def fit(
         fulltilt.errors.DivergedError: If the loss stops being finite. The model and `out` keep the last good weights.
         fulltilt.errors.WorkerError: If another worker dies or gets stuck. An exception in one is raised as it is.
     """
-    require_counts(epochs=epochs, steps=steps, batch_size=batch_size, micro_batch_size=micro_batch_size)
+    require_counts(
+        epochs=epochs, steps=steps, batch_size=batch_size, micro_batch_size=micro_batch_size, threads=threads
+    )
     if seed is not None and not (isinstance(seed, Integral) and 0 <= seed <= MAX_SEED):
         raise InputError(f"seed must be a whole number from 0 to {MAX_SEED}, not {seed!r}.")
     if resume and out is None:
@@ -108,12 +113,12 @@ def fit(
         raise InputError(f"batch_size is {batch_size}, but the DataLoader makes its own batches. Leave it out.")
     if workers is None and isinstance(model, nn.parallel.DistributedDataParallel):
         workers = 1  # it exchanges its gradients by itself
-    placement = place(device, workers, None, cpu_only=strategy_named(strategy).needs_shared_memory)
+    placement = place(device, workers, threads, cpu_only=strategy_named(strategy).needs_shared_memory)
     if placement.ranks.size > 1:
         require_whole_data(train, "train")
         require_whole_data(val, "val")
 
-    destination = None if out is None else Destination(Path(out), resume)
+    destination = out if isinstance(out, Destination | None) else Destination(Path(out), resume)
     seed = _chosen_seed(destination, placement) if seed is None else int(seed)
     read = partial(as_data, seed=seed, has_own_loss=loss is None, is_resumable=out is not None)
     train_data = read(train, "train", batch_size=int(batch_size or DEFAULT_BATCH_SIZE))
@@ -134,8 +139,9 @@ def fit(
         strategy=strategy,
         precision=precision,
         checkpoint_every=checkpoint_every,
+        names_frozen_layers=not isinstance(train, Source),
     )
-    return launch(job, placement, destination).history
+    return launch(job, placement, destination)
 
 
 def _chosen_seed(destination: Destination | None, placement: Placement) -> int:

@@ -39,7 +39,6 @@ class Job:
     precision: str = "float32"
     checkpoint_every: int | None = None
     names_frozen_layers: bool = True  # in case the caller forgot model.train()
-    quiet: bool = False  # shows no progress
 
     def __post_init__(self) -> None:
         require_counts(checkpoint_every=self.checkpoint_every)

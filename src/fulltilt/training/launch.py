@@ -11,9 +11,10 @@ from fulltilt.training.gpu_count import useful_gpus
 from fulltilt.training.job import Job
 from fulltilt.training.runs.claims import Destination
 from fulltilt.training.runs.folder import require_unused
+from fulltilt.training.runs.history import History
 from fulltilt.training.runtime import thread_count
 from fulltilt.training.strategies import strategy_named
-from fulltilt.training.worker import Result, Worker
+from fulltilt.training.worker import Worker
 from fulltilt.training.workers.local import UnshippableError, local_group, packed
 from fulltilt.training.workers.placement import Placement
 from fulltilt.training.workers.process_group import ProcessGroup
@@ -23,7 +24,7 @@ from fulltilt.training.workers.torchrun import torchrun_group
 logger = logging.getLogger(__name__)
 
 
-def launch(job: Job, placement: Placement, destination: Destination | None) -> Result:
+def launch(job: Job, placement: Placement, destination: Destination | None) -> History:
     """Train `job.model` in place. Ctrl-C and SIGTERM take effect once all is saved and the workers are gone."""
     if not strategy_named(job.strategy).shares_gradients and job.precision == "float16":
         raise InputError("The precision float16 needs the strategy sync. Use that, or bfloat16.")

@@ -3,7 +3,6 @@
 import math
 import time
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 
 import torch
 
@@ -20,29 +19,16 @@ from fulltilt.training.reports.progress import ProgressReport
 from fulltilt.training.runs.checkpointer import Checkpointer
 from fulltilt.training.runs.checkpoints import CheckpointClock
 from fulltilt.training.runs.claims import Claim, Destination, claim, require_same_job
-from fulltilt.training.runs.folder import RunFolder
 from fulltilt.training.runs.history import History
 from fulltilt.training.runs.identity import Identity
 from fulltilt.training.runtime import seeded
 from fulltilt.training.step.same_step import require_same_loss, require_same_step
-from fulltilt.training.stopwatch import Stopwatch
 from fulltilt.training.strategies import strategy_for
 from fulltilt.training.workers.flags import SharedFlags
 from fulltilt.training.workers.flat import Flat, grouped
 from fulltilt.training.workers.placement import Placement
 from fulltilt.training.workers.process_group import ProcessGroup
 from fulltilt.training.workers.signals import Signals
-
-
-@dataclass(frozen=True)
-class Result:
-    replica: Replica
-    history: History
-    stopwatch: Stopwatch
-    run: RunFolder | None  # None on a worker that keeps no folder
-    samples_before: int  # those that a resumed run had already trained on
-    workers: int
-    rows_at_once: int  # that fit this worker's memory
 
 
 class Worker:
@@ -63,7 +49,7 @@ class Worker:
         self.replica = Replica(job, self._feeder, val_feeder, placement.ranks.size if takes_every_batch else 1)
         self._identity = Identity(job, self.replica, self._feeder, val_feeder)
 
-    def train(self, group: ProcessGroup, signals: Signals, destination: Destination | None) -> Result:
+    def train(self, group: ProcessGroup, signals: Signals, destination: Destination | None) -> History:
         with closing(Claim()) as claimed, ExitStack() as stack:
             with group.watchdog.patient():
                 group.warm_up()
@@ -80,8 +66,11 @@ class Worker:
             reports = self._open_reports(loop.training, claimed, stack) if group.ranks.local_rank == 0 else []
             checkpointer = Checkpointer(loop.state_dict, claimed, group, flags, clock, self._job.checkpoint_every)
             loop.run([*reports, checkpointer], flags)
-        rows = max(2, self.replica.rehearsal.example.size // loop.splits)
-        return Result(self.replica, history, loop.stopwatch, claimed.run, samples_before, group.size, rows)
+            if claimed.run is not None:
+                seconds, cpu = dict(loop.stopwatch.seconds), loop.stopwatch.cpu_seconds["training"]
+                done = {"samples": history.samples - samples_before, "resumed": samples_before > 0}
+                claimed.run.update(timing=done | {"seconds": seconds, "cpu_seconds": cpu})
+        return history
 
     def _open_reports(self, training: Training, claimed: Claim, stack: ExitStack) -> list[Callback]:
         job, replica, reports = self._job, self.replica, list[Callback]()
@@ -90,9 +79,7 @@ class Worker:
             log = MetricsLog(claimed.run, job.plan.steps, job.metric_names, replica.schedule.rates)
             reports.append(stack.enter_context(closing(log)))
             log.add_graph(replica.model, replica.rehearsal)
-        if not job.quiet:
-            reports.append(stack.enter_context(ProgressReport(job.plan, training.history, self._heading())))
-        return reports
+        return [*reports, stack.enter_context(ProgressReport(job.plan, training.history, self._heading()))]
 
     def _heading(self) -> list[str]:
         """With the choices that a user might not expect."""

@@ -50,7 +50,7 @@ def read_text(path: Path) -> str:
         raise InputError(f"The kernel file {path} cannot be read: {error.strerror}. Check the path.") from None
     if len(content) > MOST_BYTES:
         raise _too_long(str(path))
-    text = content.decode(detect_encoding(content), "replace").rstrip("\0\x1a")
+    text = content.decode(detect_encoding(content) or "utf-8", "replace").removeprefix("\ufeff").rstrip("\0\x1a")
     if "\0" in text:
         raise InputError(f"{path} is not text. Give CUDA C, OpenCL C or PTX, saved as UTF-8.")
     return _plain(text)

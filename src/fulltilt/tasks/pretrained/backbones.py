@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fulltilt.engine.modes import model_mode
 from fulltilt.errors import InputError, describe
-from fulltilt.tasks.resnet import load_pretrained, read_weights
+from fulltilt.kinds.image.resnet import load_pretrained, read_weights
 
 logger = logging.getLogger(__name__)
 

@@ -1,11 +1,11 @@
 """How much of a trained body to train further, once its head has been fitted."""
 
 import math
-from dataclasses import dataclass
 from statistics import median
 
 from torch import nn
 
+from fulltilt.kinds.recipe import Recipe, batch_size_for
 from fulltilt.tasks.pretrained.backbones import head_of
 
 FEWEST_SAMPLES_FOR_THE_BODY = 200  # fewer can spoil features that suited the photos already
@@ -16,22 +16,7 @@ _RATE_PER_WEIGHT = 0.002
 _RATE_FOR_A_FINISHED_HEAD = 1e-5
 
 
-@dataclass(frozen=True)
-class FineTuning:
-    """`rate` is AdamW's peak, for all that trains."""
-
-    epochs: int
-    rate: float
-    trains_body: bool
-    keeps_statistics: bool
-
-    def describe(self) -> str:
-        if not self.trains_body:
-            return f"only the head trains, with fewer than {FEWEST_SAMPLES_FOR_THE_BODY} photos"
-        return "all layers are fine-tuned" + ", with batch norm's statistics kept" * self.keeps_statistics
-
-
-def plan_fine_tuning(model: nn.Module, samples: int, input_shape: tuple[int, ...]) -> FineTuning:
+def plan_fine_tuning(model: nn.Module, samples: int, input_shape: tuple[int, ...]) -> Recipe:
     """Freeze what this many samples cannot train. `model` must hold its trained weights, which set the rate."""
     trains_body = samples >= FEWEST_SAMPLES_FOR_THE_BODY
     model.train().requires_grad_(trains_body)
@@ -40,10 +25,12 @@ def plan_fine_tuning(model: nn.Module, samples: int, input_shape: tuple[int, ...
     norms = [layer for layer in model.modules() if getattr(layer, "running_var", None) is not None]
     for layer in norms:
         layer.eval()
-    if not trains_body:
-        return FineTuning(1, _RATE_FOR_A_FINISHED_HEAD, trains_body, bool(norms))
-    epochs = round(_PIXELS_TO_SEE / (samples * math.prod(input_shape[1:])))
-    return FineTuning(min(_MOST_EPOCHS, max(_FEWEST_EPOCHS, epochs)), _rate_for(model), trains_body, bool(norms))
+    epochs, rate = 1, _RATE_FOR_A_FINISHED_HEAD
+    note = f"only the head trains, with fewer than {FEWEST_SAMPLES_FOR_THE_BODY} photos"
+    if trains_body:
+        epochs = min(_MOST_EPOCHS, max(_FEWEST_EPOCHS, round(_PIXELS_TO_SEE / (samples * math.prod(input_shape[1:])))))
+        rate, note = _rate_for(model), "all layers are fine-tuned" + ", with batch norm's statistics kept" * bool(norms)
+    return Recipe(peak_rate=rate, epochs=epochs, most_epochs=epochs, batch_size=batch_size_for(samples), note=note)
 
 
 def _rate_for(model: nn.Module) -> float:

@@ -58,6 +58,8 @@ def require_whole_data(given: object, name: str) -> None:
 
 
 def _indexed(given: Any, name: str, seed: int, has_own_loss: bool) -> Source:
+    if isinstance(given, Source):
+        return given
     if type(given) is TensorDataset:
         return TensorDatasetSource(given, name, has_own_loss)
     if _are_columns(given, has_own_loss):

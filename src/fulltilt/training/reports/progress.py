@@ -1,43 +1,25 @@
-"""Progress on stderr: a bar on a terminal, plain lines anywhere else."""
+"""The progress of training, on stderr."""
 
 import time
 from datetime import timedelta
 from typing import Self
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
-from rich.table import Column
-
+from fulltilt.progress import ProgressBar
 from fulltilt.training.batches.plan import Plan
 from fulltilt.training.callbacks import Callback, Training
 from fulltilt.training.runs.history import History
 
-_BAR_SECONDS = 0.25
-_LINE_SECONDS = 5.0
 _MAX_EPOCH_LINES = 20
 _STEPS_IN_LOSS = 50
 _WORDS = {"train_loss": "loss", "val_loss": "validation loss"}
 
 
 class ProgressReport(Callback):
-    """Draws from the training thread: a refresh thread would take a core from the kernels."""
-
     def __init__(self, plan: Plan, history: History, heading: list[str]) -> None:
         self._plan, self._heading = plan, heading
         self._resumed_step = len(history.losses)
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._bar = Progress(
-            BarColumn(bar_width=None),
-            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
-            console=self._console,
-            auto_refresh=False,
-            redirect_stdout=False,
-            transient=True,
-            expand=True,
-        )
-        self._task = self._bar.add_task("preparing the model", total=plan.steps, completed=self._resumed_step)
-        self._has_bar = self._console.is_interactive
-        self._shown_at = time.perf_counter()
+        self._bar = ProgressBar(plan.steps)
+        self._console = self._bar.console
         self._first_step, self._first_step_at, self._first_samples = 0, 0.0, 0
 
     def __enter__(self) -> Self:
@@ -46,25 +28,19 @@ class ProgressReport(Callback):
             self._console.print(f"Resuming after step {_out_of(self._resumed_step, ' of ', self._plan.steps)}.")
         if self._plan.order.merges_last_sample:
             self._console.print("One sample is left over in each epoch, and joins the last batch.")
-        if self._has_bar:
-            self._bar.start()
+        if self._bar.is_drawn:
+            self._bar.show(self._resumed_step, "preparing the model")
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._has_bar:
-            self._bar.stop()
+        self._bar.close()
 
     def on_step_end(self, training: Training) -> None:
         history, step, now = training.history, training.step, time.perf_counter()
         if not self._first_step:  # it includes planning and warm-up, so speed is measured from its end
             self._first_step, self._first_step_at, self._first_samples = step, now, history.samples
-        elif training.ends_run or now - self._shown_at >= (_BAR_SECONDS if self._has_bar else _LINE_SECONDS):
-            status = self._status(history, now - self._first_step_at)
-            self._shown_at = now
-            if self._has_bar:
-                self._bar.update(self._task, completed=step, description=status, refresh=True)
-            else:
-                self._console.print(status)
+        elif training.ends_run or self._bar.is_due:
+            self._bar.show(step, self._status(history, now - self._first_step_at))
 
     def _status(self, history: History, seconds: float) -> str:
         step, steps = len(history.losses), self._plan.steps

@@ -1,1 +1,0 @@
-"""NumPy and MATLAB files."""

@@ -1,0 +1,133 @@
+"""One picture file to upright pixels on a scale of 0 to 255, whatever its mode and depth."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import BytesIO
+
+import numpy as np
+from pi_heif import register_heif_opener
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from fulltilt.data.formats.endings import Content, UnreadableError, other_content
+from fulltilt.data.terms import Array
+from fulltilt.errors import describe
+
+MAX_PIXELS = 150_000_000
+BACKGROUND = 128  # on mid-grey, both black and white drawings on a transparent canvas show
+
+# Pillow knows many more, among them EPS, which it opens by running Ghostscript.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "HEIF")
+_TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels; scale it down"
+_UNKNOWN = "it is not a PNG, JPEG, BMP, TIFF, WebP, GIF or HEIC picture of a known layout"
+_SIDEWAYS = (5, 6, 7, 8)
+_DRAFT_MARGIN = 3
+
+register_heif_opener()
+
+
+@dataclass(frozen=True)
+class Header:
+    height: int
+    width: int
+    colour: bool
+    deep: bool  # over 8 bits of grey
+
+
+def read_header(content: Content) -> Header:
+    with _open(content) as picture:
+        width, height = picture.size
+        # A TIFF's size is already the upright one, and asking a PNG for tags that it lacks decodes it.
+        if "exif" in picture.info and _orientation(picture) in _SIDEWAYS:
+            width, height = height, width
+        colour = Image.getmodebase(picture.mode) != "L"
+        if picture.mode in ("P", "PA"):
+            used = np.asarray(picture.convert("RGB"))
+            colour = bool((used != used[..., :1]).any())
+        return Header(height, width, colour, _is_deep(picture))
+
+
+def read_picture(content: Content, shape: tuple[int, ...], crop: bool = False) -> Array:
+    """As (channels, height, width): bytes, or float32 for deep grey."""
+    with _open(content) as picture:
+        # A JPEG decodes several times faster at a half, a quarter or an eighth of its size.
+        side = _DRAFT_MARGIN * max(shape[1:])
+        picture.draft(None, (side, side))
+        return pixels_of(picture, shape, crop)
+
+
+def pixels_of(picture: Image.Image, shape: tuple[int, ...], crop: bool) -> Array:
+    """It turns the picture upright in place."""
+    picture.load()
+    if _orientation(picture) != 1:
+        ImageOps.exif_transpose(picture, in_place=True)
+    return _fit(_deep_grey(picture) if _is_deep(picture) else _opaque(picture), shape, crop)
+
+
+def resize(pixels: Array, shape: tuple[int, ...], crop: bool) -> Array:
+    """Treats (1 or 3, height, width) bytes as a picture file's would be."""
+    return _fit(Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)), shape, crop)
+
+
+@contextmanager
+def _open(content: Content) -> Iterator[Image.Image]:
+    try:
+        # Given a name, Pillow maps uncompressed files, and then scrambles a sideways TIFF.
+        file = BytesIO(content) if isinstance(content, bytes) else content.open("rb")
+        with file, Image.open(file, formats=_FORMATS) as picture:
+            if picture.width * picture.height > MAX_PIXELS:
+                raise UnreadableError(_TOO_LARGE)
+            yield picture
+    except (UnreadableError, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise UnreadableError(_TOO_LARGE) from None
+    except UnidentifiedImageError:
+        raise UnreadableError(other_content(content) or _UNKNOWN) from None
+    except Exception as error:  # damaged files raise errors of many types
+        raise UnreadableError(other_content(content) or f"it is cut off or damaged ({describe(error)})") from None
+
+
+def _orientation(picture: Image.Image) -> object:
+    try:
+        return picture.getexif().get(ExifTags.Base.Orientation, 1)
+    except Exception:  # viewers show a picture with damaged tags as it is stored
+        return 1
+
+
+def _is_deep(picture: Image.Image) -> bool:
+    return picture.mode.startswith(("I", "F"))
+
+
+def _deep_grey(picture: Image.Image) -> Image.Image:
+    """Scaled by the depth, never by the picture's own range, which may be what tells the classes apart."""
+    stored = np.asarray(picture)
+    tags = getattr(picture, "tag_v2", {})
+    white = 1 if picture.mode == "F" else 4095 if tags.get(ExifTags.Base.BitsPerSample) == (12,) else 65535
+    levels = stored.astype(np.float32) * np.float32(255 / white)
+    if not np.isfinite(levels).all():
+        raise UnreadableError("it holds NaN or infinite values")
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white; Pillow inverts only up to 8 bits
+        levels = 255 - levels
+    if "transparency" in picture.info:
+        levels[stored == picture.info["transparency"]] = BACKGROUND
+    return Image.fromarray(levels)
+
+
+def _opaque(picture: Image.Image) -> Image.Image:
+    if picture.has_transparency_data:
+        layer = picture.convert("RGBA")
+        picture = Image.new("RGB", picture.size, (BACKGROUND,) * 3)
+        picture.paste(layer, mask=layer)
+    return picture if picture.mode in ("L", "RGB") else picture.convert("RGB")
+
+
+def _fit(picture: Image.Image, shape: tuple[int, ...], crop: bool) -> Array:
+    channels, height, width = shape
+    if channels == 1 and picture.mode == "RGB":
+        picture = picture.convert("L")
+    if crop:
+        picture = ImageOps.fit(picture, (width, height), Image.Resampling.BICUBIC)
+    elif picture.size != (width, height):
+        picture = picture.resize((width, height), Image.Resampling.BILINEAR)
+    return np.broadcast_to(np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1), shape).copy()

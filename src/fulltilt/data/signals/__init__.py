@@ -1,1 +1,0 @@
-"""Series over time, with one channel or several."""

@@ -1,1 +1,0 @@
-"""CSV files and workbooks, from bytes to features."""

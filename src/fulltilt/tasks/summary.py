@@ -1,0 +1,49 @@
+"""The closing summary of a training."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from fulltilt.data.splits import Division
+from fulltilt.data.terms import SPLIT_NOUNS, Split
+from fulltilt.hardware.cores import available_cores
+from fulltilt.targets.base import Scores
+from fulltilt.text_layout import aligned
+from fulltilt.training.runs.folder import RunFolder
+
+
+def summary(
+    run: RunFolder, scores: Mapping[Split, Scores], division: Division, *, elapsed: float, reading_seconds: float
+) -> str:
+    seconds = defaultdict(float, run.settings["timing"]["seconds"])
+    spent = {
+        "data": reading_seconds + seconds["data"],
+        "compute": seconds["training"] - seconds["data"],
+        "evaluation": seconds["evaluation"],
+    }
+    spent["start-up and saving"] = elapsed - sum(spent.values())
+    rows, caveats = {}, list[list[str]]()
+    for split in reversed(list(scores)):
+        caveat = division.caveat(split)
+        rows[f"{SPLIT_NOUNS[split].capitalize()} {scores[split].title}"] = scores[split].summary() + (
+            caveat if not any(caveats) else ["the same holds here"] * bool(caveat)
+        )
+        caveats.append(caveat)
+    others = {
+        "Elapsed": f"{elapsed:.1f} s",
+        **{f"  {activity}": f"{time:.1f} s ({time / elapsed:.0%})" for activity, time in spent.items()},
+        **(_speed(run, seconds["training"]) if seconds["training"] else {}),  # a resumed run may have finished
+        "Run": str(run.path),
+    }
+    rows = rows or {"Accuracy": ["not measured: there is no test or validation data"]}
+    return aligned(rows | {name: [value] for name, value in others.items()})
+
+
+def _speed(run: RunFolder, seconds: float) -> dict[str, str]:
+    timing, workers, cores = run.settings["timing"], run.settings["training"]["workers"], available_cores()
+    steps = "since resuming" if timing["resumed"] else f"over {run.settings['steps_done']:,} steps"
+    busy = timing["cpu_seconds"] / seconds
+    use = f"{busy / cores:.0%} of {cores} {'core' if cores == 1 else 'cores'} while training"
+    return {
+        "Speed": f"{timing['samples'] / seconds:,.0f} samples/s {steps}",
+        "CPU use": use if workers == 1 else f"{busy:.0%} of a core in the first of {workers} workers",
+    }

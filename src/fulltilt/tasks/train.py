@@ -1,0 +1,92 @@
+"""`fulltilt.train`, and the same job for the command line."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fulltilt.data.splits import Splitting, divide
+from fulltilt.errors import FulltiltError
+from fulltilt.kinds.reading import read_to_train
+from fulltilt.tasks.options import Options
+
+if TYPE_CHECKING:
+    from fulltilt.tasks.predictor import Predictor
+    from fulltilt.tasks.starts import Start
+
+Importing = Callable[[], AbstractContextManager[object]]
+
+
+def train(data: Any = None, **flags: Any) -> "Predictor":
+    """Train a model as `fulltilt train` does, store it as a run, and return what `fulltilt.load` would.
+
+    Args:
+        data: A path, a data frame of pandas, Polars or pyarrow, or a pair of inputs and labels. The inputs of a pair
+            are an array, a data frame or a list of files.
+        flags: The command's flags, with `_` for `-`, as in `label="species"` or `batch_size=32`. `--from` is `from_`,
+            and a flag that may be repeated takes a list.
+
+    Raises:
+        fulltilt.errors.InputError: If the data or a keyword cannot be used. The message says why, and what to do.
+    """
+    from fulltilt.tasks.loading import load
+
+    options, logger, notices = Options.of(data, **flags), logging.getLogger("fulltilt"), logging.StreamHandler()
+    level = logger.level
+    if not logger.hasHandlers():  # what was read, and how, is for the user to check
+        logger.setLevel(level or logging.INFO)
+        logger.addHandler(notices)
+    try:
+        done = train_run(data, options)
+    finally:
+        logger.removeHandler(notices)
+        logger.setLevel(level)
+    if done is None:
+        raise FulltiltError("Under torchrun, only some workers keep the run. Use `fulltilt train` or fulltilt.fit().")
+    print(done[1], file=sys.stderr)
+    return load(done[0], trust_code=True)
+
+
+def train_run(data: Any, options: Options, importing: Importing = nullcontext) -> tuple[Path, str] | None:
+    """The run's folder and its summary. None for a worker of torchrun's that keeps no folder."""
+    started = time.perf_counter()
+    # If it can be, the data is read before torch is imported, so that bad data is refused at once.
+    start = _start(options, importing) if options.shapes_the_data else None
+    reading_started, stopped = time.perf_counter(), start and start.stopped
+    if stopped:
+        options = replace(options, task=options.task or stopped.task, split=options.split or stopped.method)
+    given = read_to_train(data, options, start and start.earlier, start and start.squares)
+    covers_the_data = (options.batch_size or 0) >= len(given.splits["train"])
+    splitting = Splitting(
+        method=options.split,
+        seed=options.seed,
+        holds_out=not covers_the_data,
+        spares_small_tables=(options.model or (stopped and stopped.network)) in (None, "table-ensemble"),
+        seen=start and start.seen,
+        separates_copies=not stopped or stopped.separates_copies,
+    )
+    division = divide(given.splits, splitting)
+    reading_seconds = time.perf_counter() - reading_started
+    with importing():
+        from fulltilt.engine.internals import load_compiler
+        from fulltilt.tasks.job import train_model
+        from fulltilt.tasks.summary import summary
+
+        load_compiler()
+    deadline = options.minutes and started + 60 * options.minutes
+    if (outcome := train_model(given.encoding, division, start or _start(options, importing), deadline)) is None:
+        return None
+    run, scores = outcome
+    return run.path, summary(
+        run, scores, division, elapsed=time.perf_counter() - started, reading_seconds=reading_seconds
+    )
+
+
+def _start(options: Options, importing: Importing) -> "Start":
+    with importing():
+        from fulltilt.tasks.starts import Start
+    return Start.of(options)
