@@ -28,8 +28,8 @@ from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from fulltilt.tasks.pretrained.backbones import RESNET18
 from fulltilt.kinds.image.resnet import load_pretrained, resnet18
+from fulltilt.tasks.pretrained.backbones import RESNET18
 
 Result = tuple[float, float, float]  # our score, theirs, and our seconds
 

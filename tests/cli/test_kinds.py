@@ -74,7 +74,9 @@ def test_numbered_classes_sort_as_numbers_and_match_by_name(cli):
     for split, classes in [("train", ["1", "2", "10"]), ("val", ["1", "10"])]:
         for name, index in ((name, index) for name in classes for index in range(6)):
             (folder := Path("data", split, name)).mkdir(parents=True, exist_ok=True)
-            Image.new("L", (8, 8), {"1": 0, "2": 120, "10": 240}[name] + index + 7 * (split == "val")).save(folder / f"{index}.png")
+            Image.new("L", (8, 8), {"1": 0, "2": 120, "10": 240}[name] + index + 7 * (split == "val")).save(
+                folder / f"{index}.png"
+            )
     assert re.search("Validation accuracy +100.00% of 12", cli("train", "data", "--steps", 60, "--out", "run").out)
     assert json.loads(Path("run/run.json").read_text())["task"]["labels"] == ["1", "2", "10"]
 

@@ -58,7 +58,9 @@ def test_the_kind_follows_from_the_shape(npz, found, kind, shape):
     splits = read_splits(npz(x=inputs, y=LABELS), kind=kind)
     assert inputs_of(splits.train).shape == (12, *shape)
     np.testing.assert_array_equal(inputs_of(read_to_predict(npz(x=inputs), splits.encoding)), inputs_of(splits.train))
-    np.testing.assert_array_equal(inputs_of(read_to_predict(npz(x=inputs[0]), splits.encoding)), inputs_of(splits.train)[:1])
+    np.testing.assert_array_equal(
+        inputs_of(read_to_predict(npz(x=inputs[0]), splits.encoding)), inputs_of(splits.train)[:1]
+    )
 
 
 def test_matlab_keeps_samples_last_and_counts_from_one(tmp_path):
@@ -155,7 +157,7 @@ def test_the_training_axis_settles_equal_sizes(tmp_path, axis, name, kind, found
 
 def test_equal_sizes_are_never_guessed_in_silence(npz, tmp_path, caplog):
     trained = read_splits(npz(x=ROWS, y=LABELS)).encoding
-    encoding = reloaded(trained, **{"sample_axis": None})
+    encoding = reloaded(trained, sample_axis=None)
     read_to_predict(npz(x=ROWS[:5]), encoding)
     assert "either end could count samples" in caplog.text
     savemat(tmp_path / "a.mat", {"x": ROWS[:5]})

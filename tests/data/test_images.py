@@ -25,7 +25,9 @@ ORIENTATION = 0x0112
 
 
 def read(path, shape=(3, *FLAG.shape)):
-    return inputs_of(read_to_predict(path, ImageEncoding(input_shape=shape, origin=Origin(kind="image"))))[0].astype(float)
+    return inputs_of(read_to_predict(path, ImageEncoding(input_shape=shape, origin=Origin(kind="image"))))[0].astype(
+        float
+    )
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
@@ -152,9 +154,15 @@ def test_a_run_that_resized_its_arrays_can_predict_them(tmp_path, pixels):
 
 @pytest.mark.parametrize(("white", "pixels", "fix"), [(255, 0.5, "Multiply"), (1, 128.0, "Divide")])
 def test_arrays_on_another_scale_than_in_training_get_a_warning(tmp_path, write_idx, caplog, white, pixels, fix):
-    read_to_predict(write_idx(tmp_path / "a.idx", np.full((2, 8, 8), white / 2)), stored_encoding("image", {"input_shape": [1, 8, 8], "white": white}))
+    read_to_predict(
+        write_idx(tmp_path / "a.idx", np.full((2, 8, 8), white / 2)),
+        stored_encoding("image", {"input_shape": [1, 8, 8], "white": white}),
+    )
     assert caplog.messages == []
-    read_to_predict(write_idx(tmp_path / "a.idx", np.full((2, 8, 8), pixels)), stored_encoding("image", {"input_shape": [1, 8, 8], "white": white}))
+    read_to_predict(
+        write_idx(tmp_path / "a.idx", np.full((2, 8, 8), pixels)),
+        stored_encoding("image", {"input_shape": [1, 8, 8], "white": white}),
+    )
     assert f"{fix} them by 255" in caplog.text
 
 

@@ -254,5 +254,3 @@ def test_a_list_for_both_training_and_validation_is_for_training():
     write_rows("set/train_val_list.txt", *(f"p{i}.png" for i in range(8)))
     write_rows("set/test_list.txt", *(f"p{i}.png" for i in range(8, 12)))
     assert numbers_in(read().train) == list(range(8))
-
-

@@ -3,7 +3,7 @@ import pytest
 from data_sets import inputs_of, names_of, read_splits
 from media import levels, write_picture, write_pictures, write_tone
 
-from fulltilt.data.discovery import files
+from fulltilt.data.discovery import file_labels
 from fulltilt.errors import InputError
 from fulltilt.kinds.reading import read_to_predict, read_to_score
 
@@ -100,7 +100,7 @@ def test_unreadable_files_are_listed_for_training_and_stop_prediction(tmp_path, 
     ],
 )
 def test_a_folder_without_usable_classes_is_refused(tmp_path, monkeypatch, names, cause):
-    monkeypatch.setattr(files, "MAX_CLASSES", 2)
+    monkeypatch.setattr(file_labels, "MAX_CLASSES", 2)
     with pytest.raises(InputError, match=cause):
         read(tmp_path, names)
 

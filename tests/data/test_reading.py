@@ -68,7 +68,9 @@ def test_scoring_another_split_than_test_is_announced(tmp_path, write_split, cap
     assert "no test split" in caplog.text
 
 
-@pytest.mark.parametrize(("name", "cause"), [("absent", "no such folder"), (".", "no pictures, clips"), ("a", "is empty")])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("absent", "no such folder"), (".", "no pictures, clips"), ("a", "is empty")]
+)
 def test_a_path_without_data_is_refused(tmp_path, name, cause):
     (tmp_path / "a").touch()
     with pytest.raises(InputError, match=cause):

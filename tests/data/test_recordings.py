@@ -80,7 +80,7 @@ def test_a_new_recording_is_predicted_stretch_by_stretch(tmp_path):
     assert names_of(samples) == [f"{new}:2-21", f"{new}:22-41", f"{new}:32-51"]
     assert rows_in(samples)[:, 0].tolist() == [0, 20, 30]
     assert len(read_to_score(tmp_path / "a.csv", encoding)) == 60
-    with pytest.raises(InputError, match="no recording that lasts.* for a whole window of 20"):
+    with pytest.raises(InputError, match=r"no recording that lasts.* for a whole window of 20"):
         read_to_predict(write_recording(new, 19), encoding)
 
 

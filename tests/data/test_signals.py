@@ -103,7 +103,9 @@ def test_ts_has_channels_of_any_length(save):
     assert inputs_of(splits.train).tolist() == [[[1, 2, 3], [4, 5, 6]], [[3, 2, 1], [0, 3, 6]]]
     assert splits.train.labels.tolist() == ["up", "down"]
     for content in (TS, TS.replace(":up", "").replace(":down", ""), TS.partition("@data")[2]):
-        np.testing.assert_array_equal(inputs_of(read_to_predict(save(content, "b.ts"), stored(splits))), inputs_of(splits.train))
+        np.testing.assert_array_equal(
+            inputs_of(read_to_predict(save(content, "b.ts"), stored(splits))), inputs_of(splits.train)
+        )
     with pytest.raises(InputError, match="3 channels, but the model was trained on 2"):
         read_to_predict(save("1,2:3,4:5,6:up", "b.ts"), splits.encoding)
 

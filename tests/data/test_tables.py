@@ -283,7 +283,9 @@ def test_a_damaged_workbook_is_refused(save):
         read_splits(save(b"PK\3\4 cut off", "a.xlsx"))
 
 
-@pytest.mark.parametrize("change", [{"input_shape": [9]}, {"features": []}, {"columns": "x"}, {"dialect": {"decimal": "x"}}])
+@pytest.mark.parametrize(
+    "change", [{"input_shape": [9]}, {"features": []}, {"columns": "x"}, {"dialect": {"decimal": "x"}}]
+)
 def test_a_damaged_stored_encoding_is_noticed(trained, change):
     with pytest.raises((ValueError, TypeError, LookupError)):
         reloaded(trained, **change)
@@ -337,7 +339,10 @@ def test_a_category_called_average_is_no_total_in_training(read):
 def test_a_header_of_only_the_needed_categories_is_a_header(read, save):
     rows = "".join(f"{i},n{i},7,{'SM'[i % 2]},{['red', 'blue'][i % 3 > 0]},{'ny'[i % 2]}\n" for i in range(24))
     encoding = read("id,name,fixed,size,colour,label\n" + rows).encoding
-    assert inputs_of(read_to_predict(save("colour,size\nred,S\nblue,M\n"), encoding))[:].tolist() == [[0, 1, 0, 1], [1, 0, 1, 0]]
+    assert inputs_of(read_to_predict(save("colour,size\nred,S\nblue,M\n"), encoding))[:].tolist() == [
+        [0, 1, 0, 1],
+        [1, 0, 1, 0],
+    ]
 
 
 @pytest.mark.parametrize("offset", [0, 1_700_000_000])

@@ -85,7 +85,9 @@ def augmented_source(path):
     KINDS[path]()
     splits = read_splits(path)
     task = Task.learn(splits.encoding, splits.train)
-    return SampleSource(task, splits.train, task.learning.augmentation(splits.train, task.labels)), splits.train.take(slice(None))
+    return SampleSource(task, splits.train, task.learning.augmentation(splits.train, task.labels)), splits.train.take(
+        slice(None)
+    )
 
 
 @pytest.mark.parametrize("room", [1, 9], ids=["for the bytes", "for an epoch too"])

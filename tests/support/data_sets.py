@@ -29,7 +29,9 @@ def read_splits(data, squares=None, **hints):
 
 
 def read_divided(data, seed=0, seen=None, **hints):
-    return divide(read_to_train(data, Hints(**hints)).splits, Splitting(method=hints.get("split"), seed=seed, seen=seen))
+    return divide(
+        read_to_train(data, Hints(**hints)).splits, Splitting(method=hints.get("split"), seed=seed, seen=seen)
+    )
 
 
 def reloaded(encoding, **changes):

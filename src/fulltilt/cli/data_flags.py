@@ -61,4 +61,5 @@ def options_from(arguments: dict[str, Any]) -> Options:
     if len(labels := arguments["label"] or []) > 1 and arguments["task"] != "multi-label":
         logger.warning(f"Only the last --label counts, {labels[-1]!r}. For several tags, give --task multi-label.")
         labels = labels[-1:]
-    return Options.of(**arguments | {"label": labels or None})
+    arguments["label"] = labels or None
+    return Options.of(**arguments)

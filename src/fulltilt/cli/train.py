@@ -93,7 +93,7 @@ def train(
     sheet: flags.Sheet = None,
 ) -> None:
     """Train a model and store it as a run."""
-    options = flags.options_from(locals())
+    options = flags.options_from(dict(locals()))
     from fulltilt.tasks.train import train_run
 
     @cache

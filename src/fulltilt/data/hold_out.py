@@ -20,7 +20,7 @@ def at_random(labels: Array, count: int, seed: int, groups: Array | None = None)
 
 
 def latest(manifest: Manifest, count: int) -> tuple[Array, Array]:
-    """About `count` samples, and those next to them that make a gap. Where classes follow each other, each gives some."""
+    """About `count` samples, and a gap beside them. Where the classes follow each other, each gives its latest."""
     times, classes = manifest.times, np.unique(strata_of(manifest.labels), return_inverse=True)[1]
     assert times is not None
     are_classes, share = manifest.origin.label_format.task == "classification", count / len(times)

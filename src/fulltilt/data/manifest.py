@@ -118,7 +118,7 @@ class Manifest:
 
     def followed_by(self, other: Self) -> Self:
         """With this one's origin and columns. Where the other lacks a column, it gets zeros or empty text."""
-        other, columns = replace(other, rows=other.rows + self._starts[-1]), {}
+        other, columns = replace(other, rows=other.rows + self._starts[-1]), dict[str, Any]()
         for name in _COLUMNS:
             if (own := getattr(self, name)) is not None:
                 more = getattr(other, name)

@@ -41,7 +41,7 @@ def are_among(samples: Samples, hashes: Array) -> Array:
 def unseen_among(samples: Samples, run: Path) -> tuple[Samples, int, bool]:
     """Those to score, how many the run was trained on, and whether that is all. Then all are scored."""
     if (hashes := read_seen(run)) is None:
-        logger.warning(f"{run} has no record of what it was trained on. Any such samples here will flatter the score.")
+        logger.warning(f"{run} has no record of what it was trained on. Such samples would flatter the score.")
         return samples, 0, False
     if (is_seen := are_among(samples, hashes)).all():
         logger.warning(f"{run} was trained on all {len(samples):,} samples, so this is a training score.")
@@ -92,6 +92,6 @@ def _repeat_by_chance(samples: Samples) -> bool:
     rows, equals = samples.inputs[samples.rows[:: math.ceil(len(samples) / _SAMPLE_ROWS)]], float(len(samples))
     for column in rows.T:
         counts = np.unique(column, return_counts=True)[1]
-        if (equals := equals * (counts @ (counts - 1)) / max(1, len(rows) * (len(rows) - 1))) < _REPEATS_BY_CHANCE:
+        if (equals := equals * int(counts @ (counts - 1)) / max(1, len(rows) * (len(rows) - 1))) < _REPEATS_BY_CHANCE:
             return False
     return True

@@ -54,7 +54,7 @@ class Column:
     name: str
     cells: Any  # Arrow's: text, or a type that the file declares
     declared: Declared | None = None
-    _numbers: dict[str, Array | None] = field(default_factory=dict)
+    numbers: dict[str, Array | None] = field(default_factory=dict)  # what `plain_numbers` has found, by the mark
 
     @classmethod
     def of(cls, name: str, texts: Sequence[str], declared: Declared | None = None) -> Self:
@@ -119,17 +119,17 @@ class Column:
 
     def plain_numbers(self, decimal: str = ".") -> Array | None:
         """As float64 with NaN for a gap, if every cell is a number as programs write them. This is the quick way."""
-        if decimal not in self._numbers:
+        if decimal not in self.numbers:
             cells = self.cells
             if len(cells) > _BLOCK_CELLS and self.head(1000).plain_numbers(decimal) is None:
-                return self._numbers.setdefault(decimal, None)
+                return self.numbers.setdefault(decimal, None)
             if decimal == "," and self.is_text:
                 cells = pc.replace_substring(pc.replace_substring(cells, ".", "_"), ",", ".")
             if (numbers := _as_numbers(cells)) is None and self.is_text:
                 cells = pc.ascii_trim_whitespace(cells)
                 numbers = _as_numbers(pc.if_else(pc.is_in(cells, pa.array(USUAL_GAPS)), None, cells))
-            self._numbers[decimal] = numbers
-        return self._numbers[decimal]
+            self.numbers[decimal] = numbers
+        return self.numbers[decimal]
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,9 @@ class Table:
             are_few = len(new) < 100  # for which taking would first join each column's chunks
             cells = pa.concat_tables(self.cells.slice(row, 1) for row in new) if are_few else self.cells.take(new)
             columns = cells.combine_chunks().to_batches()[0].columns
-            texts = pa.chunked_array([each if each.type == _TEXT else each.cast(_TEXT).fill_null("") for each in columns])
+            texts = pa.chunked_array(
+                [each if each.type == _TEXT else each.cast(_TEXT).fill_null("") for each in columns]
+            )
             every = list(map(str.strip, texts.to_pylist()))
             self.written.update({int(self.lines[row]): every[place :: len(new)] for place, row in enumerate(new)})
         return {row: self.written[self.lines[row]] for row in which}
@@ -245,9 +247,18 @@ class Table:
 
     def parse_numbers(self) -> None:
         """On every core, before the columns are judged one by one."""
+
+        def parse(columns: list[Column]) -> None:
+            are_alike = len({column.cells.type for column in columns}) == 1 < len(columns)  # one call is quicker
+            chunks = [chunk for column in columns for chunk in column.cells.chunks]
+            numbers = _as_numbers(pa.chunked_array(chunks)) if are_alike else None
+            for place, column in enumerate(columns):
+                if numbers is not None:
+                    column.numbers["."] = numbers[place * len(self) :][: len(self)]
+                column.plain_numbers()
+
         step = max(1, _CELLS_AT_ONCE // len(self))
-        batches = (self.columns[start : start + step] for start in range(0, len(self.columns), step))
-        list(in_parallel(lambda columns: [column.plain_numbers() for column in columns], batches))
+        list(in_parallel(parse, (self.columns[start : start + step] for start in range(0, len(self.columns), step))))
 
     def where(self, row: int) -> str:
         return f"{self.source if self.shards is None else self.shards[row]}, line {self.lines[row]}"

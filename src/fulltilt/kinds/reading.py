@@ -32,14 +32,12 @@ def read_to_train(data: Any, hints: Hints, earlier: Encoding | None = None, squa
     """`earlier` is that of a model that is to be trained further."""
     if earlier and hints.task is None and hints.label is None and earlier.origin.label_format.task != "classification":
         hints = replace(hints, task=earlier.origin.label_format.task)
-    manifest = discover(data, Request(hints, earlier=earlier and earlier.known), "data")
+    manifest = discover(data, Request(hints, earlier=earlier.known if earlier else None), "data")
     train, kind = manifest.of_split("train"), manifest.origin.kind
-    is_as_earlier = earlier is not None and earlier.kind == kind
-    encoding = (
-        earlier.for_more_data(train)
-        if earlier and is_as_earlier
-        else encoding_class(kind).learn(train, squares or hints.size)
-    )
+    if earlier and earlier.kind == kind:
+        encoding = earlier.for_more_data(train)
+    else:
+        encoding = encoding_class(kind).learn(train, squares or hints.size)
     reader = _Reader(encoding)
     return DataSet(
         encoding, {split: reader.samples(part, split) for split in SPLITS if (part := manifest.of_split(split))}

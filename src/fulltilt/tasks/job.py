@@ -124,7 +124,7 @@ def _planned_fit(
     notes = [
         recipe.note,
         "labels balanced" * options.balance,
-        augmentation and f"augmentation: {augmentation.describe()}",
+        f"augmentation: {augmentation.describe()}" if augmentation else "",
     ]
     logger.info(
         "; ".join(

@@ -142,16 +142,15 @@ class EarlierRun(Start):
         self.is_pretrained = bool(folder.settings.get("pretrained"))
         self.earlier, self.seen = self._earlier.task.encoding, read_seen(run)
         if self.seen is None:
-            logger.warning(
-                f"{run} has no record of what it was trained on. Any such samples here will flatter the score."
-            )
+            logger.warning(f"{run} has no record of what it was trained on. Such samples would flatter the score.")
 
     def task(self, encoding: Encoding, train: Samples) -> Task:
         earlier = self._earlier.task
         if (encoding.kind, encoding.input_shape) != (earlier.kind, earlier.input_shape):
             raise InputError(
-                f"--from {self._run} takes {earlier.encoding.describe()} ({earlier.kind} data), but {train.source} has "
-                f"{format_shape(encoding.input_shape)} {encoding.kind} data. Give a run of the same kind, or drop --from."
+                f"--from {self._run} takes {earlier.encoding.describe()} ({earlier.kind} data), but "
+                f"{train.source} has {format_shape(encoding.input_shape)} {encoding.kind} data. "
+                "Give a run of the same kind, or drop --from."
             )
         task = replace(Task.learn(encoding, train), mean=earlier.mean, std=earlier.std)
         is_regression = task.objective.name == earlier.objective.name == "regression"

@@ -59,14 +59,14 @@ def train_run(data: Any, options: Options, importing: Importing = nullcontext) -
     reading_started, stopped = time.perf_counter(), start and start.stopped
     if stopped:
         options = replace(options, task=options.task or stopped.task, split=options.split or stopped.method)
-    given = read_to_train(data, options, start and start.earlier, start and start.squares)
+    given = read_to_train(data, options, start.earlier, start.squares) if start else read_to_train(data, options)
     covers_the_data = (options.batch_size or 0) >= len(given.splits["train"])
     splitting = Splitting(
         method=options.split,
         seed=options.seed,
         holds_out=not covers_the_data,
         spares_small_tables=(options.model or (stopped and stopped.network)) in (None, "table-ensemble"),
-        seen=start and start.seen,
+        seen=start.seen if start else None,
         separates_copies=not stopped or stopped.separates_copies,
     )
     division = divide(given.splits, splitting)

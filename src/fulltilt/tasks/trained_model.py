@@ -46,7 +46,7 @@ class TrainedModel:
         batch, weight = self.task.prepare(samples.take(part)), next(self.model.parameters())
         try:
             # A lone sample goes twice, for models that squeeze() their batch dimension away.
-            scores = self._forward((torch.cat([batch, batch]) if len(batch) == 1 else batch).to(weight))
+            scores: Tensor = self._forward((torch.cat([batch, batch]) if len(batch) == 1 else batch).to(weight))
             return scores[: len(batch)].reshape(len(batch), len(self.task.labels)).cpu().double()
         except Exception as error:
             raise FulltiltError(

@@ -71,7 +71,7 @@ def sensors_among(folder: Folder, names: list[str], request: Request) -> tuple[s
 
 def joined_sensors(source: str, sensors: Mapping[str, Table], header: bool | None) -> Table:
     """At the moments of the one with the most rows: by their times if all have some, and else from start to end."""
-    channels, times = {}, {}
+    channels, times = dict[tuple[str, str], Array](), dict[str, Array]()
     for name, cells in sensors.items():
         (table := find_table(cells, header)).check_widths()
         numbers = NumberReader.of(table, columns := list(filter(is_mostly_numbers, table.columns)), ".")

@@ -79,14 +79,14 @@ class ClassFolders:
         """Refuses folders that may be something else."""
         if are_parts(self.classes):
             raise InputError(
-                f"{self._path}: the folders {listed(self.classes, 3)} look like parts of a data set, and not like its "
-                f"classes. Add a table of the files' names and labels or, if they are classes, give --label {BY_FOLDER}."
+                f"{self._path}: the folders {listed(self.classes, 3)} look like parts of a data set, and not like "
+                f"classes. Add a table of the files' names and labels or, if they are, give --label {BY_FOLDER}."
             )
         if trials := _trials_among(self.classes):
             (_, some), (_, more), *_ = trials.items()
             raise InputError(
                 f"{self._path}: the folders {', '.join(some[:2] + more[:2])} may be numbered trials of a few classes. "
-                f"If so, give --label-from '{_WITHOUT_NUMBER}'. If each is a class of its own, give --label {BY_FOLDER}."
+                f"If so, give --label-from '{_WITHOUT_NUMBER}'. If each is a class, give --label {BY_FOLDER}."
             )
 
     def _find_splits(self, top: _Folder) -> dict[Split, _Folder]:

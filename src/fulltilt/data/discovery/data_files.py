@@ -11,7 +11,7 @@ from fulltilt.data.discovery.folder import Folder
 from fulltilt.data.discovery.groups import groups_in, with_likely_groups
 from fulltilt.data.discovery.layout import find_table
 from fulltilt.data.discovery.named_files import read_named_files
-from fulltilt.data.discovery.names import PERSON_WORDS, is_note, most_held_out, words_in
+from fulltilt.data.discovery.names import PERSON_WORDS, is_note, most_held_out, split_named, words_in
 from fulltilt.data.discovery.recording_files import read_one_recording, read_recording_folder
 from fulltilt.data.discovery.request import NoLabelsError, Request
 from fulltilt.data.discovery.rows import looks_like_signals, read_rows
@@ -92,7 +92,7 @@ def read_data_file(paths: list[Path], request: Request, top: Path, cells: Table 
     if form == "arrays" and not (is_recording and ending_of(path.name) == "mat"):
         arrays = load_arrays(path)
         if labels and len(own := load_arrays(labels)) == len(arrays) == 1:
-            arrays = {"x": [*arrays.values()][0], "y": [*own.values()][0]}
+            arrays = {"x": arrays.popitem()[1], "y": own.popitem()[1]}
         return read_arrays(arrays, shown(path), request)
     if form == "recording" and not is_recording:
         raise InputError(
@@ -108,7 +108,7 @@ def read_data_file(paths: list[Path], request: Request, top: Path, cells: Table 
     table = find_table(cells, header, known, labelled)
     if len(paths) > 1:
         tables = [table, *(find_table(request.read_cells(each), header, known, labelled) for each in paths[1:])]
-        source = shown(os.path.commonprefix(list(map(str, paths)))).rstrip("0") + "*"
+        source = shown(Path(os.path.commonpath(paths), f"{split_named(path.name) or ''}*{path.suffix}"))
         table = joined_shards(tables, [each.relative_to(top).as_posix() for each in paths], source)
     return _with_labels_beside(table, path, labels, request) if labels else read_rows(table, request)
 

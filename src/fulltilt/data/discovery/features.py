@@ -58,7 +58,7 @@ def judge(column: Column, numbers: NumberReader, *, keep: bool) -> Verdict:
 
 
 def features_among(table: Table, verdicts: Mapping[str, Verdict], earlier: Origin | None) -> tuple[Feature, ...]:
-    """Names the columns that are left out. A model that is trained further keeps its features, under this table's names."""
+    """Names the columns that are left out. A model that is trained further keeps its own, as this table spells them."""
     if earlier and earlier.features:
         columns = {feature: table.find(feature.name) for feature in earlier.features}
         if missing := [

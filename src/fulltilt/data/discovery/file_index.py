@@ -51,7 +51,7 @@ class FileIndex:
         return name if (name := f"{beside}/{cell}" if beside else cell) in self.names else None
 
     def find(self, cell: str, where: str, beside: str, split: Split | None, clues: Iterable[str] = ()) -> str | None:
-        """`beside` is the table's folder. Files of one name are told apart by the cell's folders, the split or `clues`."""
+        """`beside` is the table's folder. The cell's folders, the split and `clues` decide among files of one name."""
         if exact := self.at(cell, beside):
             return exact
         if len(found := self._by_stem.get(_stem(cell), [])) > 1:

@@ -38,7 +38,7 @@ def read_in_memory(given: Any, request: Request, source: str) -> Manifest:
             raise TypeError(
                 f"train takes a path, a data frame, or a pair of inputs and labels, not {type(given).__name__}."
             )
-        return _read_pair(*given, request, source)
+        return _read_pair(given[0], given[1], request, source)
     if _is_picture(given):
         if known.kind != "image":
             raise InputError(f"{source} is a picture, but the model takes {known.kind} data. Give that.")

@@ -157,7 +157,7 @@ def _class_counts(column: Column, known: Sequence[str]) -> dict[str, int]:
 
 
 def _spellings(counts: Mapping[str, int], known: Sequence[str], source: str, is_exact: bool) -> dict[str, str]:
-    """Each text's label: its `known` spelling, or else the commonest of those that differ only in how they are written."""
+    """Each text's label: its `known` spelling, or else its commonest. Codes that are each common stay apart."""
     # Nobody chose the spelling 2.0000000e+00: a program wrote the whole row that way.
     shown = {
         text: value_key(text) if re.fullmatch(r"[+-]?\d[.,]\d+[eE][+-]\d\d", text) else tidy(text) for text in counts
@@ -176,9 +176,7 @@ def _spellings(counts: Mapping[str, int], known: Sequence[str], source: str, is_
             is_common = number >= max(_COMMON_COUNT, _COMMON_SHARE * group.total())
             is_own = (may_differ and is_common) or (len(key) == 1 and key.isalpha() and is_alphabet >= _CASED_LETTERS)
             label_of[text] = text if text in exact else known_by_key.get(key) or (text if is_own else commonest)
-    merged = [group for group in groups.values() if len({label_of[text] for text in group}) < len(group)]
-    if merged:
-        logger.warning(
-            f"{source}: these spellings count as one label: {listed((' = '.join(map(repr, each)) for each in merged), 5)}."
-        )
+    merged = (group for group in groups.values() if len({label_of[text] for text in group}) < len(group))
+    if spellings := listed((" = ".join(map(repr, group)) for group in merged), 5):
+        logger.warning(f"{source}: these spellings count as one label: {spellings}.")
     return {text: label_of[shown[text]] for text in counts}

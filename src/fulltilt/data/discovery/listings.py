@@ -20,6 +20,7 @@ from fulltilt.data.discovery.request import Request
 from fulltilt.data.formats.archives import shown
 from fulltilt.data.formats.endings import ending_of, form_by_ending
 from fulltilt.data.formats.text import read_lines
+from fulltilt.data.hints import Hints
 from fulltilt.data.table import Column, Table, unnamed
 from fulltilt.data.terms import Split
 from fulltilt.errors import InputError
@@ -66,6 +67,18 @@ class Listing:
     @property
     def is_manifest(self) -> bool:
         return self.column is self.table.find("input") and bool(self.table.find("label"))
+
+    def group_column(self, hints: Hints) -> Column | None:
+        column = self.table.find(hints.group) if hints.group else self.table.find("group") if self.is_manifest else None
+        return column if column and column.counts else None
+
+    def label_options(self, hints: Hints) -> list[Column]:
+        """The columns that could hold the labels."""
+        table, splits = self.table, split_column(self.table)
+        if self.is_manifest:
+            return [table.chosen("label", "--label")]
+        taken = [self.column, splits and splits[0], self.group_column(hints), *map(table.find, (*hints.ignore, "fold"))]
+        return [column for column in table.columns if column not in taken]
 
     @cached_property
     def split(self) -> Split | None:

@@ -82,14 +82,16 @@ def _manifest(images: Values, labels: Array | None, request: Request) -> Manifes
 
 
 def _cifar_in(folder: Folder) -> tuple[set[Split], _Reader] | None:
-    for pattern, (label_bytes, names_file) in _CIFAR_LAYOUTS.items():
-        record = label_bytes + math.prod(_CIFAR_SHAPE)
-        files = [name for name in folder.of_form(None) if re.fullmatch(pattern, file_of(name).lower())]
-        if files and (
-            label_bytes == 1 or (folder.path / files[0]).stat().st_size % record == 0
-        ):  # any may be train.bin
-            break
-    else:
+    found = {
+        pattern: [name for name in folder.of_form(None) if re.fullmatch(pattern, file_of(name).lower())]
+        for pattern in _CIFAR_LAYOUTS
+    }
+    files, (label_bytes, names_file) = (
+        found[pattern := max(found, key=lambda each: len(found[each]))],
+        _CIFAR_LAYOUTS[pattern],
+    )
+    record = label_bytes + math.prod(_CIFAR_SHAPE)
+    if not files or (label_bytes > 1 and (folder.path / files[0]).stat().st_size % record):  # any may be train.bin
         return None
     split_of = {folder.path / name: split_named(file_of(name)) or "train" for name in files}
     class_names = next(iter(split_of)).with_name(names_file)

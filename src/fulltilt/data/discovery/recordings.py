@@ -180,7 +180,7 @@ def _of_windows(takes: Manifest, parts: dict[int, _Windows], request: Request) -
     if not parts or not (request.known or 0 in takes.splits[list(parts)]):
         raise InputError(
             f"{takes.address_of(0) if len(takes) == 1 else takes.source} has no recording that lasts, with one label, "
-            f"for a whole window of {length:,} rows. Give the rows in the order of time, or train with a smaller --window."
+            f"for a whole window of {length:,} rows. Put the rows in time order, or train with a smaller --window."
         )
     take_of = np.repeat(list(parts), [len(part.values) for part in parts.values()])
     names = list(map(takes.address_of if origin.by_folder else takes.name_of, take_of.tolist()))

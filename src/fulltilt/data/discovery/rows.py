@@ -78,11 +78,10 @@ def read_rows(table: Table, request: Request) -> Manifest:
     return with_signal_length(manifest, request.earlier) if origin.kind == "signal" else manifest
 
 
-def set_aside(table: Table, hints: Hints) -> list[Column]:
+def _set_aside(table: Table, hints: Hints) -> list[Column]:
     """The columns that flags make neither inputs nor labels."""
-    return [table.chosen(name, "--ignore") for name in hints.ignore] + [
-        table.chosen(name, "--group") for name in filter(None, [hints.group])
-    ]
+    ignored = [table.chosen(name, "--ignore") for name in hints.ignore]
+    return [*ignored, table.chosen(hints.group, "--group")] if hints.group else ignored
 
 
 def _without_bytes(table: Table, request: Request) -> tuple[Table, list[bytes]]:
@@ -98,8 +97,8 @@ def _without_bytes(table: Table, request: Request) -> tuple[Table, list[bytes]]:
             media.append(column)
         elif not (is_ignored or request.kind == "table" or request.known):
             raise InputError(
-                f"{table.source}: the column {column.name!r} holds bytes that are no {' or '.join(FILE_KINDS.values())} "
-                f"to learn from. Give --ignore {column.name!r}, or --kind table for the other columns alone."
+                f"{table.source}: the column {column.name!r} holds bytes that are no pictures or clips. "
+                f"Give --ignore {column.name!r}, or --kind table for the other columns alone."
             )
     if len(media) > 1:
         raise InputError(f"{table.source}: {listed(each.name for each in media)} all hold files. --ignore all but one.")
@@ -131,7 +130,7 @@ def _label_of(table: Table, request: Request, kind: Kind, has_files: bool) -> Or
     request.require_kind(table.source, *(FILE_KINDS if has_files else ("table", "signal", "image")))
     if kind != "signal":
         table.check_widths()
-    ignored = set_aside(table, hints)
+    ignored = _set_aside(table, hints)
     if earlier and table.header:
         usual = [column for name in earlier.label_columns if (column := table.find(name))]
     elif kind != "table" and table.header is None and hints.label is None:
@@ -160,7 +159,7 @@ def _own_splits(table: Table, origin: Origin, hints: Hints) -> tuple[Column, Seq
 
 
 def _with_inputs(table: Table, origin: Origin, request: Request) -> Origin:
-    hints, kind, ignored = request.hints, origin.kind, set_aside(table, request.hints)
+    hints, kind, ignored = request.hints, origin.kind, _set_aside(table, request.hints)
     if found := _own_splits(table, origin, hints):
         logger.info(
             f"{table.source}: the column {found[0].name!r} gives each row's split. --split random does not use it."
@@ -202,7 +201,7 @@ def _with_inputs(table: Table, origin: Origin, request: Request) -> Origin:
         origin,
         dialect=dialect,
         columns=tuple(each.name for each in table.columns),
-        id_column=id_column and id_column.name,
+        id_column=id_column.name if id_column else None,
     )
     what = "signals, one to a row" if kind == "signal" else "rows"
     other = " --kind table reads the columns as unrelated." * (kind == "signal")

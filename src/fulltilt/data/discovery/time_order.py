@@ -56,7 +56,7 @@ def _moments(column: Column, table: Table) -> Array | None:
         return np.asarray(column.cells.cast(pa.timestamp("us"), safe=False).cast(pa.int64()), np.float64)
     fields = [_fields(value) for value in column.values]
     orders = [(0, 1, 2)] if re.match(r"\d{4}|\d\d?:", some[0]) else [(2, 1, 0), (2, 0, 1)]  # the day or the month first
-    readings = []
+    readings: list[tuple[bool, float, int, Array]] = []
     for order in orders:
         keys = np.array([[each[place] for place in order] + each[3:] for each in fields], float)
         ranks = np.unique(keys, axis=0, return_inverse=True)[1].ravel()

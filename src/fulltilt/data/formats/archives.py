@@ -1,6 +1,7 @@
 """Zip and tar archives as folders: unpacked once into the cache, and still called by their own name."""
 
 import errno
+import io
 import json
 import logging
 import lzma
@@ -140,7 +141,7 @@ def _with_links_as_copies(
     for name, target in links:
         source = folder if _leaves_folder(target) else _place_of(archive, folder, target)
         if source.is_file() and source != _place_of(archive, folder, name):
-            yield _Member(name, source.stat().st_size, partial(source.open, "rb"))
+            yield _Member(name, source.stat().st_size, partial(io.FileIO, source))
         else:
             broken.append(name)
 

@@ -57,7 +57,7 @@ def _from_json(content: bytes) -> Any:
     try:
         records = json.loads(content)
     except json.JSONDecodeError:
-        records = json.loads(b"[%b]" % b",".join(filter(bytes.strip, content.splitlines())))
+        records = json.loads(b"[%b]" % b",".join(line for line in content.splitlines() if line.strip()))
     if isinstance(records, dict):
         is_mapping = len(records) > 1 and all(map(ending_of, records))
         records = [{"input": name, "label": value} for name, value in records.items()] if is_mapping else [records]
@@ -77,7 +77,7 @@ def _of_one_type(values: list[Any]) -> Any:
 def _table(source: str, table: Any, is_declared: bool = True) -> Table:
     # Hugging Face stores each class as a number, and the names in the schema.
     features = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    columns = []
+    columns: list[Column] = []
     for name, cells in zip(table.column_names, table.columns, strict=True):
         if isinstance(feature := features.get(name), dict) and feature.get("names") and pa.types.is_integer(cells.type):
             places = pc.if_else(pc.less(cells, 0), None, cells).combine_chunks()
@@ -120,7 +120,7 @@ def _from_lists(source: str, name: str, cells: Any) -> Iterator[Column]:
     """Lists of numbers of one length are so many columns, and other lists of words or whole numbers are tags."""
     item = getattr(cells.type, "value_type", pa.null())
     is_whole, is_plain = pa.types.is_integer(item), not (pa.types.is_nested(item) or pa.types.is_null(item))
-    lengths = np.unique(np.asarray(pc.list_value_length(cells).fill_null(0))) if is_plain else []
+    lengths = pc.list_value_length(cells).fill_null(0).unique().to_pylist() if is_plain else []
     if (is_whole or pa.types.is_floating(item)) and len(lengths) == 1 and lengths[0] > 1:
         check_size(source, len(cells), lengths[0])
         values = np.asarray(pc.list_flatten(cells)).reshape(len(cells), -1)

@@ -68,7 +68,10 @@ def _parse(path: Path, content: Text, dialect: Dialect) -> Table:
     width = max(widths, key=lambda width: (widths[width], width), default=1)
     check_size(path, _count_lines(content) if len(content) > MAX_CELLS else 1, width)
     is_even = (
-        len(widths) == 1 and width <= _MOST_TYPED_COLUMNS and len(content) > _LARGE_BYTES and content[: len(first[0].encode())] == first[0].encode()
+        len(widths) == 1
+        and width <= _MOST_TYPED_COLUMNS
+        and len(content) > _LARGE_BYTES
+        and content[: len(first[0].encode())] == first[0].encode()
     )
     measured = _measured_columns(sample) if is_even and dialect.decimal != "," and separator != ";" else set()
     cells, others = _read(content, separator, width, has_quotes, measured, max(_BLOCK_BYTES, _BLOCK_ROWS * line_bytes))

@@ -77,7 +77,7 @@ def _from_arrays(path: Path) -> list[Column]:
         raise InputError(f"{path} has no vector or matrix of numbers. Save a recording as one for each channel.")
     # Some data sets put each file's number into its arrays' names, as in X097_DE_time.
     number = re.compile(rf"(?<!\d)0*{int(path.stem)}(?!\d)" if path.stem.isdecimal() and len(path.stem) > 1 else "$^")
-    columns = []
+    columns: list[Column] = []
     for name, values in arrays.items():
         if rows in values.shape:
             channels, name = np.atleast_2d(values.T if len(values) == rows else values), number.sub("", name)

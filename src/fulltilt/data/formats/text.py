@@ -71,7 +71,7 @@ def _decoded(path: Path, content: bytes, given: str | None, usual: str | None) -
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(
-            f"{path}, line {line} is not {encoding} text. Save it as UTF-8, or train with its --encoding, such as cp1252."
+            f"{path}, line {line} is not {encoding} text. Save it as UTF-8, or give its --encoding, such as cp1252."
         ) from None
     if is_guess:
         words = ", ".join(list(dict.fromkeys(filterfalse(str.isascii, _WORD.findall(text[:200_000]))))[:3])
