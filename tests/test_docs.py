@@ -50,6 +50,6 @@ def test_the_walk_through_works_as_written(cli):
     exec(examples_in("docs/walk-through.md"), {})
     page = (ROOT / "docs/walk-through.md").read_text(encoding="utf-8")
     results = [cli(*line.split()) for line in re.findall(r"^fulltilt (.*)", page, re.MULTILINE)]
-    assert [result.status for result in results] == [0, 0, 0, 0], results
-    assert results[2].out.splitlines()[1].split(",")[1] == "7"
+    assert [result.status for result in results] == [0] * 5, results
+    assert results[3].out.splitlines()[1].split(",")[1] == "7"
     assert all(Path(name).stat().st_size for name in ("runs/digits/curves.png", "wrong.png", "digits.onnx"))

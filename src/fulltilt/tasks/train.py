@@ -58,7 +58,8 @@ def train_run(data: Any, options: Options, importing: Importing = nullcontext) -
     start = _start(options, importing) if options.shapes_the_data else None
     reading_started, stopped = time.perf_counter(), start and start.stopped
     if stopped:
-        options = replace(options, task=options.task or stopped.task, split=options.split or stopped.method)
+        options = replace(options, task=options.task or stopped.task)
+        options = options if stopped.separates_copies else replace(options, split=stopped.method)
     given = read_to_train(data, options, start.earlier, start.squares) if start else read_to_train(data, options)
     covers_the_data = (options.batch_size or 0) >= len(given.splits["train"])
     splitting = Splitting(
