@@ -28,6 +28,12 @@ def hashes_of(samples: Samples) -> Array:
     return _by_place(hashes) if _repeat_by_chance(samples) else hashes
 
 
+def to_remember(samples: Samples, hashes: Array) -> Array:
+    """With those of the windows' second halves, since no window follows the last of a block."""
+    is_windowed, length = samples.manifest.origin.windowed, samples.inputs.shape[-1]
+    return np.union1d(hashes, _hashes(samples, length - length // 2)) if is_windowed else hashes
+
+
 def are_among(samples: Samples, hashes: Array) -> Array:
     """Whether each sample has one of these hashes. A window has if it holds the half of another anywhere."""
     own = _hashes(samples, 0)

@@ -12,7 +12,7 @@ from fulltilt.data.hints import SplitMethod
 from fulltilt.data.hold_out import at_random, latest, strata_of
 from fulltilt.data.manifest import Manifest
 from fulltilt.data.samples import Samples
-from fulltilt.data.seen import are_among, hashes_of
+from fulltilt.data.seen import are_among, hashes_of, to_remember
 from fulltilt.data.terms import SPLIT_NOUNS, Array, Split
 from fulltilt.errors import InputError
 
@@ -80,7 +80,8 @@ def divide(given: Mapping[Split, Samples], how: Splitting) -> Division:
         if how.separates_copies:
             train, hashes, val = _apart(train, hashes, val, val_hashes, "val")
         held_out = {"val": val, **held_out}
-    seen = hashes if how.seen is None else np.union1d(hashes, how.seen)
+    seen = to_remember(train, hashes)
+    seen = seen if how.seen is None else np.union1d(seen, how.seen)
     return Division(
         train, {split: samples for split, samples in held_out.items() if samples}, method, how.separates_copies, seen
     )

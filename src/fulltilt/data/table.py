@@ -27,7 +27,7 @@ _TO_FLOATS = pc.CastOptions.unsafe(_FLOAT)
 _OUTER_COLUMNS = 250
 USUAL_GAPS = ["", "NA", "N/A", "?", "null", "NULL"]
 
-Declared = Literal["text", "categories"]  # in either, only an empty cell is a gap
+Declared = Literal["text", "categories", "channel"]  # in these, only an empty cell is a gap
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ _SENSOR = re.compile(r"acc|gyr|mag|grav|orient|baro|pressure|rotation|ecg|emg|ee
 def role_of(column: Column, numbers: NumberReader, keep: bool, window: int | None) -> Verdict:
     verdict, words = judge(column, numbers, keep=True), set(words_of(column.name))
     is_number = isinstance(verdict, Feature) and verdict.categories is None
-    if isinstance(verdict, str) or (keep and is_number):
+    if isinstance(verdict, str) or (keep and is_number) or column.declared == "channel":
         return verdict
     values = numbers.parse(column, verdict.unit)[0] if is_number else column.codes
     if _is_time(column, values if is_number else None):

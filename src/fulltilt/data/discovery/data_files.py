@@ -22,6 +22,7 @@ from fulltilt.data.discovery.split_files import (
     files_by_split,
     joined_shards,
     partners_of,
+    require_every_shard,
     with_columns,
 )
 from fulltilt.data.formats.archives import shown
@@ -128,13 +129,16 @@ def _files_of_one_table(folder: Folder, names: list[str], split: Split) -> list[
         pairs = [(path, labels) for path in paths[:100] if (labels := file_beside(path))]
         for path, labels in sorted(pairs, key=lambda pair: len(words_in(pair[0].name)))[:1]:
             paths = [path]
-            folder.use([labels.relative_to(folder.path).as_posix()])
+            folder.use(
+                each.relative_to(folder.path).as_posix() for each in (labels, file_beside(path, PERSON_WORDS)) if each
+            )
         if len(paths) > 1:
             raise InputError(
                 f"{folder.path} has several files that could be the {split} data: {listed(names, 6)}. Give one of them "
                 "as the data. If each is a recording with a column of labels, give --window N; if with its label in "
                 "its name, --label-from REGEX."
             )
+    require_every_shard(folder.path, names)
     folder.use(path.relative_to(folder.path).as_posix() for path in paths)
     return paths
 

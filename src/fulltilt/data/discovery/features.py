@@ -39,7 +39,9 @@ def judge(column: Column, numbers: NumberReader, *, keep: bool) -> Verdict:
             and len(column.values) > min(_FEW_VALUES, len(values) / 2)
         )
         is_misread = numbers.forced and not unit and not "".join(strays).strip("0123456789+-.,")
-        are_codes = column.declared and len(column.counts) <= len(column) / 2 and "".join(column.counts).isdecimal()
+        are_codes = (
+            column.declared == "text" and len(column.counts) <= len(column) / 2 and "".join(column.counts).isdecimal()
+        )
         if (are_slips or is_misread) and not are_codes:
             return (None if keep else _why_not_a_measurement(column, values, numbers.table)) or Feature(
                 column.name, unit

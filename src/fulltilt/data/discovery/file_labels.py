@@ -55,9 +55,10 @@ def by_pattern(index: FileIndex, origin: Origin) -> Reading:
 
 def by_folders(folder: Folder, folders: ClassFolders, beside: SideFiles, origin: Origin, request: Request) -> Reading:
     noun, is_asked = FILE_KINDS.get(origin.kind, "recordings"), request.hints.label == BY_FOLDER
-    if not folders.classes:
+    if len(folders.classes) < (1 if request.known else 2):
+        found = f"only one class folder, {listed(folders.classes)}" if folders.classes else "no class folders"
         raise NoLabelsError(
-            f"{folder.path} has {noun} but no class folders, so they have no labels. Put them in a folder for each "
+            f"{folder.path} has {noun} but {found}, so they have no labels. Put them in a folder for each "
             "class, take the labels from their names with --label-from REGEX, or fill in the table that `fulltilt "
             "inspect --manifest FILE.csv` writes."
             + " For a table there, give --kind table."

@@ -66,6 +66,8 @@ def label_column(table: Table, origin: Origin) -> Column:
 
 
 def could_be_labels(column: Column) -> bool:
+    if column.declared == "categories":
+        return len(column.counts) > 1
     if len(column.head(1000).values) > 3 * _MOST_GUESSED_CLASSES or len(column.values) > 3 * _MOST_GUESSED_CLASSES:
         return False
     if len(column.values) > max(len(column) / 2 + 5, 20):  # a quick way out, for tables of many columns

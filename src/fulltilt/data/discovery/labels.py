@@ -72,16 +72,16 @@ def with_labels(manifest: Manifest, column: Column, request: Request, subject: s
     return (
         manifest
         if request.known
-        else replace(manifest, origin=learned(manifest.origin, manifest.labels, request, subject))
+        else replace(manifest, origin=learned(manifest.origin, manifest.labels, column, request, subject))
     )
 
 
-def learned(origin: Origin, labels: Array, request: Request, subject: str) -> Origin:
+def learned(origin: Origin, labels: Array, column: Column, request: Request, subject: str) -> Origin:
     """With the spellings of the training labels. Refuses labels from which nothing can be learned."""
     task, asked, spellings = origin.label_format.task, request.hints.task, list[str]()
     if task == "classification":
         counts = {str(label): int(number) for label, number in zip(*np.unique(labels, return_counts=True), strict=True)}
-        if reason := why_not_classes(counts, insist=asked is not None):
+        if reason := why_not_classes(counts, insist=asked is not None, are_declared=column.declared == "categories"):
             raise InputError(
                 f"{subject} {reason}, but a label must name a class. Choose another with --label, or give "
                 "--task regression for numbers or --task multi-label for tags."
@@ -107,11 +107,12 @@ def learned(origin: Origin, labels: Array, request: Request, subject: str) -> Or
     return replace(origin, label_spellings=tuple(spellings))
 
 
-def why_not_classes(counts: Mapping[str, int], *, insist: bool = False) -> str | None:
+def why_not_classes(counts: Mapping[str, int], *, insist: bool = False, are_declared: bool = False) -> str | None:
     """What speaks against values, each with its count, being classes. With `insist`, codes that repeat are."""
     samples, distinct = sum(counts.values()), len(counts)
     examples = f"{distinct:,} different ones in {samples:,} samples, such as {', '.join(list(counts)[:3])}"
-    if _are_continuous(counts) and not (insist and distinct <= min(samples / 10, _MOST_INSISTED_CLASSES)):
+    are_codes = are_declared or (insist and distinct <= min(samples / 10, _MOST_INSISTED_CLASSES))
+    if not are_codes and _are_continuous(counts):
         return f"holds continuous values ({examples})"
     if distinct > MAX_CLASSES:
         return f"has more than the limit of {MAX_CLASSES:,} classes"

@@ -200,6 +200,7 @@ def report_missing(source: str, cells: list[str], files: list[str | None]) -> No
 def _candidates(folder: Folder, index: FileIndex) -> list[str]:
     lists = [name for name in folder.of_form(None) if ending_of(name) in ("lst", "list")]
     names = [name for name in folder.of_form("table") + lists if name not in index.names and not is_note(name)]
+    names = [name for name in names if folder_of(name) not in index.names]  # a take's sensors
     names = [name for name in names if not index.has(name) or split_named(file_of(name))]
     many = {
         ending for ending in ("txt", "json") if sum(ending_of(name) == ending for name in names) > _MOST_OF_AN_ENDING

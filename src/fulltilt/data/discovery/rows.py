@@ -54,7 +54,7 @@ def read_rows(table: Table, request: Request) -> Manifest:
             table, labels, places = table.select(has_label), labels[has_label], np.flatnonzero(has_label)
             table.parse_numbers()
     if not request.known:
-        origin = learned(origin, labels, request, f"{table.source}: column {origin.label_column!r}")
+        origin = learned(origin, labels, column, request, f"{table.source}: column {origin.label_column!r}")
     if files:
         values: Array | list[bytes] = files if places is None else [files[place] for place in places]
     else:

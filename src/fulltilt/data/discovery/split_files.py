@@ -51,6 +51,14 @@ def are_shards(names: Collection[str]) -> bool:
     return is_typed or all(form_by_ending(name) == "table" and _SHARD.search(file_of(name)) for name in names)
 
 
+def require_every_shard(folder: Path, names: list[str]) -> None:
+    if (declared := _SHARD.search(file_of(names[0]))) and declared[1] and int(declared[1]) > len(names):
+        raise InputError(
+            f"{folder} has {len(names)} of {int(declared[1])} shards like {names[0]}. Download the others, or give one "
+            "file as the data."
+        )
+
+
 def partners_of(file: Path) -> dict[Split, Path]:
     """For a file such as Name_TRAIN.tsv, the files beside it that differ only in their split."""
     if file.suffix == ".data" and file.with_suffix(".test").is_file():  # as in the UCI repository
@@ -81,10 +89,6 @@ def file_beside(file: Path, words: Collection[str] = LABEL_WORDS) -> Path | None
 def joined_shards(tables: list[Table], names: list[str], source: str) -> Table:
     """A folder named as in year=2024 adds that column."""
     first = tables[0]
-    if (declared := _SHARD.search(file_of(names[0]))) and declared[1] and int(declared[1]) != len(names):
-        raise InputError(
-            f"{source} has {len(names)} of {int(declared[1])} shards. Download the others, or give one file."
-        )
     check_size(source, sum(map(len, tables)), len(first.columns))
     columns = []
     for place, column in enumerate(first.columns):
@@ -130,7 +134,7 @@ def columns_beside(table: Table, file: Path, request: Request) -> list[Column]:
             return [Column(each.name, each.text.take(places).fill_null(""), each.declared) for each in columns]
     if len(other) != len(table):
         raise InputError(
-            f"{other.source} has {len(other):,} rows, but {table.source} has {len(table):,}. Give each row a label."
+            f"{other.source} has {rows:,} lines, but {table.source} has {len(table):,} rows. Give each row a label."
         )
     return columns if other.header else [replace(each, name="") for each in columns]
 

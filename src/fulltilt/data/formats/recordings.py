@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from fulltilt.data.formats.arrays import load_arrays
 from fulltilt.data.formats.endings import ending_of
-from fulltilt.data.table import Column, Table, check_size
+from fulltilt.data.table import Column, Declared, Table, check_size
 from fulltilt.data.terms import Array
 from fulltilt.errors import InputError, describe
 
@@ -82,12 +82,14 @@ def _from_arrays(path: Path) -> list[Column]:
         if rows in values.shape:
             channels, name = np.atleast_2d(values.T if len(values) == rows else values), number.sub("", name)
             names = [name] if len(channels) == 1 else [f"{name}[{place}]" for place in range(len(channels))]
-            columns += map(_channel, names, channels)
+            columns += (
+                _channel(*each, declared=None) for each in zip(names, channels, strict=True)
+            )  # one may be the time
     return columns
 
 
-def _channel(name: str, values: Array) -> Column:
-    return Column(name.strip(), pa.chunked_array([values.astype(np.float64)]))
+def _channel(name: str, values: Array, declared: Declared | None = "channel") -> Column:
+    return Column(name.strip(), pa.chunked_array([values.astype(np.float64)]), declared)
 
 
 def _annotated(rows: int, spans: list[tuple[float, float, str]]) -> list[Column]:
