@@ -64,6 +64,30 @@ def test_from_holds_out_only_what_no_earlier_run_has_seen(cli):
     assert scored(cli, "three", "both.csv")[0] == stored("three")["scores"]["val"]["samples"] == 20
 
 
+def test_rows_of_common_values_are_known_by_their_order_and_not_in_new_data(cli):
+    def write(name, rows):
+        lines = (
+            ",".join(["01"[int(each > 0)] for each in NOISE[3 * n : 3 * n + 3].ravel()] + ["ab"[n % 2]]) for n in rows
+        )
+        Path(name).write_text("\n".join(["a,b,c,d,e,f,label", *lines]))
+
+    write("old.csv", range(400))
+    write("longer.csv", range(450))
+    write("new.csv", range(500, 900))
+    cli("train", "old.csv", "--steps", 2, "--out", "run")
+    assert scored(cli, "run", "longer.csv") == (130, 320, False)
+    assert scored(cli, "run", "new.csv") == (400, 0, False)
+
+
+def test_from_does_not_validate_between_the_rows_of_an_earlier_random_split(cli):
+    write_rows("rows.csv", range(200), "x,y,label,date", lambda n: f",{1800 + n}-01-01")
+    cli("train", "rows.csv", "--steps", 2, "--split", "random", "--out", "random")
+    cli("train", "rows.csv", "--steps", 2, "--out", "time")
+    for run in ("random", "time"):
+        cli("train", "rows.csv", "--steps", 2, "--from", run, "--out", f"after-{run}")
+    assert (list(stored("after-random")["scores"]), list(stored("after-time")["scores"])) == ([], ["val"])
+
+
 def test_only_scoring_needs_the_hashes(cli):
     write_rows("rows.csv", range(100))
     cli("train", "rows.csv", "--steps", 2, "--out", "run")

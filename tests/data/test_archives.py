@@ -54,7 +54,7 @@ def test_an_archive_reads_as_its_folder_does_and_keeps_its_name(tmp_path, packin
 
 
 def test_messages_speak_of_the_archive(tmp_path):
-    archive = write_zip(tmp_path / "a.zip", {"cat/1.png": b""})
+    archive = write_zip(tmp_path / "a.zip", {"cat/1.png": b"", "dog/2.png": b""})
     with pytest.raises(InputError) as refusal:
         read_splits(archive)
     assert f"{archive / 'cat/1.png'}: it is empty" in str(refusal.value)

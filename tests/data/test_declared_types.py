@@ -5,6 +5,7 @@ import json
 import uuid
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
@@ -106,6 +107,13 @@ def test_json_records_with_nested_and_missing_keys(tmp_path, name, write):
     splits = read_splits(path)
     assert features(splits) == {"body.size": None}
     np.testing.assert_array_equal(inputs_of(splits.train)[:, 0], [np.nan, *SIZES])
+
+
+@pytest.mark.parametrize("orient", ["columns", "split", "table", "records"])
+def test_json_as_pandas_writes_it(tmp_path, orient):
+    pd.DataFrame({"size": SIZES, "label": KINDS}).to_json(path := tmp_path / "t.json", orient=orient)
+    train = read_splits(path).train
+    assert (inputs_of(train).ravel().tolist(), train.labels.tolist()) == (SIZES, KINDS)
 
 
 @pytest.mark.parametrize(

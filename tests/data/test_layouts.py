@@ -52,6 +52,44 @@ def test_the_pattern_that_is_offered_for_numbered_trials_works(tmp_path):
     assert read_splits(tmp_path, label_from=pattern).train.labels.tolist() == ["run"] * 4 + ["walk"] * 4
 
 
+@pytest.mark.parametrize("person", ["patient_{}", "{}00"])
+def test_folders_of_people_are_not_taken_for_classes(tmp_path, person):
+    write_pictures(
+        tmp_path, [f"{person.format(n)}/{label}/1.png" for n in (88, 89, 93) for label in ("clear", "tumour")]
+    )
+    with pytest.raises(InputError, match="may be people") as refusal:
+        read_splits(tmp_path)
+    pattern = re.search("--label-from '(.+?)'", str(refusal.value))[1]
+    assert set(read_splits(tmp_path, label_from=pattern).train.labels) == {"clear", "tumour"}
+
+
+def test_lists_that_divide_the_files_in_several_ways_are_not_merged(tmp_path):
+    write_pictures(tmp_path, IN_FOLDERS)
+    for number in (1, 2):
+        (tmp_path / f"test{number}.txt").write_text(f"cat/cat0.png\ndog/dog{number}.png\n")
+    with pytest.raises(InputError, match=r"test1\.txt and test2\.txt"):
+        read_splits(tmp_path)
+    (tmp_path / "test2.txt").unlink()
+    (tmp_path / "train.txt").write_text("\n".join(IN_FOLDERS))
+    assert levels(read_splits(tmp_path).test) == [("cat", 0), ("dog", 5)]
+
+
+def test_a_row_for_each_box_asks_for_the_task(tmp_path):
+    write_pictures(tmp_path, [f"{number}.png" for number in range(12)])
+    rows = (f"{number // 2}.png,{'abc'[number % 3]}" for number in range(24))
+    (tmp_path / "boxes.csv").write_text("\n".join(["filename,class", *rows]))
+    with pytest.raises(InputError, match="--task multi-label"):
+        read_splits(tmp_path)
+    assert read_splits(tmp_path, task="multi-label").train.labels[0] == "a\nb\n"
+
+
+def test_numbers_with_spaces_in_one_cell_do_not_make_space_the_separator(tmp_path):
+    rows = (f"{row % 2},{' '.join(str(row + n) for n in range(60))}" for row in range(40))
+    (path := tmp_path / "faces.csv").write_text("\n".join(["emotion,pixels", *rows]))
+    with pytest.raises(InputError, match="no column to learn from"):
+        read_splits(path, label="1")
+
+
 def test_json_lines_label_the_files(tmp_path):
     write_pictures(tmp_path, [f"train/{name}.png" for name in "abcd"])
     rows = ({"file_name": f"{name}.png", "label": "xy"[place // 2]} for place, name in enumerate("abcd"))
@@ -119,6 +157,7 @@ def test_inputs_and_labels_in_two_npy_files(tmp_path):
 def test_shards_of_a_text_table_are_joined_by_the_columns_names(tmp_path):
     (tmp_path / "part-0.csv").write_text("x,label\n0.5,a\n1.5,b\n")
     (tmp_path / "part-1.csv").write_text("label,x\na,2.5\nb,3.5\n")
+    (tmp_path / "part-00.csv").write_text("x,label\n")
     assert inputs_of(read_splits(tmp_path).train)[:, 0].tolist() == [0.5, 1.5, 2.5, 3.5]
     (tmp_path / "part-2.csv").write_text("z,label\n0.5,a\n")
     with pytest.raises(InputError, match=r"part-2\.csv has other columns"):

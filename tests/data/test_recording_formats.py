@@ -55,7 +55,30 @@ def annotated_wfdb(folder):
     return write_wfdb(folder / "night", WAVES[0])
 
 
-@pytest.mark.parametrize("write", [annotated_edf, annotated_wfdb])
+def edf_beside_annotations(folder):
+    for name, stages in {"night-stages": ["N", "AFIB"], "other-stages": ["X", "Y"]}.items():
+        notes = [edfio.EdfAnnotation(10 * place, 10, stage) for place, stage in enumerate(stages)]
+        edfio.Edf([], annotations=notes).write(folder / f"{name}.edf")
+    return write_edf(folder / "night-signals", WAVES[0])
+
+
+def test_a_beats_label_covers_the_stretch_around_it(tmp_path):
+    marks, notes = np.array([5, 50, 150, 250, 350]), ["(N", "", "", "", ""]
+    wfdb.wrann("night", "atr", marks, ["+", "N", "V", "N", "A"], aux_note=notes, write_dir=str(tmp_path))
+    train = read_splits(write_wfdb(tmp_path / "night", WAVES[0]), window=100).train
+    assert train.labels.tolist() == ["N", "V", "N", "A"]
+    np.testing.assert_allclose(inputs_of(train)[1, 0], WAVES[0, 100:200], atol=1e-4)
+
+
+def test_a_files_own_number_in_its_arrays_names_does_not_part_the_channels(tmp_path):
+    for number, name in enumerate(["ball_0", "ball_1", "inner_0", "inner_1"]):
+        scipy.io.savemat(
+            tmp_path / f"{name}.mat", {f"X{97 + number:03}_DE": WAVES[number], f"X{97 + number:03}RPM": 1797}
+        )
+    assert inputs_of(read_splits(tmp_path, label_from="([a-z]+)_").train).shape == (4, 1, 400)
+
+
+@pytest.mark.parametrize("write", [annotated_edf, edf_beside_annotations, annotated_wfdb])
 def test_annotations_are_the_labels(tmp_path, write):
     with pytest.raises(InputError, match="--window N"):
         read_splits(path := write(tmp_path))

@@ -43,6 +43,24 @@ def test_rows_that_repeat_by_chance_are_all_kept(tmp_path):
     assert (len(division.train), len(division.held_out["test"])) == (340, 60)
 
 
+def test_only_a_row_of_rare_values_counts_as_a_copy(tmp_path):
+    flags = (NOISE[:3600].reshape(600, 6) > 0) * 1
+    rows = [(*each, "ab"[row % 2]) for row, each in enumerate(flags)]
+    table(tmp_path / "train.csv", "a,b,c,d,e,f,label", [*rows[:400], rare := (7, 8, 0, 0, 0, 0, "a")])
+    table(tmp_path / "test.csv", "a,b,c,d,e,f,label", [*rows[400:], rare])
+    assert names_of(read_divided(tmp_path).train) == [f"{tmp_path / 'train.csv'}[{row}]" for row in range(400)]
+
+
+def test_quiet_windows_are_no_copies_but_a_copied_recording_is(tmp_path):
+    rows = [(abs(NOISE[row]) * (row // 40 % 3 == 0) * (row % 1000 < 700), "ab"[row // 200 % 2]) for row in range(4000)]
+    table(tmp_path / "train.csv", "watts,label", rows[:3000])
+    table(tmp_path / "test.csv", "watts,label", rows[3000:])
+    usual = len(read_divided(tmp_path / "train.csv", window=20).train)
+    assert len(read_divided(tmp_path, window=20).train) == usual > 150
+    table(tmp_path / "test.csv", "watts,label", rows[3:1000])
+    assert len(read_divided(tmp_path, window=20).train) < usual - 10
+
+
 def test_a_copy_of_a_test_picture_leaves_training(tmp_path, caplog):
     write_pictures(tmp_path, [f"{split}/{name}/{n}.png" for split in ("train", "test") for name in "ab" for n in "123"])
     shutil.copy(tmp_path / "test/a/2.png", tmp_path / "train/b/copy.png")
@@ -58,12 +76,52 @@ def days(form, count=200):
 
 @pytest.mark.parametrize("is_newest_first", [False, True])
 @pytest.mark.parametrize(
-    "form", ["%Y-%m-%d", "%Y-%m-%dT%H:%M:%SZ", "%d.%m.%Y", "%m/%d/%Y %I:%M %p", "%d-%b-%Y", "%Y%m%d", "%d/%m/%y"]
+    "form",
+    [
+        "%Y-%m-%d",
+        "%Y-%m-%dT%H:%M:%SZ",
+        "%d.%m.%Y",
+        "%m/%d/%Y %I:%M %p",
+        "%d-%b-%Y",
+        "%Y%m%d",
+        "%d/%m/%y",
+        "%a %d %b %Y",
+        "%d. %m. %Y",
+        "%d%b%Y",
+        "%F %T EST",
+        "%B %d %Y",
+    ],
 )
 def test_rows_in_time_order_are_validated_on_the_latest_after_a_gap(tmp_path, form, is_newest_first):
     rows = [(date, day + 0.5, "ab"[day % 2]) for day, date in enumerate(days(form))]
     division = read_divided(table(tmp_path / "t.csv", "date,x,label", rows[:: -1 if is_newest_first else 1]))
     assert (max(firsts(division.train)), min(firsts(division.held_out["val"]))) == (157.5, 160.5)
+
+
+@pytest.mark.parametrize(
+    ("header", "form"),
+    [
+        ("year,month,day", "%Y,%m,%d"),
+        ("Time,Date", "%H:%M,%d/%m/%Y"),
+        ("hour", "%H"),
+        ("created_at", None),
+        (None, "%F %T"),
+    ],
+)
+def test_the_time_may_be_in_parts_in_seconds_or_without_a_name(tmp_path, header, form):
+    step = timedelta(days=1) if header == "year,month,day" else timedelta(hours=1)
+    moments = [datetime(2020, 12, 28) + row * step for row in range(200)]
+    rows = [
+        (each.strftime(form) if form else int(each.timestamp()), row + 0.5, "ab"[row % 2])
+        for row, each in enumerate(moments)
+    ]
+    path = table(tmp_path / "t.csv", f"{header},x,label" if header else "", rows)
+    assert inputs_of(read_divided(path, label="-1").held_out["val"])[:, -1].min() == 160.5
+
+
+def test_dates_in_no_order_give_no_order(tmp_path):
+    rows = [(2000 + int(7 * abs(NOISE[row])), row + 0.5, "ab"[row % 2]) for row in range(200)]
+    assert read_divided(table(tmp_path / "t.csv", "year,x,label", rows)).method == "random"
 
 
 def test_each_shops_latest_days_are_held_out(tmp_path):
@@ -128,6 +186,21 @@ def test_the_group_that_the_caveat_suggests_holds_people_out(tmp_path, form):
         for each in (division.train, division.held_out["val"])
     ]
     assert (list(map(len, sides)), division.caveat("val")) == ([4, 1], [])
+
+
+@pytest.mark.parametrize(
+    ("form", "pattern"),
+    [("{view}_patient{who}.png", "(patient[0-9]+)"), ("scan_00{who}_{take}.png", "^[^_]*_([^_.]+)")],
+)
+def test_a_field_that_numbers_people_is_suggested(tmp_path, form, pattern):
+    views = list(enumerate(["front", "side", "back"]))
+    names = [
+        f"{label}/" + form.format(view=view, who=who, take=take)
+        for label in "ab"
+        for who in range(9)
+        for take, view in views
+    ]
+    assert read_divided(write_pictures(tmp_path, names)).train.manifest.likely_group_flag == pattern
 
 
 def test_numbered_files_get_no_caveat(tmp_path):

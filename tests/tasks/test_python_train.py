@@ -51,6 +51,20 @@ def test_a_pair_of_inputs_and_labels(pair):
     assert [each.label for each in run.predict(VALUES[:4])] == ["0", "1", "0", "1"]
 
 
+def test_a_row_is_predicted_by_its_names_and_an_index_of_dates_is_the_time():
+    frame = pd.DataFrame(VALUES * [1, -1, 1], pd.date_range("2020", periods=80), ["a", "b", "c"])
+    run = ft.train((frame, CLASSES[:, np.newaxis]), ignore=frame.columns[2:], steps=40, out="run")
+    row = frame.iloc[1]
+    assert [run.predict(each)[0].label for each in (row, row[["b", "a"]], row.to_dict())] == ["1"] * 3
+    assert '"method": "time"' in Path("run/run.json").read_text()
+
+
+@pytest.mark.parametrize("inputs", [VALUES, pd.DataFrame(VALUES)])
+def test_lists_of_tags(inputs):
+    run = ft.train((inputs, [["low"], ["high", "odd"]] * 40), steps=40)
+    assert [each.label for each in run.predict(VALUES[:2])] == ["low", "high|odd"]
+
+
 def test_numbers_are_predicted():
     run = ft.train((VALUES, 100 * VALUES[:, 0]), steps=200)
     errors = [each.value for each in run.predict(VALUES)] - 100 * VALUES[:, 0]
@@ -89,6 +103,10 @@ def test_threads_and_logging_are_left_as_they_were(monkeypatch):
         ((VALUES, CLASSES), {"epochs": 0}, InputError, "epochs"),
         ((VALUES, CLASSES), {"split": "latest"}, InputError, "split"),
         ((VALUES, CLASSES[1:]), {}, InputError, "80 inputs and 79 labels"),
+        ((VALUES, ["u", None, "v", np.nan] * 20), {}, InputError, "missing at index 1, 3"),
+        ((pd.DataFrame(VALUES), pd.Series(CLASSES)[::-1]), {}, InputError, "different orders"),
+        ((VALUES, CLASSES), {"group": CLASSES}, InputError, "a column's name"),
+        (pd.DataFrame(COLUMNS)[:0], {}, InputError, "no rows"),
         (VALUES, {}, TypeError, "a pair of inputs and labels"),
     ],
 )

@@ -96,7 +96,7 @@ def _findings(data: Path, options: Options) -> "tuple[dict[str, list[str]], dict
         **_labels(splits["train"]),
         "Examples": _examples(splits["train"]),
         "Why": [line for is_warning, line in said if not is_warning],
-        "Check": [line for is_warning, line in said if is_warning],
+        "Check": [line for is_warning, line in said if is_warning] + _unknown_labels(splits),
         "Scores": next(filter(None, map(division.caveat, division.held_out)), []),
     }
     return {name: lines for name, lines in rows.items() if lines}, splits
@@ -116,6 +116,16 @@ def _labels(train: "Manifest") -> dict[str, list[str]]:
     )
     each = listed((f"{label} ({counts[label]:,})" for label in sorted(counts)), _MOST_LABELS)
     return {"Labels": [f"{len(counts):,} {'classes' if task == 'classification' else 'tags'}: {each}"]}
+
+
+def _unknown_labels(splits: "dict[Split, Manifest]") -> list[str]:
+    from fulltilt.data.cells import listed
+
+    if splits["train"].origin.label_format.task != "classification":
+        return []
+    labels = {split: set(map(str, manifest.labels.tolist())) for split, manifest in splits.items()}
+    unknown = {split: sorted(own - labels["train"]) for split, own in labels.items()}
+    return [f"Training lacks these {split} labels: {listed(own)}." for split, own in unknown.items() if own]
 
 
 def _examples(train: "Manifest") -> list[str]:

@@ -1,5 +1,7 @@
 """Ways to set samples aside: at random with every class in proportion, by whole groups, or the latest."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from fulltilt.data.manifest import Manifest
@@ -24,11 +26,13 @@ def latest(manifest: Manifest, count: int) -> tuple[Array, Array]:
     times, classes = manifest.times, np.unique(strata_of(manifest.labels), return_inverse=True)[1]
     assert times is not None
     are_classes, share = manifest.origin.label_format.task == "classification", count / len(times)
+    series = np.zeros(len(times), int) if manifest.series is None else manifest.series
     held, is_common = _last_part(times, share), np.bincount(classes) >= _COMMON_SHARE * len(times)
     if are_classes and (is_common[np.setdiff1d(classes, classes[~held])].any() or np.ptp(classes[held]) == 0):
         for each in range(len(is_common)):
             held[classes == each] = _last_part(times[classes == each], share)
-    gap = _next_to(held, times, np.zeros(len(times)) if manifest.series is None else manifest.series)
+        series = series * len(is_common) + classes
+    gap = next_to(held, replace(manifest, series=series))
     trained = ~held & ~gap
     is_needed = ~np.isin(classes, classes[trained]) if are_classes else np.full(len(times), not trained.any())
     return held & ~is_needed, gap & ~is_needed
@@ -49,8 +53,11 @@ def _last_part(times: Array, share: float) -> Array:
     return np.asarray(times >= np.sort(times)[-max(1, round(share * len(times)))])
 
 
-def _next_to(held: Array, times: Array, series: Array) -> Array:
-    forwards, places, gap = np.lexsort((times, series)), np.arange(len(held)), np.zeros(len(held), bool)
+def next_to(held: Array, manifest: Manifest) -> Array:
+    """The samples just before and just after these, in time."""
+    assert manifest.times is not None
+    series = np.zeros(len(held)) if manifest.series is None else manifest.series
+    forwards, places, gap = np.lexsort((manifest.times, series)), np.arange(len(held)), np.zeros(len(held), bool)
     stretches = max(1, np.count_nonzero(np.diff(held[forwards].astype(int), prepend=0) > 0))
     width = max(_SMALLEST_GAP, round(_GAP_SHARE * held.sum() / stretches))
     for order in (forwards, forwards[::-1]):

@@ -19,28 +19,44 @@ SEEN_FILE = "seen.safetensors"
 FORMAT_VERSION = 1
 _BYTES_AT_ONCE = 1 << 22
 _SAMPLE_ROWS = 2000
-_REPEATS_BY_CHANCE = 5
+_EQUALS_BY_CHANCE = 0.5
+_QUIET_SHARE = 0.1  # of the steps, in which some channel changes
+_EARLIER, _MIXER = 16, np.uint64(0x9E3779B97F4A7C15)
 
 
 def hashes_of(samples: Samples) -> Array:
-    """Of each input. A window counts by its first half, since the next one starts there."""
-    hashes = _hashes(samples, 0)
-    return _by_place(hashes) if _repeat_by_chance(samples) else hashes
+    """Of each input. One that may repeat by chance is hashed with those before it, and so has no equal."""
+    by_chance = _may_repeat(samples, hashes := own_hashes(samples), 0)
+    return np.where(by_chance, _with_earlier(hashes), hashes) if by_chance.any() else hashes
+
+
+def are_telling(hashes: Array) -> Array:
+    """An input's own hash is even. Those that stand for an input that may repeat by chance are odd."""
+    return np.asarray(hashes % 2 == 0)
 
 
 def to_remember(samples: Samples, hashes: Array) -> Array:
-    """With those of the windows' second halves, since no window follows the last of a block."""
-    is_windowed, length = samples.manifest.origin.windowed, samples.inputs.shape[-1]
-    return np.union1d(hashes, _hashes(samples, length - length // 2)) if is_windowed else hashes
+    """These, and the complement of the own hash of each input that may repeat by chance."""
+    found, length = [hashes, ~own_hashes(samples.select(~are_telling(hashes)))], samples.inputs.shape[-1]
+    if samples.manifest.origin.windowed:  # no window starts in the second half of a block's last
+        second = own_hashes(samples, offset := length - length // 2)
+        found.append(np.where(_may_repeat(samples, second, offset), ~second, second))
+    return np.concatenate(found)
 
 
-def are_among(samples: Samples, hashes: Array) -> Array:
+def are_copies(samples: Samples, hashes: Array) -> Array:
     """Whether each sample has one of these hashes. A window has if it holds the half of another anywhere."""
-    own = _hashes(samples, 0)
-    found = np.isin(own, hashes) | np.isin(_by_place(own), hashes)
-    if samples.manifest.origin.windowed:
-        offsets = range(1, (samples.inputs.shape[-1] + 1) // 2 + 1)
-        found |= np.isin(np.stack([_hashes(samples, offset) for offset in offsets]), hashes).any(axis=0)
+    is_windowed, length = samples.manifest.origin.windowed, samples.inputs.shape[-1]
+    offsets = range(length - length // 2 + 1 if is_windowed else 1)
+    return np.asarray(np.isin(np.stack([own_hashes(samples, offset) for offset in offsets]), hashes).any(axis=0))
+
+
+def are_among(samples: Samples, remembered: Array) -> Array:
+    """A sample that may be equal by chance counts if it follows the same ones again, or if most others are copies."""
+    own, found = own_hashes(samples), are_copies(samples, remembered)
+    if (is_equal := np.isin(~own, remembered) & ~found).any():
+        are_most = found.sum() > np.count_nonzero(~is_equal) / 2
+        found |= is_equal if are_most else np.isin(_with_earlier(own), remembered)
     return found
 
 
@@ -59,7 +75,7 @@ def unseen_among(samples: Samples, run: Path) -> tuple[Samples, int, bool]:
 
 def seen_as_bytes(hashes: Array) -> bytes:
     """Sorted, so that nothing tells which sample a hash belongs to."""
-    return safetensors.numpy.save({"hashes": np.sort(hashes)}, {"format_version": str(FORMAT_VERSION)})
+    return safetensors.numpy.save({"hashes": np.unique(hashes)}, {"format_version": str(FORMAT_VERSION)})
 
 
 def read_seen(run: Path) -> Array | None:
@@ -75,29 +91,52 @@ def read_seen(run: Path) -> Array | None:
     return np.asarray(hashes, np.uint64)
 
 
-def _hashes(samples: Samples, offset: int) -> Array:
-    inputs, hashes = samples.inputs, list[int]()
-    if samples.manifest.origin.windowed:
-        inputs = inputs[..., offset : offset + inputs.shape[-1] // 2]
+def own_hashes(samples: Samples, offset: int = 0) -> Array:
+    inputs, hashes = _telling_part(samples, offset), list[int]()
     step = max(1, _BYTES_AT_ONCE // inputs[:1].nbytes)
     for start in range(0, len(samples), step):
         part = np.ascontiguousarray(inputs[samples.rows[start : start + step]])
         hashes += map(xxh3_64_intdigest, part.reshape(len(part), -1).view(f"V{part[:1].nbytes}").ravel().tolist())
-    return np.array(hashes, np.uint64)
+    return np.array(hashes, np.uint64) & ~np.uint64(1)
 
 
-def _by_place(hashes: Array) -> Array:
-    """Equal only for the same row of the same table."""
-    return np.uint64(xxh3_64_intdigest(hashes.tobytes())) + np.arange(len(hashes), dtype=np.uint64)
+def _telling_part(samples: Samples, offset: int) -> Array:
+    """A window counts by a half, since the next one starts there."""
+    inputs = samples.inputs
+    return inputs[..., offset : offset + inputs.shape[-1] // 2] if samples.manifest.origin.windowed else inputs
 
 
-def _repeat_by_chance(samples: Samples) -> bool:
-    """A table of a few columns with a few values each has equal rows that are no copies, and new data will too."""
-    if samples.manifest.origin.kind != "table":
-        return False
-    rows, equals = samples.inputs[samples.rows[:: math.ceil(len(samples) / _SAMPLE_ROWS)]], float(len(samples))
-    for column in rows.T:
-        counts = np.unique(column, return_counts=True)[1]
-        if (equals := equals * int(counts @ (counts - 1)) / max(1, len(rows) * (len(rows) - 1))) < _REPEATS_BY_CHANCE:
-            return False
-    return True
+def _with_earlier(hashes: Array) -> Array:
+    """Each mixed with the last few that differ from their neighbours, and with its place in a run of equal ones."""
+    starts = np.flatnonzero(is_new := np.append(True, hashes[1:] != hashes[:-1]))
+    padded, mixed = np.append(np.zeros(_EARLIER, np.uint64), hashes[starts]), hashes[starts]
+    for start in range(_EARLIER):
+        mixed = mixed * _MIXER + padded[start : start + len(starts)]
+    runs = np.cumsum(is_new) - 1
+    return np.asarray((mixed[runs] + 2 * (np.arange(len(hashes)) - starts[runs]).astype(np.uint64)) | np.uint64(1))
+
+
+def _may_repeat(samples: Samples, hashes: Array, offset: int) -> Array:
+    """Whether a sample's values are all so common that new data will have its equal too.
+
+    Such are the rows of a few yes-or-no columns, and the windows in which nothing happens.
+    """
+    origin, found = samples.manifest.origin, np.zeros(len(samples), bool)
+    if origin.kind != "table" and not origin.windowed:
+        return found
+    inputs, rows = _telling_part(samples, offset), np.arange(len(samples))
+    some = samples.rows[:: math.ceil(len(samples) / _SAMPLE_ROWS)]
+    equals = np.full(len(rows), float(np.count_nonzero(np.diff(np.sort(hashes))) + 1))
+    for place in np.ndindex(inputs.shape[1:]):
+        column = inputs[:, *place]
+        values, counts = np.unique(np.nan_to_num(column[some]), return_counts=True)
+        at = np.searchsorted(values, own := np.nan_to_num(column[samples.rows[rows]])).clip(max=len(values) - 1)
+        equals *= (counts[at] - 2) * (values[at] == own) / max(1, len(some) - 2)  # besides the sample and its equal
+        rows, equals = rows[equals >= _EQUALS_BY_CHANCE], equals[equals >= _EQUALS_BY_CHANCE]
+        if not len(rows):
+            break
+    if origin.windowed:
+        changes = (inputs[..., 1:] != inputs[..., :-1]).any(axis=1).sum(axis=1)
+        found = changes[samples.rows] < _QUIET_SHARE * inputs.shape[-1]
+    found[rows] = True
+    return found

@@ -9,10 +9,10 @@ import numpy as np
 
 from fulltilt.data.cells import listed
 from fulltilt.data.hints import SplitMethod
-from fulltilt.data.hold_out import at_random, latest, strata_of
+from fulltilt.data.hold_out import at_random, latest, next_to, strata_of
 from fulltilt.data.manifest import Manifest
 from fulltilt.data.samples import Samples
-from fulltilt.data.seen import are_among, hashes_of, to_remember
+from fulltilt.data.seen import are_among, are_copies, are_telling, hashes_of, own_hashes, to_remember
 from fulltilt.data.terms import SPLIT_NOUNS, Array, Split
 from fulltilt.errors import InputError
 
@@ -71,7 +71,7 @@ def divide(given: Mapping[Split, Samples], how: Splitting) -> Division:
         for split, samples in held_out.items():
             held_out[split] = _without(samples, are_among(samples, how.seen), split, "that the earlier run trained on")
     for split in held_out if how.separates_copies else ():
-        train, hashes, held_out[split] = _apart(train, hashes, held_out[split], hashes_of(held_out[split]), split)
+        train, hashes, held_out[split] = _apart(train, hashes, held_out[split], own_hashes(held_out[split]), split)
     if "val" not in held_out and not how.holds_out:
         logger.info("The batch covers the data, so every step trains on all of it and none is held out.")
     elif "val" not in held_out:
@@ -81,7 +81,7 @@ def divide(given: Mapping[Split, Samples], how: Splitting) -> Division:
             train, hashes, val = _apart(train, hashes, val, val_hashes, "val")
         held_out = {"val": val, **held_out}
     seen = to_remember(train, hashes)
-    seen = seen if how.seen is None else np.union1d(seen, how.seen)
+    seen = seen if how.seen is None else np.append(seen, how.seen)
     return Division(
         train, {split: samples for split, samples in held_out.items() if samples}, method, how.separates_copies, seen
     )
@@ -92,11 +92,13 @@ def _hold_out(
 ) -> tuple[Array, Array]:
     """Which samples to train on, and which to validate on. Those in a gap between the two are neither."""
     manifest, is_new = train.manifest, np.ones(len(train), bool)
+    in_order = manifest if manifest.times is not None else replace(manifest, times=manifest.rows)
     groups = manifest.blocks if manifest.groups is None else manifest.groups
     # The data's own test split may share groups with the training split.
     count = _validation_size(manifest, how, has_test and groups is None) or len(train) // 5 * (groups is not None)
     if how.seen is not None and not (is_new := ~are_among(train, how.seen)).all():
         is_new = is_new if groups is None else ~np.isin(groups, groups[~is_new])
+        is_new = is_new if method == "random" else is_new & ~next_to(~is_new, in_order)
         count = min(count, int(is_new.sum()) // 2)
         logger.info(f"The earlier run has seen all but {is_new.sum():,} samples, so only those may be held out.")
     held, gap = np.zeros(len(train), bool), np.zeros(len(train), bool)
@@ -107,7 +109,6 @@ def _hold_out(
     elif count:
         if method == "time" and manifest.times is None:
             raise InputError(f"{manifest.source} has no column of dates or times. Give --split file-order instead.")
-        in_order = manifest if manifest.times is not None else replace(manifest, times=manifest.rows)
         held[is_new], gap[is_new] = latest(in_order.select(is_new), count)
         logger.info(
             f"Held out for validation: the {'latest' if method == 'time' else 'last'} {held.sum():,} samples, with a "
@@ -134,7 +135,7 @@ def _apart(
     """Copies of held-out samples leave training, unless a class would then be lost. Then they are not scored."""
     is_copy = np.isin(hashes, held_hashes)
     if held and held.manifest.origin.windowed:
-        is_copy |= are_among(train, held_hashes)
+        is_copy |= are_copies(train, hashes_of(held)) & are_telling(hashes)
     if not is_copy.any():
         return train, hashes, held
     strata = strata_of(train.labels)
@@ -142,7 +143,7 @@ def _apart(
     train = _without(train, is_dropped := is_copy & ~is_needed, "train", f"that equal a {SPLIT_NOUNS[split]} sample")
     is_seen = np.isin(held_hashes, hashes[is_needed])
     if held.manifest.origin.windowed:
-        is_seen |= are_among(held, hashes[is_needed])
+        is_seen |= are_copies(held, hashes[is_needed])
     return train, hashes[~is_dropped], _without(held, is_seen, split, "that equal a training sample")
 
 

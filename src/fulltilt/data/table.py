@@ -283,7 +283,7 @@ class Table:
             raise InputError(
                 f"{self.where(row := int(wrong.argmax()))} has {self.widths[row]} cells where {usual} are expected "
                 f"(read as {self.dialect.describe()}). Mend the row, and quote cells that hold the separator; "
-                "or train with the right --separator, or with --kind signal for series of unequal length."
+                "or train with the right --separator or --header, or with --kind signal for series of unequal length."
             )
 
 

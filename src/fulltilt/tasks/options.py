@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sized
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -89,13 +90,10 @@ class Options(Hints):
 
 def _plain(name: str, value: Any) -> Any:
     """A column may be given by its number, and one column in place of a list."""
-    several = list(map(str, value if isinstance(value, list | tuple) else [value]))
-    if name in ("use", "ignore"):
-        return several
-    return (
-        ",".join(several)
-        if name in ("label", "group", "sheet", "device")
-        else value.item()
-        if hasattr(value, "item")
-        else value
-    )
+    are_several = isinstance(value, Sized) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
+    several = list(map(str, value if are_several else [value]))
+    if name == "group" and len(several) > 1:
+        raise InputError("group takes a column's name. Give the data as a data frame, with the groups in a column.")
+    if name in ("label", "group", "sheet", "device"):
+        return ",".join(several)
+    return several if name in ("use", "ignore") else value.item() if hasattr(value, "item") else value

@@ -15,6 +15,7 @@ from fulltilt.data.discovery.layout import find_table
 from fulltilt.data.discovery.names import PERSON_WORDS, file_of, folder_of, split_named
 from fulltilt.data.discovery.request import Request
 from fulltilt.data.discovery.time_order import TIME_NAMES, TIME_WORDS
+from fulltilt.data.formats.recordings import ANNOTATIONS
 from fulltilt.data.numbers import NumberReader, is_mostly_numbers
 from fulltilt.data.origin import Feature
 from fulltilt.data.table import Column, Table
@@ -34,6 +35,8 @@ def role_of(column: Column, numbers: NumberReader, keep: bool, window: int | Non
     is_number = isinstance(verdict, Feature) and verdict.categories is None
     if isinstance(verdict, str) or (keep and is_number) or column.declared == "channel":
         return verdict
+    if column.declared == "categories" and column.name in ANNOTATIONS[1:]:
+        return "annotations"
     values = numbers.parse(column, verdict.unit)[0] if is_number else column.codes
     if _is_time(column, values if is_number else None):
         return TIME

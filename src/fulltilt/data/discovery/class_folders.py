@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fulltilt.data.cells import listed
-from fulltilt.data.discovery.names import SPLIT_WORDS, split_named
+from fulltilt.data.discovery.groups import NUMBERED_PERSON
+from fulltilt.data.discovery.names import SPLIT_WORDS, file_of, folder_of, split_named
 from fulltilt.data.hints import BY_FOLDER
 from fulltilt.data.terms import Split
 from fulltilt.errors import InputError
@@ -16,6 +17,8 @@ from fulltilt.errors import InputError
 _PART = re.compile(r"((?:.*[\W_\d])?(?:fold|part|batch|chunk|shard|split|subset|volume|images))[\W_]?\d+")
 _NUMBERED = re.compile(r"(.*[^\W\d_])[\W_]*\d+\)?")
 _WITHOUT_NUMBER = r"([^/]*?[^\W\d_])[\W_]*\d*\)?/[^/]+$"
+_INNERMOST = "([^/]+)/[^/]+$"
+_LEAST_ID = 2100  # past any year
 _NOISE = "_background_noise_"  # Speech Commands' recordings to mix in
 
 
@@ -44,6 +47,13 @@ def are_parts(names: Collection[str]) -> bool:
     """Whether folders such as fold1 and fold2 only divide a data set."""
     matches = [_PART.fullmatch(name.strip().casefold()) for name in names]
     return len(matches) > 1 and all(matches) and len({match[1] for match in matches if match}) == 1
+
+
+def are_people(names: Collection[str]) -> bool:
+    """Whether folders are named as in patient_12, or by numbers that are too far apart to count classes."""
+    if all(name.isdecimal() for name in names):
+        return int(max(names, key=int)) > max(_LEAST_ID, 2 * len(names))
+    return all(re.fullmatch(NUMBERED_PERSON, name) for name in names)
 
 
 def _trials_among(labels: Collection[str]) -> dict[str, list[str]]:
@@ -81,6 +91,12 @@ class ClassFolders:
             raise InputError(
                 f"{self._path}: the folders {listed(self.classes, 3)} look like parts of a data set, and not like "
                 f"classes. Add a table of the files' names and labels or, if they are, give --label {BY_FOLDER}."
+            )
+        inner = {file_of(folder_of(name)) for name in self.class_of}.difference(self.classes)
+        if 1 < len(inner) < len(self.classes) and are_people(self.classes):
+            raise InputError(
+                f"{self._path}: the folders {listed(self.classes, 2)} may be people. If {listed(sorted(inner), 4)} in "
+                f"them are the classes, give --label-from '{_INNERMOST}'. Otherwise give --label {BY_FOLDER}."
             )
         if trials := _trials_among(self.classes):
             (_, some), (_, more), *_ = trials.items()

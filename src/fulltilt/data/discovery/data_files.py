@@ -21,6 +21,7 @@ from fulltilt.data.discovery.split_files import (
     file_beside,
     files_by_split,
     joined_shards,
+    labels_beside,
     partners_of,
     require_every_shard,
     with_columns,
@@ -58,7 +59,7 @@ def read_data_folder(folder: Folder, request: Request) -> Manifest:
             else InputError(
                 f"{folder.path} has no pictures, clips, IDX files, tables, signals or arrays"
                 + (f", but only files such as {folder.names[0]}" if folder.names else "")
-                + ". Give a folder with a subfolder for each class, or a file such as a .csv."
+                + ". Give a folder with a subfolder for each class, a file such as a .csv, or --window N for logs."
             )
         )
     if not request.known and "train" not in splits:
@@ -77,7 +78,7 @@ def read_file_with_partners(path: Path, request: Request, cells: Table | None = 
     """Signals' and UCI's files come in pairs, of which the one for training is given."""
     manifest = read_data_file([path], request, path.parent, cells)
     has_partners = not request.known and (
-        manifest.origin.kind == "signal" or path.suffix == ".data" or file_beside(path)
+        manifest.origin.kind == "signal" or path.suffix == ".data" or labels_beside(path)
     )
     partners = {split: [file] for split, file in partners_of(path).items()} if has_partners else {}
     return _with_held_out(manifest, partners, request, path.parent)
@@ -89,7 +90,7 @@ def read_data_file(paths: list[Path], request: Request, top: Path, cells: Table 
     is_recording = known.is_recording if known else bool(request.window)
     if form == "ts":
         return read_ts_file(path, request)
-    labels = file_beside(path) if request.needs_labels and len(paths) == 1 else None
+    labels = labels_beside(path) if request.needs_labels and len(paths) == 1 else None
     if form == "arrays" and not (is_recording and ending_of(path.name) == "mat"):
         arrays = load_arrays(path)
         if labels and len(own := load_arrays(labels)) == len(arrays) == 1:
@@ -97,9 +98,13 @@ def read_data_file(paths: list[Path], request: Request, top: Path, cells: Table 
         return read_arrays(arrays, shown(path), request)
     if form == "recording" and not is_recording:
         raise InputError(
-            f"{path} is a {RECORDING_FORMATS[ending_of(path.name)]} recording. Give --window N to learn from its "
+            f"{path} is a recording in {RECORDING_FORMATS[ending_of(path.name)]}. Give --window N to learn from its "
             "annotations, or put each such recording in a folder for its class."
         )
+    if len(paths) > 1:  # a program that writes in parallel leaves some with nothing but a header
+        shards = {each: request.read_cells(each) for each in paths}
+        shards = {each: table for each, table in shards.items() if len(table) > (table.header is None)} or shards
+        cells = next(iter(shards.values()))
     cells = cells or request.read_cells(path)
     if len(paths) == 1 and (named := read_named_files(path, cells, request)):
         return named
@@ -108,9 +113,9 @@ def read_data_file(paths: list[Path], request: Request, top: Path, cells: Table 
     header, labelled = None if known else request.hints.header, request.needs_labels and not labels
     table = find_table(cells, header, known, labelled)
     if len(paths) > 1:
-        tables = [table, *(find_table(request.read_cells(each), header, known, labelled) for each in paths[1:])]
+        tables = [table, *(find_table(each, header, known, labelled) for each in list(shards.values())[1:])]
         source = shown(Path(os.path.commonpath(paths), f"{split_named(path.name) or ''}*{path.suffix}"))
-        table = joined_shards(tables, [each.relative_to(top).as_posix() for each in paths], source)
+        table = joined_shards(tables, [each.relative_to(top).as_posix() for each in shards], source)
     return _with_labels_beside(table, path, labels, request) if labels else read_rows(table, request)
 
 
@@ -126,7 +131,7 @@ def _files_of_one_table(folder: Folder, names: list[str], split: Split) -> list[
     paths = [folder.path / name for name in names]
     if not are_shards(names):
         # The plainest name wins, since acc_x.txt and acc_y.txt may lie beside X.txt and y.txt.
-        pairs = [(path, labels) for path in paths[:100] if (labels := file_beside(path))]
+        pairs = [(path, labels) for path in paths[:100] if (labels := labels_beside(path))]
         for path, labels in sorted(pairs, key=lambda pair: len(words_in(pair[0].name)))[:1]:
             paths = [path]
             folder.use(
@@ -163,6 +168,7 @@ def _with_labels_beside(table: Table, path: Path, labels: Path, request: Request
     if table.header and all(map(table.find, known.label_columns if known else [hints.label or "label"])):
         return read_rows(table, request)
     table = with_columns(inputs, columns_beside(inputs, labels, request))
+    logger.info(f"{table.source}: the labels are in {labels.name}.")
     added = [column.name for column in table.columns[len(inputs.columns) :]]
     group_file = file_beside(path, words_in(hints.group) if hints.group else PERSON_WORDS)
     hints = replace(hints, label=hints.label or ",".join(added), group=None if group_file else hints.group)

@@ -75,8 +75,8 @@ def features_among(table: Table, verdicts: Mapping[str, Verdict], earlier: Origi
         logger.warning(f"{table.source}: left out {listed(reasons, 20)}. --use COLUMN keeps one.")
     if not (features := tuple(verdict for verdict in verdicts.values() if isinstance(verdict, Feature))):
         raise InputError(
-            f"{table.source} has no column to learn from besides the label. Check the --separator, or keep a column "
-            "that was left out with --use COLUMN."
+            f"{table.source} has no column to learn from besides the label. Check the --separator or, if it names "
+            "files, put it beside them."
         )
     return features
 

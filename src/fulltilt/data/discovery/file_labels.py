@@ -10,7 +10,7 @@ from fulltilt.data.cells import listed, value_key, words_of
 from fulltilt.data.discovery.class_folders import ClassFolders
 from fulltilt.data.discovery.file_index import FileIndex
 from fulltilt.data.discovery.folder import Folder
-from fulltilt.data.discovery.groups import found_in_names, groups_in, is_named_as_people
+from fulltilt.data.discovery.groups import found_in_names, groups_in
 from fulltilt.data.discovery.label_columns import LABEL_NAMES, choose_label, is_flag, label_column
 from fulltilt.data.discovery.listings import Listing, SideFiles, report_missing
 from fulltilt.data.discovery.request import NoLabelsError, Request
@@ -95,9 +95,7 @@ def by_tables(listings: list[Listing], given: Listing | None, origin: Origin, re
     hints, source, rows = request.hints, first.table.source, dict[object, Row]()
     if not (origin.label_columns and all(map(first.table.find, origin.label_columns))):
         origin = _with_label_of(first, origin, request)
-    people = first.group_column(hints) or next(
-        (each for each in first.table.columns if is_named_as_people(each.name)), None
-    )
+    people = first.group_column(hints) or first.people(origin.label_columns)
     for listing in listings:
         table, form = listing.table, origin.label_format
         if not all(map(table.find, origin.label_columns)) or not (labels := label_column(table, origin)).counts:
@@ -117,6 +115,11 @@ def by_tables(listings: list[Listing], given: Listing | None, origin: Origin, re
             rows[file if form.task == "multi-label" else (file, row.label)] = row
     if not (found := [row for row in rows.values() if row.file]):
         raise NoLabelsError(f"{source} has no labels in a column {origin.label_column!r}. Add them.")
+    if not (request.known or hints.task) and len(found) > 1.1 * len({row.file for row in found}):
+        raise InputError(
+            f"{source} gives many files several labels. Give --task multi-label to predict them all, or --task "
+            "classification to learn from each row."
+        )
     subject, group_column = f"{source}: column {origin.label_column!r}", people.name if people else None
     return Reading(found, origin, subject, f"give {source} as the data", tuple(listings), group_column)
 
@@ -139,9 +142,9 @@ def _those_to_read(listings: list[Listing], given: Listing | None, request: Requ
             continue
         is_another_format = rival.name.partition(".")[0] == listing.name.partition(".")[0]
         if rival.split == listing.split and not is_another_format and (not wanted or listing.table.find(wanted)):
-            raise InputError(
-                f"Several tables name these files: {rival.table.source}, {listing.table.source}. "
-                "Give the one with the labels as the data."
+            raise NoLabelsError(
+                f"Several tables name these files: {rival.table.source}, {listing.table.source}. Keep only the one "
+                "with the labels there, or fill in the table that `fulltilt inspect --manifest FILE.csv` writes."
             )
     return chosen
 

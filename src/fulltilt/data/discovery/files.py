@@ -8,7 +8,7 @@ import numpy as np
 
 from fulltilt.data.cells import listed, name_key
 from fulltilt.data.discovery import file_labels
-from fulltilt.data.discovery.class_folders import ClassFolders, are_parts
+from fulltilt.data.discovery.class_folders import ClassFolders, are_parts, are_people
 from fulltilt.data.discovery.file_index import FileIndex, masks_among
 from fulltilt.data.discovery.file_labels import Reading, Row
 from fulltilt.data.discovery.folder import Folder
@@ -85,7 +85,9 @@ def _tables_have_the_labels(listings: list[Listing], folders: ClassFolders, requ
         return False
     if known:
         return not classes or any(each.table.find(name) for each in listings for name in known.label_columns)
-    if hints.label or hints.task in ("regression", "multi-label") or len(classes) < 2 or are_parts(classes):
+    if hints.label or hints.task in ("regression", "multi-label") or len(classes) < 2:
+        return True
+    if are_parts(classes) or (are_people(classes) and not all(map(str.isdecimal, classes))):
         return True
     for listing in listings:
         table, of_files = listing.table, [folders.class_of.get(file or "") for file in listing.files]
@@ -96,7 +98,7 @@ def _tables_have_the_labels(listings: list[Listing], folders: ClassFolders, requ
                 pair for pair in zip(of_files, column.texts(), strict=True) if pair[0] and pair[1] in column.counts
             }
             if len(pairs) == len(dict(pairs)) == len({label for _, label in pairs}):  # the same classes
-                return bool(split_column(table) or listing.group_column(hints))
+                return bool(split_column(table) or listing.group_column(hints) or listing.people([column.name]))
         if rivals and listing.split not in ("val", "test"):
             name = max(rivals, key=lambda each: (name_key(each.name) in OUTCOME_NAMES, could_be_labels(each))).name
             raise InputError(

@@ -11,6 +11,7 @@ from fulltilt.data.cells import listed
 from fulltilt.data.discovery.names import has_ucr_name
 from fulltilt.data.formats.archives import shown
 from fulltilt.data.formats.endings import ending_of, form_by_ending, kind_by_content
+from fulltilt.data.formats.recordings import has_only_annotations
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -30,8 +31,9 @@ class Folder:
         self._by_form: dict[str | None, list[str]] = defaultdict(list)
         records = {name[:-4] for name in self.names if name.lower().endswith(".hea")}
         for name in self.names:
-            if records and name.rpartition(".")[0] in records and ending_of(name) != "hea":
-                self._reasons[name] = None  # WFDB reads it by way of its header
+            is_of_a_record = records and name.rpartition(".")[0] in records and ending_of(name) != "hea"
+            if is_of_a_record or (name[-4:].lower() == ".edf" and has_only_annotations(path / name)):
+                self._reasons[name] = None  # it is read along with its recording
             else:
                 self._by_form[form_by_ending(name) or form_without_ending(path / name)].append(name)
 

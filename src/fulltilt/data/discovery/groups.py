@@ -1,7 +1,6 @@
 """The speaker, patient or device that each sample comes from: as --group gives it, or as names suggest."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -14,7 +13,8 @@ from fulltilt.data.table import Column
 from fulltilt.data.terms import Array
 from fulltilt.errors import InputError
 
-_FEWEST_GROUPS, _FEWEST_MEMBERS = 3, 2
+_FEWEST_GROUPS, _FEWEST_MEMBERS = 3, 1.2  # on average
+NUMBERED_PERSON = rf"(?i)(?<![a-z])((?:{'|'.join(sorted(PERSON_WORDS))}|sub|subj|spk|p)[-_ ]?\d+)"
 _SAMPLE_NAMES = 500
 
 
@@ -49,12 +49,17 @@ def is_named_as_people(name: str) -> bool:
     return bool(words := set(words_of(name)) - {"id", "no", "number", "name"}) and words <= PERSON_WORDS
 
 
+def may_name_people(name: str) -> bool:
+    """Also an id that recurs, such as a customer's or a lesion's."""
+    return is_named_as_people(name) or (len(words := words_of(name)) > 1 and words[-1] == "id")
+
+
 def with_likely_groups(manifest: Manifest, columns: Iterable[Column] = (), names: Sequence[str] = ()) -> Manifest:
     """From a column or a field of the files' names that looks like people: it recurs, and is not the label."""
     if manifest.groups is not None:
         return manifest
-    for column in columns:
-        if is_named_as_people(column.name) and _could_be_groups(groups := groups_in(column), manifest.labels):
+    for column in sorted(columns, key=lambda each: not is_named_as_people(each.name)):
+        if may_name_people(column.name) and _could_be_groups(groups := groups_in(column), manifest.labels):
             return replace(manifest, likely_groups=groups, likely_group_flag=column.name)
     for pattern in _fields_of(names):
         found = found_in_names(names, pattern, "--group")
@@ -71,15 +76,16 @@ def _could_be_groups(groups: Array, labels: Array) -> bool:
 
 
 def _fields_of(names: Sequence[str]) -> Iterator[str]:
-    """A pattern for each part that may name people. A plain number counts only first, or after a word for them."""
+    """A pattern for each part that may name people. A number at the end is taken to count the files."""
     some = names[:: max(1, len(names) // _SAMPLE_NAMES)]
+    if some and (person := re.search(NUMBERED_PERSON, some[0])):
+        yield f"({person[1].rstrip('0123456789')}[0-9]+)"
     stems = [file_of(name).rpartition(".")[0] for name in some]
     for mark in "_- ":
         rows = [stem.split(mark) for stem in stems]
         fields = list(zip(*rows, strict=False)) if rows and min(map(len, rows)) > 1 else []
-        for place, values in enumerate(fields):
-            before = Counter(fields[place - 1]).most_common(1)[0][0] if place else "speaker"
-            if not "".join(values).isdecimal() or is_named_as_people(before):
+        for place, values in sorted(enumerate(fields), key=lambda each: not words_of(each[1][0])):
+            if words_of(values[0]) or place < len(fields) - 1:
                 yield f"^{f'[^{mark}]*{mark}' * place}([^{mark}.]+)"
     if some and min(name.count("/") for name in some) > 1 and not split_named(file_of(folder_of(some[0]))):
         yield "([^/]+)/[^/]+$"

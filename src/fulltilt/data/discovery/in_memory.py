@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fulltilt.data import tags
+from fulltilt.data.cells import is_gap
 from fulltilt.data.discovery.array_roles import Pair
 from fulltilt.data.discovery.arrays import read_pair
 from fulltilt.data.discovery.named_files import read_named_files
@@ -27,10 +29,12 @@ def is_one_input(given: object) -> bool:
     """As opposed to a list of inputs. A list of numbers is an array."""
     if isinstance(given, list | tuple):
         return bool(given) and isinstance(given[0], int | float | np.number)
-    return _is_picture(given) or hasattr(given, "__array__") or _is_frame(given)
+    return isinstance(given, dict) or _is_picture(given) or hasattr(given, "__array__") or _is_frame(given)
 
 
 def read_in_memory(given: Any, request: Request, source: str) -> Manifest:
+    if isinstance(given, dict) or (not _is_frame(given) and isinstance(next(iter(_keys_of(given)), 0), str)):
+        given = pa.table({name: np.atleast_1d(cell).tolist() for name, cell in given.items()})  # by name, not by place
     if _is_frame(given):
         return _read_table(read_frame(given, source), request)
     if (known := request.known) is None:
@@ -60,33 +64,55 @@ def _read_pair(inputs: Any, labels: Any, request: Request, source: str) -> Manif
         raise InputError(
             f"{source} has {len(inputs):,} inputs and {len(labels):,} labels. Give a label for each input."
         )
+    if len(own := _keys_of(inputs)) and set(own) == set(theirs := _keys_of(labels)) and list(own) != list(theirs):
+        raise InputError("The inputs and the labels have their index in different orders. Sort both by it.")
     if isinstance(inputs, list | tuple) and isinstance(inputs[0], str | os.PathLike):
         inputs = pa.table({"input": [Path(each).as_posix() for each in inputs]})
     if not _is_frame(inputs):
-        targets = _as_array(labels)
-        pair = Pair(
-            source,
-            _numbers(inputs, source),
-            "y",
-            targets.astype(str) if targets.dtype == object else targets,
-            matlab=False,
-        )
-        return read_pair(pair, request, axis=0)
+        request.warn_of_unused_flags(source, "arrays")
+        return read_pair(Pair(source, _numbers(inputs, source), "y", _labels(labels), matlab=False), request, axis=0)
     table, name = read_frame(inputs, source), getattr(labels, "name", None)
     if not _is_frame(labels):
         name = name if isinstance(name, str) and not table.find(name) else "label"
-        labels = pa.table({name: pa.array(labels if hasattr(labels, "iloc") else _as_array(labels).tolist())})
+        columns = [labels] if hasattr(labels, "iloc") else _labels(labels).reshape(len(table), -1).T
+        names = [name] if len(columns) == 1 else [f"{name} {place}" for place in range(len(columns))]
+        labels = pa.table(list(map(pa.array, columns)), names)
     joined = with_columns(table, read_frame(labels, source).columns)
     label = ",".join(column.name for column in joined.columns[len(table.columns) :])
     return _read_table(joined, replace(request, hints=replace(request.hints, label=label)))
 
 
 def _read_table(table: Table, request: Request) -> Manifest:
+    if not len(table):
+        raise InputError(f"{table.source} has no rows. Give at least one.")
     if request.known and table.header == list(map(str, range(len(table.every_column)))):
         table = replace(table, header=None, dialect=replace(table.dialect, header=False))
     if request.known.is_recording if request.known else request.window:
         return read_one_recording(table, request)
     return read_named_files(Path(table.source), table, request) or read_rows(table, request)
+
+
+def _labels(given: Any) -> Array:
+    """Of Python's objects, a list is tags, and None and NaN are gaps."""
+    is_list = isinstance(given, list | tuple) and any(isinstance(each, str | None) or _are_tags(each) for each in given)
+    if not is_list and (values := _as_array(given)).dtype != object:
+        return values
+    cells = given if is_list else values.ravel()
+    texts = (tags.joined(each) if _are_tags(each) else "" if _is_gap(each) else str(each) for each in cells)
+    return np.array(list(texts)).reshape(len(given), -1)
+
+
+def _are_tags(cell: object) -> bool:
+    return isinstance(cell, list | tuple | set) and all(isinstance(each, str) for each in cell)
+
+
+def _is_gap(cell: object) -> bool:
+    return not isinstance(cell, str) and is_gap(str(cell).replace("None", ""))
+
+
+def _keys_of(given: Any) -> Any:
+    """The index of pandas' frames and series."""
+    return given.index if hasattr(given, "iloc") else ()
 
 
 def _numbers(given: Any, source: str) -> Array:

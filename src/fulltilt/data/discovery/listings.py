@@ -2,10 +2,11 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain, combinations
 from typing import Self
 
 import pyarrow.compute as pc
@@ -13,16 +14,17 @@ import pyarrow.compute as pc
 from fulltilt.data.cells import FORMULA_STARTS, listed
 from fulltilt.data.discovery.file_index import FileIndex
 from fulltilt.data.discovery.folder import Folder
+from fulltilt.data.discovery.groups import is_named_as_people, may_name_people
 from fulltilt.data.discovery.label_columns import split_column
 from fulltilt.data.discovery.layout import find_table
 from fulltilt.data.discovery.names import SPLIT_WORDS, file_of, folder_of, is_note, split_named, words_in
-from fulltilt.data.discovery.request import Request
+from fulltilt.data.discovery.request import NoLabelsError, Request
 from fulltilt.data.formats.archives import shown
 from fulltilt.data.formats.endings import ending_of, form_by_ending
 from fulltilt.data.formats.text import read_lines
 from fulltilt.data.hints import Hints
 from fulltilt.data.table import Column, Table, unnamed
-from fulltilt.data.terms import Split
+from fulltilt.data.terms import SPLITS, Split
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -56,7 +58,8 @@ class Listing:
             return None
         place = ranks.index(max(ranks))
         if header is None:
-            first = next(cell for cell in columns[place] if cell and not cell.startswith("#"))
+            full = (cell for cell, width in zip(columns[place], cells.widths, strict=False) if width > 1)
+            first = next(cell for cell in chain(full, columns[place]) if cell and not cell.startswith("#"))
             header = not (form_by_ending(first) or first.isdecimal() or index.has(first))
         table = find_table(cells, header)
         table.check_widths()
@@ -71,6 +74,12 @@ class Listing:
     def group_column(self, hints: Hints) -> Column | None:
         column = self.table.find(hints.group) if hints.group else self.table.find("group") if self.is_manifest else None
         return column if column and column.counts else None
+
+    def people(self, taken: Collection[str] = ()) -> Column | None:
+        """The column that may say whom each file comes from."""
+        columns = [each for each in self.table.columns if each is not self.column and each.name not in taken]
+        columns = [each for each in columns if may_name_people(each.name)]
+        return max(columns, key=lambda each: is_named_as_people(each.name), default=None)
 
     def label_options(self, hints: Hints) -> list[Column]:
         """The columns that could hold the labels."""
@@ -124,12 +133,16 @@ class SideFiles:
         """`given` is a table that is already read."""
         found = cls([given] if given else [])
         names = [name for name in _candidates(folder, index) if not (given and name == given.name)]
+        lists: dict[Split, dict[str, set[str]]] = {split: {} for split in SPLITS}
         for name in names:
             if (split := _split_of_list(file_of(name))) and (files := _files_listed(folder, name, index, split)):
-                found.listed_in |= dict.fromkeys(files, split)
-                folder.use([name])
+                lists[split][name] = set(files)
             elif ending_of(name) not in ("lst", "list"):
                 found._add_table(folder, name, index, request)
+        for split, alike in lists.items():  # a file in several goes to the most held out
+            _require_one_way(folder, alike)
+            found.listed_in |= dict.fromkeys(chain(*alike.values()), split)
+            folder.use(alike)
         for name in (name for name in names if _SPLIT_FILE_WORDS.intersection(words_in(file_of(name)))):
             own = next((each for each in found.listings if each.name == name), None)
             table = own.table if own else found.other_tables.get(name)
@@ -161,7 +174,11 @@ class SideFiles:
         except InputError as error:
             cause = str(error)
         else:
-            if cells.cells.num_columns > 1 and (listing := Listing.of(name, cells, index, request.hints.header)):
+            try:
+                listing = Listing.of(name, cells, index, request.hints.header) if cells.cells.num_columns > 1 else None
+            except InputError as error:
+                raise NoLabelsError(error) from None
+            if listing:
                 self.listings.append(listing)
                 return
             self.other_tables[name], cause = cells, f"{folder.path / name} has no column of the files' names."
@@ -206,6 +223,16 @@ def _candidates(folder: Folder, index: FileIndex) -> list[str]:
         ending for ending in ("txt", "json") if sum(ending_of(name) == ending for name in names) > _MOST_OF_AN_ENDING
     }
     return [name for name in names if ending_of(name) not in many or _split_of_list(file_of(name))][:_MOST_OF_A_NAME]
+
+
+def _require_one_way(folder: Folder, lists: dict[str, set[str]]) -> None:
+    """Lists of one split that overlap in part belong to different ways of dividing the data."""
+    for (first, some), (second, others) in combinations(lists.items(), 2):
+        if 0 < len(some & others) < min(len(some), len(others)):
+            raise InputError(
+                f"{folder.path}: {first} and {second} divide the files in different ways. Keep one set of such lists "
+                "there, and move the others away."
+            )
 
 
 def _split_of_list(name: str) -> Split | None:

@@ -24,8 +24,8 @@ def with_training_names(table: Table, known: Origin, *, labelled: bool) -> Table
 def _by_name(table: Table, known: Origin) -> list[str]:
     if missing := [repr(name) for name in known.input_columns if not table.find(name)]:
         raise InputError(
-            f"{table.source} lacks columns that the model was trained on: {listed(missing)}. Add them, even if "
-            f"empty. It has: {listed(column.name for column in table.columns)}."
+            f"{table.source} lacks columns that the model reads: {listed(missing)}. Add them, even if "
+            f"empty, or train with --ignore for each. It has: {listed(column.name for column in table.columns)}."
         )
     name_of = {table.find(name): name for name in (*known.columns, *known.input_columns)}
     return [name_of.get(column, column.name) for column in table.columns]

@@ -4,6 +4,7 @@ Either each row has a label, or each recording has one from outside its file.
 """
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -144,12 +145,15 @@ def _windows_of(table: Table, values: Array, origin: Origin, request: Request, i
     lines, labels = table.lines[order], row_labels[starts]
     if origin.label_format.task == "regression":
         labels = np.array([row_labels[start : start + length].mean() for start in starts])
-    if short := [run for run in runs if len(run) < length and (not has_labels or row_labels[run.start] not in labels)]:
+    kept = Counter[object]()  # by label, how many more rows lie in long stretches than in short ones
+    for run in runs:
+        kept[row_labels[run.start]] += len(run) if len(run) >= length else -len(run)
+    if short := [run for run in runs if len(run) < length and (not has_labels or kept[row_labels[run.start]] < 0)]:
         longest = max(short, key=len)
         what = f"the label {str(row_labels[longest.start])!r} lasts" if has_labels else "a recording lasts"
         logger.warning(
             f"{table.source}, line {listed(lines[run.start] for run in short)}: left out rows, since {what} for "
-            f"{len(longest):,} rows at most, and not for a whole window."
+            f"{len(longest):,} rows at most there, and not for a whole window."
         )
     people = _group_column(table, request) or next(
         (each for each in table.columns if is_named_as_people(each.name)), None

@@ -70,7 +70,8 @@ def read_rows(table: Table, request: Request) -> Manifest:
         manifest = replace(manifest, splits=np.array([SPLITS.index(split or "train") for split in found[1]], np.int8))
     if group := hints.group and table.find(hints.group if request.known else table.chosen(hints.group, "--group").name):
         manifest = replace(manifest, groups=groups_in(group))
-    others = [column for column in table.outer_columns if table.header and column.name not in origin.label_columns]
+    may_tell = table.outer_columns if table.header or origin.kind == "table" else []
+    others = [column for column in may_tell if column.name not in origin.label_columns]
     manifest = with_likely_groups(manifest, others)
     if request.known:
         return manifest

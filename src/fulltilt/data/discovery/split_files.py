@@ -1,6 +1,5 @@
 """Which files make up each split of a table or of arrays: shards, and labels in a file of their own."""
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Collection
@@ -10,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from fulltilt.data.cells import listed
 from fulltilt.data.discovery.folder import entries_of
 from fulltilt.data.discovery.layout import find_table
 from fulltilt.data.discovery.names import LABEL_WORDS, SPLIT_WORDS, file_of, split_named, words_in
@@ -19,8 +17,6 @@ from fulltilt.data.formats.endings import FORM_OF, ending_of, form_by_ending
 from fulltilt.data.table import Column, Table, check_size, unnamed
 from fulltilt.data.terms import Split
 from fulltilt.errors import InputError
-
-logger = logging.getLogger(__name__)
 
 _INPUT_WORDS = {"x", "data", "features", "inputs", "values", "images", "signals"}
 _SHARD = re.compile(
@@ -71,7 +67,12 @@ def partners_of(file: Path) -> dict[Split, Path]:
     return {split: file.with_name(name) for split, name in pairs if split and split != "train"}
 
 
-def file_beside(file: Path, words: Collection[str] = LABEL_WORDS) -> Path | None:
+def labels_beside(file: Path) -> Path | None:
+    """Beside a z, y is an axis."""
+    return None if file_beside(file, ["z"]) else file_beside(file, LABEL_WORDS)
+
+
+def file_beside(file: Path, words: Collection[str]) -> Path | None:
     """As y_train.txt is beside X_train.txt: named like it, with one of these words in place of any for inputs."""
 
     def words_of(name: str) -> list[str]:
@@ -144,6 +145,5 @@ def with_columns(table: Table, columns: list[Column]) -> Table:
     own, names = table.columns, [column.name or f"label {place or ''}".strip() for place, column in enumerate(columns)]
     declared = {place: each.declared for place, each in enumerate([*own, *columns]) if each.declared}
     header = table.header and [*table.header[: len(own)], *names]
-    logger.info(f"{table.source}: {listed(names)} comes from a file of its own.")
     cells, widths = unnamed([column.cells for column in (*own, *columns)]), np.full(len(table), len(own) + len(columns))
     return replace(table, cells=cells, header=header, declared=declared, widths=widths)

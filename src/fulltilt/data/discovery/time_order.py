@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 
-from fulltilt.data.cells import is_date, name_key, words_of
+from fulltilt.data.cells import is_date, listed, name_key, words_of
 from fulltilt.data.hints import Hints
 from fulltilt.data.numbers import is_mostly_numbers, parse_numbers
 from fulltilt.data.table import Column, Table
@@ -18,60 +18,89 @@ logger = logging.getLogger(__name__)
 
 TIME_WORDS = {"time", "timestamp", "date", "datetime", "elapsed"}
 TIME_NAMES = {"t", "ts", "sec", "secs", "seconds", "ms", "millis", "frame", "sample", "step", "tick", "index"}
-_CALENDAR_NAMES = {"year", "month", "week", "day", "hour", "period", "t", "ts", "step"}
+_COUNT_NAMES = {"t", "ts", "step", "period", "created", "createdat", "updatedat"}
+_PARTS = ("date", "year", "quarter", "month", "week", "day", "hour", "time", "minute")  # from coarse to fine
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_YEAR_MONTH = re.compile(r"\d{4}[-/ ]?(?:[qwm]\d\d?|\d\d)", re.IGNORECASE)
-_FEWEST_MOMENTS = 10
-_MOST_RESTARTS = 0.1  # of the changes, as where each shop's days follow another's
+_MONTH = re.compile(rf"(?<![a-z])({'|'.join(_MONTHS)})")
+_CLOCK = re.compile(r"(\d\d?):(\d\d)(?::(\d\d(?:\.\d+)?))? ?([ap]m)?(?: ?[+-]\d\d:?\d\d)?")
+_FEWEST_MOMENTS, _FEWEST_CHANGES = 5, 10
+_MOST_RESTARTS = 0.25  # of the changes, as where each shop's years follow another's. In no order, half are
 
 
 def times_of(table: Table, columns: Iterable[Column], hints: Hints) -> Array | None:
-    """From the first column of times that only rise or only fall. With --split time, they may be in any order."""
+    """From the columns of times that best rise or fall, alone or together. With --split time, in any order."""
     if hints.split in ("random", "file-order"):
         return np.arange(len(table)) if hints.split == "file-order" else None
-    found = [(column, times) for column in columns if (times := _moments(column, table)) is not None]
-    for column, times in sorted(found, key=lambda each: _disorder(each[1]))[:1]:
-        if hints.split == "time" or _disorder(times) < _MOST_RESTARTS:
-            logger.info(f"{table.source}: the column {column.name!r} gives the order of the rows in time.")
-            return np.nan_to_num(times, nan=-np.inf)
-    return None
+    found: dict[tuple[Column, ...], Array] = {
+        (column,): times for column in columns if (times := _moments(column, table)) is not None
+    }
+    parts = {_part_of(column): column for (column,) in reversed(found)}
+    if len(together := tuple(parts[part] for part in _PARTS if part in parts)) > 1:
+        found = {together: _ranks(np.stack([found[column,] for column in together], 1))} | found
+    if not found:
+        return None
+    disorder, chosen = min(((_disorder(times), key) for key, times in found.items()), key=lambda each: each[0])
+    if hints.split == "time" and disorder >= _MOST_RESTARTS:
+        chosen = next(iter(found))
+    elif disorder >= _MOST_RESTARTS:
+        return None
+    logger.info(f"{table.source}: the order in time is that of {listed(repr(column.name) for column in chosen)}.")
+    if 0 < disorder < _MOST_RESTARTS and {_part_of(column) for column in chosen} <= set(_PARTS[2:]):
+        return np.arange(len(table))  # hours and months come round again
+    return np.nan_to_num(found[chosen], nan=-np.inf)
+
+
+def _part_of(column: Column) -> str | None:
+    """Which part of a moment it holds. A date may be the whole, whatever its name."""
+    first = next(iter(column.head(100).counts), "").lower()
+    if _CLOCK.fullmatch(first):
+        return "time"
+    if is_date(first) or "date" in words_of(column.name) or re.search(r"\d{4}\D|\D\d{4}", first):
+        return "date"
+    return name if (name := name_key(column.name)) in _PARTS and name != "time" else None
 
 
 def _disorder(times: Array) -> float:
-    """The share of the changes that go against the usual direction."""
+    """The share of the changes that go against the usual direction. 1 if there are too few to tell."""
     steps = np.diff(times := times[np.isfinite(times)])
-    rises, falls = np.count_nonzero(steps > 0), np.count_nonzero(steps < 0)
-    return min(rises, falls) / (rises + falls) if len(np.unique(times)) >= _FEWEST_MOMENTS else 1.0
+    against, along = sorted((np.count_nonzero(steps > 0), np.count_nonzero(steps < 0)))
+    are_few = len(np.unique(times)) < _FEWEST_MOMENTS or (against and along < _FEWEST_CHANGES)
+    return 1.0 if are_few else float(against / (against + along))
 
 
 def _moments(column: Column, table: Table) -> Array | None:
     """A number that rises with time for each row, and NaN for a gap. None for a column of something else."""
-    is_named = not TIME_WORDS.isdisjoint(words_of(column.name)) or name_key(column.name) in _CALENDAR_NAMES
-    if is_mostly_numbers(column):
+    is_named = not TIME_WORDS.isdisjoint(words_of(column.name)) or name_key(column.name) in {*_PARTS, *_COUNT_NAMES}
+    if is_mostly_numbers(column) and not (is_named and parse_numbers(column.head(100), ".")[1]):
         return parse_numbers(column, table.dialect.decimal or ".")[0] if is_named else None
-    some = list(column.head(100).counts)
-    if sum(is_date(value) or bool(is_named and _YEAR_MONTH.fullmatch(value)) for value in some) <= 0.8 * len(some):
+    some = [value.lower() for value in column.head(100).counts]
+    if sum(is_date(each) or (is_named and any(_fields(each))) for each in some) <= 0.8 * len(some):
         return None
     with suppress(pa.ArrowInvalid):  # ISO's form, which is quick to read
-        return np.asarray(column.cells.cast(pa.timestamp("us"), safe=False).cast(pa.int64()), np.float64)
-    fields = [_fields(value) for value in column.values]
-    orders = [(0, 1, 2)] if re.match(r"\d{4}|\d\d?:", some[0]) else [(2, 1, 0), (2, 0, 1)]  # the day or the month first
-    readings: list[tuple[bool, float, int, Array]] = []
-    for order in orders:
-        keys = np.array([[each[place] for place in order] + each[3:] for each in fields], float)
-        ranks = np.unique(keys, axis=0, return_inverse=True)[1].ravel()
-        times = np.where(column.gaps(), np.nan, ranks[column.codes])
-        readings.append((keys[:, 1].max() > len(_MONTHS), _disorder(times), len(readings), times))
-    return min(readings)[-1]
+        moments = column.cells.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
+        return np.asarray(moments.cast(pa.float64(), safe=False))
+    fields = np.array([_fields(value.lower()) for value in column.values])
+    # 03/04/2020 may have the day or the month first. The reading that gives months, and the better order, counts.
+    orders = [fields] if re.search(r"^\d{4}|[a-z]{3}", some[0]) else [fields, fields[:, [0, 2, 1, 3]]]
+    orders = [each for each in orders if each[:, 1].max() <= len(_MONTHS)] or orders
+    return min((np.where(column.gaps(), np.nan, _ranks(each)[column.codes]) for each in orders), key=_disorder)
 
 
-def _fields(text: str) -> list[int]:
-    """The six numbers of a date and a time, as they are written. A month's name counts as the second."""
-    numbers = [int(digits) for digits in re.findall(r"\d{1,9}", text)]
-    if (word := re.search(r"[a-z]{3}", text := text.lower())) and word[0] in _MONTHS:
-        numbers.insert(1, _MONTHS.index(word[0]) + 1)
-    numbers = (numbers + [0] * 6)[:6]
-    if half := re.search(r"[ap]m$", text):
-        hour = 0 if re.match(r"\d\d?:", text) else 3
-        numbers[hour] = numbers[hour] % 12 + 12 * (half[0] == "pm")
-    return numbers
+def _fields(text: str) -> list[float]:
+    """The year, the month or quarter, the day and the second of the day. Each is 0 if it is not given."""
+    second = 0.0
+    if clock := _CLOCK.search(text):
+        hour = int(clock[1]) % 12 + 12 * (clock[4] == "pm") if clock[4] else int(clock[1])
+        second, text = 3600 * hour + 60 * int(clock[2]) + float(clock[3] or 0), text.replace(clock[0], " ")
+    numbers = list(map(int, re.findall(r"\d{1,9}", text)))[:3]
+    numbers = numbers if re.match(r"\D*\d{4}", text) else numbers[::-1]
+    if month := _MONTH.search(text):
+        numbers = [*(numbers[:1] or [0]), _MONTHS.index(month[1]) + 1, *numbers[1:]]
+    return [*[*numbers, 0, 0, 0][:3], second]
+
+
+def _ranks(rows: Array) -> Array:
+    """By the first column, then by the second, and so on."""
+    order, ranks = np.lexsort(rows.T[::-1]), np.empty(len(rows))
+    ranks[order] = np.cumsum(np.diff(rows[order], axis=0, prepend=0).any(axis=1))
+    return np.where(np.isnan(rows).any(axis=1), np.nan, ranks)

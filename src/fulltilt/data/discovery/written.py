@@ -50,7 +50,8 @@ def read_listed_rows(
     index_of = {_from(path.parent, found.address_of(index)): index for index in range(len(found))}
     if missing := [cell for cell in inputs.values if cell not in index_of]:
         raise InputError(
-            f"{table.where_is(inputs, missing[0])}: there is no sample {missing[0]}. Write the manifest again."
+            f"{table.where_is(inputs, missing[0])}: there is no sample {missing[0]}. Give the flags that the manifest "
+            "was written with, or write it again."
         )
     indices = np.array([index_of[cell] for cell in inputs.texts()])
     manifest = found.select(indices)

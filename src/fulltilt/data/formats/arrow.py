@@ -53,11 +53,17 @@ def read_frame(frame: Any, source: str) -> Table:
 
 
 def _from_json(content: bytes) -> Any:
-    """JSON Lines, a list of such records, or an object with a value for each name."""
+    """JSON Lines, a list of such records, pandas' forms, or an object with a label for each file's name."""
     try:
         records = json.loads(content)
     except json.JSONDecodeError:
         records = json.loads(b"[%b]" % b",".join(line for line in content.splitlines() if line.strip()))
+    if isinstance(records, dict) and isinstance(rows := records.get("data"), list) and rows:
+        names = records.get("columns")  # as pandas writes with orient="split"
+        records = [dict(zip(names, row, strict=True)) if isinstance(row, list) and names else row for row in rows]
+    elif isinstance(records, dict) and all(isinstance(each, dict) and "0" in each for each in records.values()):
+        rows = dict.fromkeys(row for each in records.values() for row in each)  # as pandas writes by default
+        records = [{name: each.get(row) for name, each in records.items()} for row in rows]
     if isinstance(records, dict):
         is_mapping = len(records) > 1 and all(map(ending_of, records))
         records = [{"input": name, "label": value} for name, value in records.items()] if is_mapping else [records]
@@ -82,7 +88,8 @@ def _table(source: str, table: Any, is_declared: bool = True) -> Table:
         if isinstance(feature := features.get(name), dict) and feature.get("names") and pa.types.is_integer(cells.type):
             places = pc.if_else(pc.less(cells, 0), None, cells).combine_chunks()
             cells = pa.chunked_array([pa.DictionaryArray.from_arrays(places, list(map(str, feature["names"])))])
-        columns += _columns(source, name, cells) if not name.startswith(_INDEX) else ()
+        if not name.startswith(_INDEX) or pa.types.is_temporal(cells.type):
+            columns += _columns(source, "index" if name.startswith(_INDEX) else name, cells)
     for column in columns if not is_declared else ():  # JSON's text is often numbers and gaps in quotes
         column.declared = None
     return Table.of_columns(source, columns)

@@ -223,7 +223,8 @@ def _some_rows(path: Path, start: str, separator: str, has_quotes: bool = True) 
 def _likeliest_separator(path: Path, start: str, usual: str | None) -> str:
     scores = {mark: _score(path, start, mark) for mark in (*SEPARATOR_NAMES, usual or ",") if mark in start}
     if " " in scores:
-        scores[" "] = 0 if max(scores.get(mark, 0) for mark in "\t;|") > 0.9 else scores[" "] - 0.2
+        rivals = "\t;|" if " " in (first := start.partition("\n")[0]) or "," not in first else "\t;|,"
+        scores[" "] = 0 if max(scores.get(mark, 0) for mark in rivals) > 0.9 else scores[" "] - 0.2
     best = max(scores, key=lambda mark: scores[mark], default="")
     return best if scores.get(best, 0) > 0 else usual or ","
 

@@ -1,7 +1,10 @@
 """Recordings in EDF, WFDB, MATLAB and NumPy files, as tables with a column for each channel."""
 
 import re
+from contextlib import suppress
 from importlib import import_module
+from itertools import filterfalse, pairwise, takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,8 @@ from fulltilt.data.terms import Array
 from fulltilt.errors import InputError, describe
 
 RECORDING_FORMATS = {"edf": "EDF", "hea": "WFDB"}
-_LABEL = "label"  # the column that annotations fill
+ANNOTATIONS = ("label", "beat", "rhythm")  # the columns that annotations fill: in EDF, and in WFDB
+_BEATS = set("NLRBAaJSVrFejnE/fQ?")  # WFDB's other symbols mark noise, waves and remarks
 
 
 def read_recording(path: Path) -> Table:
@@ -34,39 +38,61 @@ def _library(module: str, path: Path) -> Any:
         return import_module(module)
     except ModuleNotFoundError:
         name = RECORDING_FORMATS[ending_of(path.name)]
-        raise InputError(f"{path} is a {name} recording, which needs a package. Run: pip install {module}") from None
+        raise InputError(f"{path} is in {name}, which needs a package. Run: pip install {module}") from None
 
 
 def _from_edf(path: Path) -> list[Column]:
     """Slower channels are interpolated to the rate of the fastest."""
-    file = _library("edfio", path).read_edf(path)
+    if not (file := (read_edf := _library("edfio", path).read_edf)(path)).signals:
+        raise InputError(f"{path} has annotations but no signals. Give the recording that they belong to.")
     rate = max(signal.sampling_frequency for signal in file.signals)
     check_size(path, rows := round(file.duration * rate), len(file.signals))
     columns = []
     for signal in file.signals:
         places = np.arange(rows) * (signal.sampling_frequency / rate)
         columns.append(_channel(signal.label, np.interp(places, np.arange(len(values := signal.data)), values)))
+    beside = None if file.annotations else _annotations_beside(path)
     spans = [
         (each.onset * rate, (each.onset + each.duration) * rate, each.text)
-        for each in file.annotations
+        for each in (read_edf(beside) if beside else file).annotations
         if each.duration
     ]
-    return columns + _annotated(rows, spans)
+    return columns + _annotated("label", rows, spans)
+
+
+def has_only_annotations(path: Path) -> bool:
+    """Whether an EDF file's header counts one signal, which is no real one."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(272)[252:] == b"1   EDF Annotations "
+    return False
+
+
+def _annotations_beside(path: Path) -> Path | None:
+    """The file of annotations whose name begins more like this recording's than like any other's."""
+
+    def most_alike(name: str, files: list[Path]) -> Path | None:
+        return max(files, key=lambda each: sum(takewhile(bool, map(eq, each.name, name))), default=None)
+
+    files = {each: has_only_annotations(each) for each in path.parent.iterdir() if ending_of(each.name) == "edf"}
+    found = most_alike(path.name, sorted(filter(files.get, files)))
+    return found if found and most_alike(found.name, sorted(filterfalse(files.get, files))) == path else None
 
 
 def _from_wfdb(path: Path) -> list[Column]:
-    """An .atr file gives labels, each until the next: the rhythms if it notes any, and else the beats."""
+    """An .atr file labels the stretch around each beat, and each rhythm until the next."""
     wfdb, name = _library("wfdb", path), str(path.absolute().with_suffix(""))
     check_size(path, (header := wfdb.rdheader(name)).sig_len or 0, header.n_sig)
-    record, spans = wfdb.rdrecord(name), []
+    rows = (record := wfdb.rdrecord(name)).sig_len
+    columns = [_channel(name or "", values) for name, values in zip(record.sig_name, record.p_signal.T, strict=True)]
     if path.with_suffix(".atr").is_file():
         notes = wfdb.rdann(name, "atr")
-        rhythms = [note.strip("(\0 ") if note.startswith("(") else "" for note in notes.aux_note]
-        marks = [mark for mark in zip(notes.sample, rhythms if any(rhythms) else notes.symbol, strict=True) if mark[1]]
-        ends = [start for start, _ in marks[1:]] + [record.sig_len]
-        spans = [(start, end, text) for (start, text), end in zip(marks, ends, strict=False)]
-    channels = [_channel(name or "", values) for name, values in zip(record.sig_name, record.p_signal.T, strict=True)]
-    return channels + _annotated(record.sig_len, spans)
+        marks = list(zip(notes.sample.tolist(), notes.symbol, notes.aux_note, strict=True))
+        beats = {at: symbol for at, symbol, _ in marks if symbol in _BEATS}
+        rhythms = {at: note.strip("(\0 ") for at, _, note in marks if note.startswith("(")}
+        edges = [0, *((before + after) / 2 for before, after in pairwise(beats)), rows]
+        columns += _annotated("rhythm", rows, list(zip(rhythms, [*rhythms, rows][1:], rhythms.values(), strict=True)))
+        columns += _annotated("beat", rows, list(zip(edges, edges[1:], beats.values(), strict=False)))
+    return columns
 
 
 def _from_arrays(path: Path) -> list[Column]:
@@ -76,7 +102,8 @@ def _from_arrays(path: Path) -> list[Column]:
     if not (rows := max((max(each.shape) for each in arrays.values()), default=0)):
         raise InputError(f"{path} has no vector or matrix of numbers. Save a recording as one for each channel.")
     # Some data sets put each file's number into its arrays' names, as in X097_DE_time.
-    number = re.compile(rf"(?<!\d)0*{int(path.stem)}(?!\d)" if path.stem.isdecimal() and len(path.stem) > 1 else "$^")
+    numbers = set.intersection(*(set(re.findall(r"\d\d+", name)) for name in arrays))
+    number = re.compile("|".join(sorted(numbers)) or "$^")
     columns: list[Column] = []
     for name, values in arrays.items():
         if rows in values.shape:
@@ -92,9 +119,9 @@ def _channel(name: str, values: Array, declared: Declared | None = "channel") ->
     return Column(name.strip(), pa.chunked_array([values.astype(np.float64)]), declared)
 
 
-def _annotated(rows: int, spans: list[tuple[float, float, str]]) -> list[Column]:
+def _annotated(name: str, rows: int, spans: list[tuple[float, float, str]]) -> list[Column]:
     places = np.zeros(rows, np.int32)
     for place, (start, end, _) in enumerate(spans, 1):
         places[max(0, round(start)) : max(0, round(end))] = place
     texts = pa.array(["", *(text for _, _, text in spans)]).take(places)
-    return [Column(_LABEL, pa.chunked_array([texts]), "categories")] if spans else []
+    return [Column(name, pa.chunked_array([texts]), "categories")] if spans else []
