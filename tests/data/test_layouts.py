@@ -123,6 +123,14 @@ def test_a_table_of_missing_files_is_not_learned_from(tmp_path):
     assert read_splits(path, kind="table").train.shape == (1,)
 
 
+@pytest.mark.parametrize("header", ["Input,Label", "My labels\n\ninput,label", "path,species"])
+def test_a_table_may_give_whole_paths_to_files_anywhere(tmp_path, header):
+    write_pictures(tmp_path / "pictures", IN_FOLDERS)
+    (path := tmp_path / "far/from/them/t.csv").parent.mkdir(parents=True)
+    path.write_text("\n".join([header, *(f"{tmp_path / 'pictures' / name},{name[0]}" for name in IN_FOLDERS)]))
+    assert levels(read_splits(path).train) == list(zip("ccccdddd", range(8), strict=True))
+
+
 def test_labels_and_subjects_in_files_of_their_own(tmp_path):
     values, rows = np.random.default_rng(0).normal(size=(130, 5)).round(3), np.arange(130)
     for split, part in [("train", slice(100)), ("test", slice(100, None))]:

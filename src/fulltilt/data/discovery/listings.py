@@ -69,7 +69,7 @@ class Listing:
 
     @property
     def is_manifest(self) -> bool:
-        return self.column is self.table.find("input") and bool(self.table.find("label"))
+        return self.column is self.table.find("input")
 
     def group_column(self, hints: Hints) -> Column | None:
         column = self.table.find(hints.group) if hints.group else self.table.find("group") if self.is_manifest else None
@@ -84,8 +84,8 @@ class Listing:
     def label_options(self, hints: Hints) -> list[Column]:
         """The columns that could hold the labels."""
         table, splits = self.table, split_column(self.table)
-        if self.is_manifest:
-            return [table.chosen("label", "--label")]
+        if self.is_manifest and (label := table.find("label")):
+            return [label]
         taken = [self.column, splits and splits[0], self.group_column(hints), *map(table.find, (*hints.ignore, "fold"))]
         return [column for column in table.columns if column not in taken]
 

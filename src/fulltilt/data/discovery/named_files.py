@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from fulltilt.data.cells import name_key
 from fulltilt.data.discovery.file_index import FileIndex
 from fulltilt.data.discovery.files import read_files
 from fulltilt.data.discovery.folder import Folder, entries_of
@@ -22,7 +23,7 @@ from fulltilt.errors import InputError
 
 # A table may lie among any number of unrelated files, so only this many are looked at for a first match.
 _FILES_FOR_NAMES, _FILES_FOR_IDS = 200_000, 5_000
-_SAMPLE_ROWS = 40
+_SAMPLE_ROWS, _TITLE_ROWS = 40, 10
 
 
 def read_named_files(path: Path, cells: Table, request: Request) -> Manifest | None:
@@ -44,17 +45,21 @@ def read_named_files(path: Path, cells: Table, request: Request) -> Manifest | N
             if files and any(map(FileIndex(place, files).share_named, first_cells(cells))):
                 folder = found if len(found.names) < _FILES_FOR_IDS else Folder(place)
                 return _read(folder, kind, (Path(os.path.relpath(path, place)).as_posix(), cells), request)
-    if names and hints.kind != "signal" and form_by_ending(names[-1]) in FILE_KINDS:
+    example = next(filter(form_by_ending, reversed(names or [])), "")
+    if not names or hints.kind == "signal" or (form := form_by_ending(example)) not in FILE_KINDS:
+        return None
+    elsewhere = Folder(own, (cell for cell in cells.every_column[some.index(names)].values if _is_file(own, cell)))
+    if not elsewhere.of_form(form):
         raise InputError(
-            f"{path} names files such as {names[-1]}, which are not in its folder or the one above. Move the table "
+            f"{path} names files such as {example}, which are not in its folder or the one above. Move the table "
             "beside them or, to learn from its other columns, give --kind table."
         )
-    return None
+    return _read(elsewhere, form, (path.name, cells), request)
 
 
 def manifest_in(cells: Table) -> Table | None:
-    first_row = cells.header or [each[0] for each in first_cells(cells, 1) if each]
-    return as_manifest(find_table(cells, header=True)) if {"input", "label"} <= set(first_row) else None
+    top = cells.header or (cell for column in first_cells(cells, _TITLE_ROWS) for cell in column)
+    return as_manifest(find_table(cells, header=True)) if {"input", "label"} <= set(map(name_key, top)) else None
 
 
 def _candidates(folder: Folder, request: Request, has_endings: bool) -> dict[Kind, list[str]]:
@@ -83,10 +88,14 @@ def _read_manifest(path: Path, table: Table, request: Request) -> Manifest | Non
     return _read(folder, kind, (path.name, table), request) if files else None
 
 
+def _is_file(base: Path, name: str | Path) -> bool:
+    return os.path.isfile(base / name)  # noqa: PTH113 (Path.is_file raises for a text that is too long)
+
+
 def _located(base: Path, cell: str) -> str | None:
     if not cell or os.path.exists(base / cell):  # noqa: PTH110 (Path.exists raises for a text that is too long)
         return cell
-    archive = next((each for each in (base / cell).parents if os.path.isfile(each)), None)  # noqa: PTH113
+    archive = next((each for each in (base / cell).parents if _is_file(Path(), each)), None)
     inner = archive and unpacked(archive) / (base / cell).relative_to(archive)
     return inner.as_posix() if inner and inner.exists() else None
 

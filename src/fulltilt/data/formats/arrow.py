@@ -56,8 +56,10 @@ def _from_json(content: bytes) -> Any:
     """JSON Lines, a list of such records, pandas' forms, or an object with a label for each file's name."""
     try:
         records = json.loads(content)
-    except json.JSONDecodeError:
-        records = json.loads(b"[%b]" % b",".join(line for line in content.splitlines() if line.strip()))
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data":
+            raise
+        records = json.loads(b"[%b]" % b",\n".join(line for line in content.splitlines() if line.strip()))
     if isinstance(records, dict) and isinstance(rows := records.get("data"), list) and rows:
         names = records.get("columns")  # as pandas writes with orient="split"
         records = [dict(zip(names, row, strict=True)) if isinstance(row, list) and names else row for row in rows]
