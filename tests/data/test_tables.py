@@ -42,6 +42,7 @@ def _size(request, monkeypatch):
     if request.param == "large":
         monkeypatch.setattr(delimited, "_LARGE_BYTES", 0)
         monkeypatch.setattr(text, "_PIECE", 8)
+        monkeypatch.setattr("fulltilt.data.table._LONG_ROWS", 2)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -40,7 +40,9 @@ class NumberReader:
             return cls(table, table.dialect.decimal, forced=table.dialect.encoding is not None)
         votes, doubtful, separator = Counter[Mark](), list[tuple[Column, str]](), table.dialect.separator
         for column in columns:
-            if separator == "," and (plain := column.plain_numbers()) is not None:
+            if column.is_measured:
+                votes["."] += _SAMPLE_VALUES
+            elif separator == "," and (plain := column.plain_numbers()) is not None:
                 votes["."] += int(np.count_nonzero(abs(np.modf(plain[:_SAMPLE_VALUES])[0]) > 0))
             elif is_mostly_numbers(column.head(_SAMPLE_ROWS)):
                 proofs, doubts = _evidence(column)
@@ -71,14 +73,16 @@ class NumberReader:
         def fill(start: int) -> int:
             rows = slice(start, start + step)
             with np.errstate(over="ignore"):
-                values[rows] = (block := np.array([column[rows] for column in columns], np.float32)).T
+                values[rows] = (block := np.array([np.asarray(column[rows]) for column in columns], np.float32)).T
             return int(np.count_nonzero(np.isinf(block)))
 
         return (
             finite_or_nan(values, self.table.source) if sum(in_parallel(fill, range(0, len(values), step))) else values
         )
 
-    def _values_of(self, column: Column, feature: Feature) -> Array:
+    def _values_of(self, column: Column, feature: Feature) -> Any:
+        if feature.categories is None and column.is_measured:
+            return column.cells
         if feature.categories is None:
             numbers, strays = self.parse(column, feature.unit)
             if strays:
@@ -119,6 +123,8 @@ def parse_numbers(column: Column, decimal: Mark, unit: str = "", *, forced: bool
 
 
 def is_mostly_numbers(column: Column) -> bool:
+    if column.is_measured:
+        return True
     if (plain := column.plain_numbers()) is not None:
         return not (math.isnan(plain[0]) and np.isnan(plain).all())
     values = [value for value in _some_values(column) if not is_gap_among_numbers(value)]

@@ -24,7 +24,8 @@ SEPARATOR_NAMES = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", " ":
 _BLOCK_CELLS, _CELLS_AT_ONCE = 50_000, 200_000
 _FLOAT, _TEXT = pa.float64(), pa.string()
 _TO_FLOATS = pc.CastOptions.unsafe(_FLOAT)
-_OUTER_COLUMNS = 250
+_OUTER_COLUMNS, _LONG_ROWS = 250, 50_000
+_LARGE = 1000  # as a date is, or a number whose spread float32 may lose
 USUAL_GAPS = ["", "NA", "N/A", "?", "null", "NULL"]
 
 Declared = Literal["text", "categories", "channel"]  # in these, only an empty cell is a gap
@@ -66,6 +67,14 @@ class Column:
     @cached_property
     def is_text(self) -> bool:
         return bool(self.cells.type == _TEXT)
+
+    @cached_property
+    def is_measured(self) -> bool:
+        """Whether it is a long one of floats that starts with two fractions. Those need not be copied to be judged."""
+        if self.cells.type != _FLOAT or len(self) < _LONG_ROWS:
+            return False
+        first, second = self.cells[:2].to_numpy().tolist()
+        return bool(first % 1 > 0 and abs(first - second) > 0 and abs(first) < _LARGE)
 
     @property
     def values(self) -> list[str]:
@@ -258,7 +267,8 @@ class Table:
                 column.plain_numbers()
 
         step = max(1, _CELLS_AT_ONCE // len(self))
-        list(in_parallel(parse, (self.columns[start : start + step] for start in range(0, len(self.columns), step))))
+        columns = [column for column in self.columns if not column.is_measured]
+        list(in_parallel(parse, (columns[start : start + step] for start in range(0, len(columns), step))))
 
     def where(self, row: int) -> str:
         return f"{self.source if self.shards is None else self.shards[row]}, line {self.lines[row]}"

@@ -82,8 +82,8 @@ def identity_of(inputs: Inputs) -> str:
 def states_of(inputs: Inputs, rows: Array) -> Iterator[str]:
     """Each changes whenever its input does."""
     if isinstance(inputs, Files):
-        names = (inputs.names[row] for row in rows.tolist())
-        return (f"{name} {file_state(os.path.join(inputs.folder, name))}" for name in names)  # noqa: PTH118 (a Path is slow)
+        folder, names = f"{inputs.folder}/", (inputs.names[row] for row in rows.tolist())  # joining Paths is slow
+        return (f"{name} {file_state(name if os.path.isabs(name) else folder + name)}" for name in names)  # noqa: PTH117
     return (xxh3_128_hexdigest(inputs.values[row]) for row in rows.tolist())
 
 

@@ -31,6 +31,8 @@ Verdict = Feature | str  # what a column gives, or else what it is instead
 
 def judge(column: Column, numbers: NumberReader, *, keep: bool) -> Verdict:
     """`keep` overrules all doubts."""
+    if column.is_measured:
+        return Feature(column.name, "")
     if column.declared != "categories" and is_mostly_numbers(column):
         values, strays = numbers.parse(column, unit := unit_of(column))
         # A few strays among many numbers are slips, which reading reports. "1, 2, 3, more" are categories.

@@ -1,6 +1,7 @@
 """Finds the file that a table or a list means by a name, which may lack its folders or its ending."""
 
 import filecmp
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -14,6 +15,7 @@ from fulltilt.errors import InputError
 
 _FEWEST_FILES = 10  # with no more, they may be plots that share names with a few ids
 _MASK_WORDS = ("masks", "mask", "trimaps", "annotations", "segmentations", "segmentation")
+_MAY_BE_MASK = re.compile("|".join(_MASK_WORDS)).search
 
 
 class FileIndex:
@@ -71,7 +73,7 @@ class FileIndex:
 
 def masks_among(names: list[str]) -> list[str]:
     """Pictures that are called masks, by their folder or at the end of their name, and have another picture's name."""
-    marked = [name for name in names if any(word in name.lower() for word in ("mask", "trimap", "annot", "segm"))]
+    marked = [name for name in names if _MAY_BE_MASK(name.lower())]
     marked = [name for name in marked if not set(_MASK_WORDS).isdisjoint(words_in(name))]
     stems = set(map(_stem, set(names).difference(marked))) if marked else ()
 

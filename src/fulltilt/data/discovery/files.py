@@ -142,7 +142,7 @@ def _with_splits(folder: Folder, rows: list[Row], listed_in: dict[str, Split]) -
     for row, by_folder in zip(rows, by_folders, strict=True):
         split = listed_in.get(row.file) or row.split or (by_folder if has_training_folder else None) or "train"
         if not has_training_list or split != "train" or row.file in listed_in:
-            found.append(row._replace(split=split))
+            found.append(Row(row.file, row.label, split, row.group, row.time))
     folder.leave_out({row.file for row in rows}.difference(row.file for row in found), "files that no list names")
     return found
 
@@ -151,23 +151,23 @@ def _manifest(files: Files, rows: list[Row], reading: Reading, request: Request)
     hints, origin = request.hints, reading.origin
     _, texts, splits, groups, times = zip(*rows, strict=True)
     is_by_folder = not reading.listings and not origin.label_from
-    is_exact = is_by_folder or origin.label_format.flags or any(each.table.declared for each in reading.listings)
-    column = Column.of(origin.label_column or "label", texts, "categories" if is_exact else None)
-    if not request.known and not reading.listings:
-        origin = replace(origin, label_format=format_of(column, hints.task))
     manifest = Manifest.of(origin, files, labels=np.array(texts), splits=np.array(list(map(SPLITS.index, splits))))
-    people = Column.of(reading.group_column or "", groups)
-    if reading.group_column and name_key(reading.group_column) == name_key(hints.group or "group"):
-        manifest = replace(manifest, groups=groups_in(people))
+    people = [Column.of(reading.group_column, groups)] if reading.group_column else []
+    if people and name_key(people[0].name) == name_key(hints.group or "group"):
+        manifest = replace(manifest, groups=groups_in(people[0]))
     elif hints.group:
         manifest = replace(manifest, groups=groups_of_files(files.names, hints.group, manifest.source))
     if not request.known:
         manifest = with_likely_groups(
-            replace(manifest, times=np.array(times) if any(times) else None), [people], files.names
+            replace(manifest, times=np.array(times) if any(times) else None), people, files.names
         )
-    if not is_by_folder or origin.label_format.task != "classification":
+    if not is_by_folder or (hints.task or origin.label_format.task) != "classification":
+        is_exact = is_by_folder or origin.label_format.flags or any(each.table.declared for each in reading.listings)
+        column = Column.of(origin.label_column or "label", texts, "categories" if is_exact else None)
+        if not request.known and not reading.listings:
+            manifest = replace(manifest, origin=replace(origin, label_format=format_of(column, hints.task)))
         manifest = with_labels(manifest, column, request, reading.subject)
-    if origin.label_format.task == "classification":
+    if manifest.origin.label_format.task == "classification":
         manifest = replace(manifest, labels=manifest.labels.astype(str))
     # Each class's files lie together, as in class folders.
     keys = list(zip(manifest.splits.tolist(), manifest.labels.tolist(), strict=True))

@@ -238,8 +238,10 @@ def _values(table: Table, origin: Origin, training_labels: Array | None) -> Arra
             raise InputError(f"{table.where(int(gaps.argmax()))} lacks some pixels. Fill them in, or remove the row.")
         return values.reshape(-1, *origin.shape)
     if training_labels is not None:
-        exact = [numbers.parse(column, feature.unit)[0] for feature, column in numeric.items()]
-        report_lost_spread(table.source, [repr(feature.name) for feature in numeric], exact)
+        exact = {
+            each: numbers.parse(column, each.unit)[0] for each, column in numeric.items() if not column.is_measured
+        }
+        report_lost_spread(table.source, [repr(feature.name) for feature in exact], list(exact.values()))
         report_leaks(table.source, [feature.name for feature in features], values, training_labels)
     return values
 

@@ -24,7 +24,7 @@ from fulltilt.errors import InputError
 
 _SAMPLE_BYTES, _SAMPLE_ROWS, _SAMPLE_CELLS = 1 << 20, 100, 40
 _LARGE_BYTES, _MOST_TYPED_COLUMNS = 1 << 20, 300
-_BLOCK_BYTES, _BLOCK_ROWS = 1 << 20, 100  # at least, since each column of each block takes time
+_BLOCK_BYTES, _BLOCK_ROWS = 1 << 18, 500  # at least, since each column of each block takes time
 _EXCEL_HINT = re.compile(rb'"?sep=(.)"?[,;\t]*(?=[\r\n])', re.IGNORECASE)
 _FRACTION = re.compile(r" *-?\d+\.\d+(?:[eE][+-]?\d+)?", re.ASCII)
 _ONE_COLUMN = re.compile(r"(?:[^,;\t\n]*\n)?(?:\s*+[+-]?\d++(?:,\d++)?+ *+(?:\n|\Z))++\s*")
@@ -103,6 +103,7 @@ def _read(
     def read(numbers: Collection[int], is_ragged: bool = False) -> Any:
         """Only a single thread can number the rows of another width."""
         types = {str(place): pa.float64() if place in numbers else pa.string() for place in range(width)}
+        gaps = USUAL_GAPS if numbers else []  # each column builds a tree of such words, which takes kilobytes
         size = min(1 << 30, len(content) + 1 if is_ragged else block)
         return arrow_csv.read_csv(
             pa.py_buffer(content if content[-1:] in (b"\r", b"\n") else content[:] + b"\n"),
@@ -116,7 +117,9 @@ def _read(
                 ignore_empty_lines=False,
                 invalid_row_handler=set_aside if is_ragged else None,
             ),
-            arrow_csv.ConvertOptions(check_utf8=False, column_types=types, null_values=USUAL_GAPS),
+            arrow_csv.ConvertOptions(
+                check_utf8=False, column_types=types, null_values=gaps, true_values=[], false_values=[]
+            ),
         )
 
     for numbers in [measured, ()] if measured else [()]:
