@@ -9,6 +9,17 @@ import pynvml
 FABRIC_STATES = {1: "not started", 2: "in progress", 3: "completed"}
 
 
+class Fabric(ctypes.Structure):
+    """The driver's nvmlGpuFabricInfo_t. Most releases of pynvml give its first field a wrong size."""
+
+    _fields_ = (
+        ("cluster", ctypes.c_ubyte * 16),
+        ("status", ctypes.c_int),
+        ("clique", ctypes.c_uint),
+        ("state", ctypes.c_ubyte),
+    )
+
+
 def ask(tell: Callable[..., None]) -> None:
     try:
         pynvml.nvmlInit()
@@ -37,9 +48,9 @@ def fabric_state(card: object) -> str | None:
     """Cards tell it from Hopper on, and only where there is an NVSwitch."""
     if not hasattr(pynvml, "nvmlDeviceGetGpuFabricInfo"):
         return None
-    fabric = pynvml.c_nvmlGpuFabricInfo_t()
+    fabric = Fabric()
     pynvml.nvmlDeviceGetGpuFabricInfo(card, ctypes.byref(fabric))
-    state = FABRIC_STATES.get(fabric.state & 0xFF)  # one byte in the driver, and wider in some releases of pynvml
+    state = FABRIC_STATES.get(fabric.state)
     return "failed" if state == "completed" and fabric.status else state
 
 
