@@ -52,13 +52,13 @@ def test_only_a_row_of_rare_values_counts_as_a_copy(tmp_path):
 
 
 def test_quiet_windows_are_no_copies_but_a_copied_recording_is(tmp_path):
-    rows = [(abs(NOISE[row]) * (row // 40 % 3 == 0) * (row % 1000 < 700), "ab"[row // 200 % 2]) for row in range(4000)]
+    rows = [(abs(NOISE[row]) * (row // 100 % 2), "ab"[row // 600 % 2]) for row in range(4000)]
     table(tmp_path / "train.csv", "watts,label", rows[:3000])
     table(tmp_path / "test.csv", "watts,label", rows[3000:])
-    usual = len(read_divided(tmp_path / "train.csv", window=20).train)
-    assert len(read_divided(tmp_path, window=20).train) == usual > 150
+    division, alone = read_divided(tmp_path, window=60), read_divided(tmp_path / "train.csv", window=60)
+    assert len(division.train) == len(alone.train) > 50
     table(tmp_path / "test.csv", "watts,label", rows[3:1000])
-    assert len(read_divided(tmp_path, window=20).train) < usual - 10
+    assert len(read_divided(tmp_path, window=60).train) < len(alone.train) - 4
 
 
 def test_a_copy_of_a_test_picture_leaves_training(tmp_path, caplog):
