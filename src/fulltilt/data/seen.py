@@ -44,16 +44,18 @@ def to_remember(samples: Samples, hashes: Array) -> Array:
     return np.concatenate(found)
 
 
-def are_copies(samples: Samples, hashes: Array) -> Array:
+def are_copies(samples: Samples, hashes: Array, own: Array | None = None) -> Array:
     """Whether each sample has one of these hashes. A window has if it holds the half of another anywhere."""
-    is_windowed, length = samples.manifest.origin.windowed, samples.inputs.shape[-1]
-    offsets = range(length - length // 2 + 1 if is_windowed else 1)
-    return np.asarray(np.isin(np.stack([own_hashes(samples, offset) for offset in offsets]), hashes).any(axis=0))
+    every, length = [own_hashes(samples) if own is None else own], samples.inputs.shape[-1]
+    if samples.manifest.origin.windowed:
+        every += (own_hashes(samples, offset) for offset in range(1, length - length // 2 + 1))
+    return np.asarray(np.isin(np.stack(every), hashes).any(axis=0))
 
 
 def are_among(samples: Samples, remembered: Array) -> Array:
     """A sample that may be equal by chance counts if it follows the same ones again, or if most others are copies."""
-    own, found = own_hashes(samples), are_copies(samples, remembered)
+    own = own_hashes(samples)
+    found = are_copies(samples, remembered, own)
     if (is_equal := np.isin(~own, remembered) & ~found).any():
         are_most = found.sum() > np.count_nonzero(~is_equal) / 2
         found |= is_equal if are_most else np.isin(_with_earlier(own), remembered)
@@ -63,7 +65,6 @@ def are_among(samples: Samples, remembered: Array) -> Array:
 def unseen_among(samples: Samples, run: Path) -> tuple[Samples, int, bool]:
     """Those to score, how many the run was trained on, and whether that is all. Then all are scored."""
     if (hashes := read_seen(run)) is None:
-        logger.warning(f"{run} has no record of what it was trained on. Such samples would flatter the score.")
         return samples, 0, False
     if (is_seen := are_among(samples, hashes)).all():
         logger.warning(f"{run} was trained on all {len(samples):,} samples, so this is a training score.")
@@ -79,8 +80,9 @@ def seen_as_bytes(hashes: Array) -> bytes:
 
 
 def read_seen(run: Path) -> Array | None:
-    """None for a run that has no such file."""
+    """None, with a warning, for a run that has no such file."""
     if not (path := run / SEEN_FILE).exists():
+        logger.warning(f"{run} has no record of what it was trained on. Such samples would flatter the score.")
         return None
     try:
         with safetensors.safe_open(path, "numpy") as file:

@@ -141,8 +141,6 @@ class EarlierRun(Start):
         self._architecture = trusted(stored_architecture(folder), trust_code=options.trust_code)
         self.is_pretrained = bool(folder.settings.get("pretrained"))
         self.earlier, self.seen = self._earlier.task.encoding, read_seen(run)
-        if self.seen is None:
-            logger.warning(f"{run} has no record of what it was trained on. Such samples would flatter the score.")
 
     def task(self, encoding: Encoding, train: Samples) -> Task:
         earlier = self._earlier.task

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fulltilt.data.cells import listed
 from fulltilt.data.discovery.groups import NUMBERED_PERSON
-from fulltilt.data.discovery.names import SPLIT_WORDS, file_of, folder_of, split_named
+from fulltilt.data.discovery.names import INNERMOST_FOLDER, SPLIT_WORDS, file_of, folder_of, split_named
 from fulltilt.data.hints import BY_FOLDER
 from fulltilt.data.terms import Split
 from fulltilt.errors import InputError
@@ -17,7 +17,6 @@ from fulltilt.errors import InputError
 _PART = re.compile(r"((?:.*[\W_\d])?(?:fold|part|batch|chunk|shard|split|subset|volume|images))[\W_]?\d+")
 _NUMBERED = re.compile(r"(.*[^\W\d_])[\W_]*\d+\)?")
 _WITHOUT_NUMBER = r"([^/]*?[^\W\d_])[\W_]*\d*\)?/[^/]+$"
-_INNERMOST = "([^/]+)/[^/]+$"
 _LEAST_ID = 2100  # past any year
 _NOISE = "_background_noise_"  # Speech Commands' recordings to mix in
 
@@ -96,7 +95,7 @@ class ClassFolders:
         if 1 < len(inner) < len(self.classes) and are_people(self.classes):
             raise InputError(
                 f"{self._path}: the folders {listed(self.classes, 2)} may be people. If {listed(sorted(inner), 4)} in "
-                f"them are the classes, give --label-from '{_INNERMOST}'. Otherwise give --label {BY_FOLDER}."
+                f"them are the classes, give --label-from '{INNERMOST_FOLDER}'. Otherwise give --label {BY_FOLDER}."
             )
         if trials := _trials_among(self.classes):
             (_, some), (_, more), *_ = trials.items()

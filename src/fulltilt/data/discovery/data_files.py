@@ -24,6 +24,7 @@ from fulltilt.data.discovery.split_files import (
     labels_beside,
     partners_of,
     require_every_shard,
+    require_training_file,
     with_columns,
 )
 from fulltilt.data.formats.archives import shown
@@ -62,10 +63,8 @@ def read_data_folder(folder: Folder, request: Request) -> Manifest:
                 + ". Give a folder with a subfolder for each class, a file such as a .csv, or --window N for logs."
             )
         )
-    if not request.known and "train" not in splits:
-        raise InputError(
-            f"{folder.path} has no training file. Put train in its name, or give the one file to train on."
-        )
+    if not request.known:
+        require_training_file(folder.path, splits)
     wanted = [most_held_out(splits)] if request.known else list(splits)
     files = {split: _files_of_one_table(folder, splits[split], split) for split in wanted}
     if request.known:
@@ -101,22 +100,28 @@ def read_data_file(paths: list[Path], request: Request, top: Path, cells: Table 
             f"{path} is a recording in {RECORDING_FORMATS[ending_of(path.name)]}. Give --window N to learn from its "
             "annotations, or put each such recording in a folder for its class."
         )
-    if len(paths) > 1:  # a program that writes in parallel leaves some with nothing but a header
-        shards = {each: request.read_cells(each) for each in paths}
-        shards = {each: table for each, table in shards.items() if len(table) > (table.header is None)} or shards
-        cells = next(iter(shards.values()))
+    if len(paths) > 1 and not is_recording:
+        return read_rows(_table_of_shards(paths, request, top), request)
     cells = cells or request.read_cells(path)
     if len(paths) == 1 and (named := read_named_files(path, cells, request)):
         return named
     if is_recording:
         return read_one_recording(cells, request)
-    header, labelled = None if known else request.hints.header, request.needs_labels and not labels
-    table = find_table(cells, header, known, labelled)
-    if len(paths) > 1:
-        tables = [table, *(find_table(each, header, known, labelled) for each in list(shards.values())[1:])]
-        source = shown(Path(os.path.commonpath(paths), f"{split_named(path.name) or ''}*{path.suffix}"))
-        table = joined_shards(tables, [each.relative_to(top).as_posix() for each in shards], source)
+    table = _table_in(cells, request, labelled=request.needs_labels and not labels)
     return _with_labels_beside(table, path, labels, request) if labels else read_rows(table, request)
+
+
+def _table_in(cells: Table, request: Request, *, labelled: bool) -> Table:
+    return find_table(cells, None if request.known else request.hints.header, request.known, labelled)
+
+
+def _table_of_shards(paths: list[Path], request: Request, top: Path) -> Table:
+    shards = {path.relative_to(top).as_posix(): request.read_cells(path) for path in paths}
+    # A program that writes in parallel leaves some with nothing but a header.
+    shards = {name: cells for name, cells in shards.items() if len(cells) > (cells.header is None)} or shards
+    tables = [_table_in(cells, request, labelled=request.needs_labels) for cells in shards.values()]
+    source = shown(Path(os.path.commonpath(paths), f"{split_named(paths[0].name) or ''}*{paths[0].suffix}"))
+    return joined_shards(tables, list(shards), source)
 
 
 def unread_format(path: Path) -> InputError:

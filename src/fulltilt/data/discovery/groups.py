@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from fulltilt.data.cells import listed, value_key, words_of
-from fulltilt.data.discovery.names import PERSON_WORDS, file_of, folder_of, split_named
+from fulltilt.data.discovery.names import INNERMOST_FOLDER, PERSON_WORDS, file_of, folder_of, split_named
 from fulltilt.data.manifest import Manifest
 from fulltilt.data.table import Column
 from fulltilt.data.terms import Array
@@ -59,7 +59,8 @@ def with_likely_groups(manifest: Manifest, columns: Iterable[Column] = (), names
     if manifest.groups is not None:
         return manifest
     for column in sorted(columns, key=lambda each: not is_named_as_people(each.name)):
-        if may_name_people(column.name) and _could_be_groups(groups := groups_in(column), manifest.labels):
+        recurs = may_name_people(column.name) and len(column.cells.unique()) < len(column)  # quick to see
+        if recurs and _could_be_groups(groups := groups_in(column), manifest.labels):
             return replace(manifest, likely_groups=groups, likely_group_flag=column.name)
     for pattern in _fields_of(names):
         found = found_in_names(names, pattern, "--group")
@@ -72,7 +73,7 @@ def _could_be_groups(groups: Array, labels: Array) -> bool:
     distinct = np.unique(groups).tolist()
     if not _FEWEST_GROUPS <= len(distinct) <= len(groups) / _FEWEST_MEMBERS or all(map(split_named, distinct)):
         return False
-    return not len(set(zip(groups.tolist(), labels.tolist(), strict=True))) == len(distinct) == len(np.unique(labels))
+    return not len(np.unique(labels)) == len(distinct) == len(set(zip(groups.tolist(), labels.tolist(), strict=True)))
 
 
 def _fields_of(names: Sequence[str]) -> Iterator[str]:
@@ -88,4 +89,4 @@ def _fields_of(names: Sequence[str]) -> Iterator[str]:
             if words_of(values[0]) or place < len(fields) - 1:
                 yield f"^{f'[^{mark}]*{mark}' * place}([^{mark}.]+)"
     if some and min(name.count("/") for name in some) > 1 and not split_named(file_of(folder_of(some[0]))):
-        yield "([^/]+)/[^/]+$"
+        yield INNERMOST_FOLDER

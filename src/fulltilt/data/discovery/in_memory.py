@@ -64,7 +64,8 @@ def _read_pair(inputs: Any, labels: Any, request: Request, source: str) -> Manif
         raise InputError(
             f"{source} has {len(inputs):,} inputs and {len(labels):,} labels. Give a label for each input."
         )
-    if len(own := _keys_of(inputs)) and set(own) == set(theirs := _keys_of(labels)) and list(own) != list(theirs):
+    own, theirs = _keys_of(inputs), _keys_of(labels)
+    if len(own) and len(theirs) and not own.equals(theirs) and set(own) == set(theirs):
         raise InputError("The inputs and the labels have their index in different orders. Sort both by it.")
     if isinstance(inputs, list | tuple) and isinstance(inputs[0], str | os.PathLike):
         inputs = pa.table({"input": [Path(each).as_posix() for each in inputs]})

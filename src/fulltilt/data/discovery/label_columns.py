@@ -100,6 +100,12 @@ def split_column(table: Table) -> tuple[Column, list[Split | None]] | None:
     return None
 
 
+def require_splits(table: Table, column: Column) -> None:
+    """In a manifest's column of splits, a word that names none is a slip."""
+    if wrong := [value for value in column.counts if not split_named(value)]:
+        raise InputError(f"{table.where_is(column, wrong[0])}: {wrong[0]!r} is no split. Write train, val or test.")
+
+
 def _named(table: Table, given: str) -> list[Column]:
     names = [given] if table.find(given) else given.split(",")
     return list(dict.fromkeys(table.chosen(name.strip(), "--label") for name in names))

@@ -15,7 +15,7 @@ from fulltilt.data.cells import FORMULA_STARTS, listed
 from fulltilt.data.discovery.file_index import FileIndex
 from fulltilt.data.discovery.folder import Folder
 from fulltilt.data.discovery.groups import is_named_as_people, may_name_people
-from fulltilt.data.discovery.label_columns import split_column
+from fulltilt.data.discovery.label_columns import require_splits, split_column
 from fulltilt.data.discovery.layout import find_table
 from fulltilt.data.discovery.names import SPLIT_WORDS, file_of, folder_of, is_note, split_named, words_in
 from fulltilt.data.discovery.request import NoLabelsError, Request
@@ -96,11 +96,9 @@ class Listing:
 
     @cached_property
     def splits(self) -> list[Split | None]:
-        found, declared = split_column(self.table), self.table.find("split") if self.is_manifest else None
-        if declared and (wrong := [value for value in declared.counts if not split_named(value)]):
-            raise InputError(
-                f"{self.table.where_is(declared, wrong[0])}: {wrong[0]!r} is no split. Write train, val or test."
-            )
+        if self.is_manifest and (declared := self.table.find("split")):
+            require_splits(self.table, declared)
+        found = split_column(self.table)
         return [split or self.split for split in (found[1] if found else [None] * len(self.table))]
 
     @cached_property

@@ -14,6 +14,7 @@ SPLIT_WORDS: dict[str, Split] = {
 LABEL_WORDS = {"label", "labels", "lbl", "lbls", "target", "targets", "y"}
 SIDE_WORDS = {"meta", "metadata", "labels", "annotation", "annotations", "manifest", "splits", "lists"}
 PERSON_WORDS = {"subject", "user", "participant", "patient", "person", "volunteer", "speaker", "actor", "device"}
+INNERMOST_FOLDER = "([^/]+)/[^/]+$"  # for --group and --label-from
 _NOTE_WORDS = {"readme", "license", "licence", "description", "changelog", "citation", "submission"}
 _WORD = re.compile(r"t10k|idx\d|[a-z]+")
 _JOINED_WORDS = re.compile(r"(?<=[a-z])(?=[A-Z])|(?i:(?<=[a-z])(?=image|label|set|data))")

@@ -16,7 +16,7 @@ from fulltilt.data.discovery.listings import SideFiles
 from fulltilt.data.discovery.names import SIDE_WORDS, file_of, folder_of, is_note, most_held_out, split_named, words_in
 from fulltilt.data.discovery.recordings import read_recordings
 from fulltilt.data.discovery.request import Request
-from fulltilt.data.discovery.split_files import files_by_split
+from fulltilt.data.discovery.split_files import files_by_split, require_training_file
 from fulltilt.data.formats.archives import shown
 from fulltilt.data.formats.endings import ending_of
 from fulltilt.data.hints import BY_FOLDER
@@ -96,10 +96,8 @@ def _read_long_recordings(folder: Folder, names: list[str], request: Request) ->
     splits = files_by_split([name for name in names if ending_of(name) == usual or split_named(file_of(name))])
     if request.known and (request.needs_labels or "test" in splits):
         splits = {(split := most_held_out(splits)): splits[split]}
-    elif not request.known and "train" not in splits:
-        raise InputError(
-            f"{folder.path} has no training file. Put train in its name, or give the one file to train on."
-        )
+    elif not request.known:
+        require_training_file(folder.path, splits)
     split_of = {name: place for place, split in enumerate(SPLITS) for name in splits.get(split, ())}
     folder.use(split_of)
     files = Files(folder.path, list(split_of), has_short_names=True)

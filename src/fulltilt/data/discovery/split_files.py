@@ -47,6 +47,11 @@ def are_shards(names: Collection[str]) -> bool:
     return is_typed or all(form_by_ending(name) == "table" and _SHARD.search(file_of(name)) for name in names)
 
 
+def require_training_file(folder: Path, splits: Collection[Split]) -> None:
+    if "train" not in splits:
+        raise InputError(f"{folder} has no training file. Put train in its name, or give the one file to train on.")
+
+
 def require_every_shard(folder: Path, names: list[str]) -> None:
     if (declared := _SHARD.search(file_of(names[0]))) and declared[1] and int(declared[1]) > len(names):
         raise InputError(

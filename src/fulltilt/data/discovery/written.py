@@ -13,6 +13,7 @@ import numpy as np
 from fulltilt.data import tags
 from fulltilt.data.cells import as_plain_cell
 from fulltilt.data.discovery.groups import groups_in
+from fulltilt.data.discovery.label_columns import require_splits
 from fulltilt.data.discovery.labels import with_labels
 from fulltilt.data.discovery.names import split_named
 from fulltilt.data.discovery.request import Request
@@ -67,8 +68,7 @@ def read_listed_rows(
             "the column that they came from, so that the model does not read it."
         )
     if splits := table.find("split"):
-        if wrong := [value for value in splits.counts if not split_named(value)]:
-            raise InputError(f"{table.where_is(splits, wrong[0])}: {wrong[0]!r} is no split. Write train, val or test.")
+        require_splits(table, splits)
         places = np.array([SPLITS.index(split_named(value) or "train") for value in splits.values], np.int8)
         manifest = replace(manifest, splits=places[splits.codes])
     if (groups := table.find("group")) and groups.counts:

@@ -2,8 +2,9 @@
 
 import re
 from contextlib import suppress
+from functools import lru_cache
 from importlib import import_module
-from itertools import filterfalse, pairwise, takewhile
+from itertools import pairwise, takewhile
 from operator import eq
 from pathlib import Path
 from typing import Any
@@ -70,12 +71,20 @@ def has_only_annotations(path: Path) -> bool:
 def _annotations_beside(path: Path) -> Path | None:
     """The file of annotations whose name begins more like this recording's than like any other's."""
 
-    def most_alike(name: str, files: list[Path]) -> Path | None:
-        return max(files, key=lambda each: sum(takewhile(bool, map(eq, each.name, name))), default=None)
+    def most_alike(name: str, names: list[str]) -> str | None:
+        return max(names, key=lambda each: sum(takewhile(bool, map(eq, each, name))), default=None)
 
-    files = {each: has_only_annotations(each) for each in path.parent.iterdir() if ending_of(each.name) == "edf"}
-    found = most_alike(path.name, sorted(filter(files.get, files)))
-    return found if found and most_alike(found.name, sorted(filterfalse(files.get, files))) == path else None
+    names = sorted(each.name for each in path.parent.iterdir() if ending_of(each.name) == "edf")
+    annotations, recordings = _told_apart(path.parent.absolute(), tuple(names))
+    found = most_alike(path.name, annotations)
+    return path.with_name(found) if found and most_alike(found, recordings) == path.name else None
+
+
+@lru_cache(maxsize=1)  # or each recording of a folder would open all the others
+def _told_apart(folder: Path, names: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    """The files of annotations, and the recordings."""
+    annotations = [name for name in names if has_only_annotations(folder / name)]
+    return annotations, sorted(set(names).difference(annotations))
 
 
 def _from_wfdb(path: Path) -> list[Column]:
@@ -109,9 +118,8 @@ def _from_arrays(path: Path) -> list[Column]:
         if rows in values.shape:
             channels, name = np.atleast_2d(values.T if len(values) == rows else values), number.sub("", name)
             names = [name] if len(channels) == 1 else [f"{name}[{place}]" for place in range(len(channels))]
-            columns += (
-                _channel(*each, declared=None) for each in zip(names, channels, strict=True)
-            )  # one may be the time
+            # They are not declared as channels, since one may be the time.
+            columns += (_channel(*each, declared=None) for each in zip(names, channels, strict=True))
     return columns
 
 

@@ -50,9 +50,8 @@ class TableEncoding(Encoding):
     def _layout(self) -> tuple[Array, Array]:
         """Whether each feature is a category, and where it starts in the vector."""
         widths = np.array([feature.width for feature in self.origin.features])
-        return np.array([feature.categories is not None for feature in self.origin.features]), np.cumsum(
-            widths
-        ) - widths
+        is_category = np.array([feature.categories is not None for feature in self.origin.features])
+        return is_category, np.cumsum(widths) - widths
 
 
 ENCODING = TableEncoding
