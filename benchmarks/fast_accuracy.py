@@ -1,7 +1,4 @@
-"""Runs `fulltilt train` in float32 and in the precision "fast", with several seeds, and prints the test accuracies.
-
-The integer kernels are forced on, so that any processor with AVX2 can check their accuracy.
-"""
+"""Runs `fulltilt train` in float32 and in the precision "fast", with several seeds, and prints the test accuracies."""
 
 import argparse
 import contextlib
@@ -14,7 +11,6 @@ from pathlib import Path
 from machine import describe_machine, print_row
 
 from fulltilt.cli.app import app
-from fulltilt.engine import arithmetic
 
 PRECISIONS = ("float32", "fast")
 
@@ -30,7 +26,6 @@ def main() -> None:
     parser.add_argument("data", nargs="+", type=Path, help="data sets that have a test split")
     parser.add_argument("--seeds", type=int, default=3)
     options, flags = parser.parse_known_args()
-    arithmetic.processor_gains = lambda: True
     print(describe_machine(), end="\n\n")
     print_row("Data", *(f"{name}, {what}" for name in PRECISIONS for what in ("mean", "each seed")), heading=True)
     for data in options.data:

@@ -1,8 +1,8 @@
 """Fine-tunes MiniLM and trains a small GPT, in float32 and in the precision "fast", and compares their losses.
 
 A third run, in float32 with another seed, shows how much losses differ anyway. The text is Python's language reference,
-which comes with Python: MiniLM learns which topic a paragraph is from, and the GPT learns the next byte. The integer
-kernels are forced on, so that any processor with AVX2 can check them. It needs transformers, and downloads the weights.
+which comes with Python: MiniLM learns which topic a paragraph is from, and the GPT learns the next byte.
+It needs transformers, and downloads the weights.
 """
 
 import argparse
@@ -17,7 +17,6 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 import fulltilt as ft
-from fulltilt.engine import arithmetic
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TOPICS = (
@@ -78,7 +77,6 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, metavar="FILE.png")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
-    arithmetic.processor_gains = lambda: True
     print(describe_machine(), end="\n\n")
     print_row("Model", "Last loss", "Last loss, fast", "Largest gap to fast", "To another seed", heading=True)
     figure = Figure(figsize=(9, 3.2), layout="constrained")

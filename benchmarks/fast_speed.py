@@ -17,7 +17,7 @@ from machine import describe_machine, print_row
 from outside import median_seconds, pytorch_layouts, trainer
 from outside_models import TUNED_ON, Model
 
-from fulltilt.engine import arithmetic, extension
+from fulltilt.engine import extension
 
 FAMILIES = TUNED_ON | {"Small classic": {name: Model(*network) for name, network in networks.TUNED_ON.items()}}
 
@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     options = parser.parse_args()
     print(describe_machine(), end="\n\n")
-    features = arithmetic.cpu_features()
+    features = extension.cpu_features()
     with_autocast = extension.kernels.name != "avx2" and bool(features.get("avx512_bf16") or features.get("bf16"))
     print_row("Model", "Over PyTorch", "Over our float32", *["Over autocast"] * with_autocast, heading=True)
     for family in options.families:

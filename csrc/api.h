@@ -12,6 +12,9 @@ namespace fulltilt {
 
 using Index = std::int64_t;
 
+// What a tensor may hold. The kernels compute in the first, and pointwise programs convert the others.
+enum class Element { float32, boolean, int64, bfloat16, float16 };
+
 // A window that slides along one spatial axis. Padding after the input follows from the output's length.
 struct Axis {
   Index input = 1, output = 1, taps = 1, stride = 1, padding = 0, dilation = 1;
@@ -33,13 +36,21 @@ struct Tile {
 // one.
 enum class Algorithm { direct, depthwise, winograd };
 
+// What runs the matrix products inside a kernel: our own in floats, our own with the operands rounded to 16 bits, or
+// PyTorch's.
+enum class Multiplier { floats, integers, pytorch };
+
+// The size of a block that is used again and again, and so should stay in a core's second-level cache.
+constexpr Index kUsualCachedFloats = 150'000;
+
 struct Method {
   Algorithm algorithm;
   Tile y = {}, x = {};
   // Winograd first reads the source. It then goes direct if the values span a huge range, and otherwise makes a window
   // of zeros give exactly the bias.
   bool checks_magnitudes = false;
-  bool in_integers = false;  // the matrix products round their operands to 16 bits
+  Multiplier multiplier = Multiplier::floats;
+  Index cached_floats = kUsualCachedFloats;
 };
 
 enum class Norm { none, batch, running, group };
@@ -89,15 +100,19 @@ struct EpilogueGradients {
 // Those up to `sum` touch an operand. Registers hold floats, in which a truth value is 0 or 1.
 enum class Opcode {
   load,
-  load_mask,      // of bytes
-  load_integer,   // of 64 bits
+  load_mask,     // of bytes
+  load_integer,  // of 64 bits
+  load_bfloat16,
+  load_float16,
   dropout,        // 0 with probability `first`, else the factor that makes up for it. Its operand holds a 64-bit seed.
   store,          // a
   store_mask,     // a != 0
   store_integer,  // a, which is whole
-  sum,            // a, over the dimensions where the operand's stride is 0, into dense floats
-  constant,       // first
-  affine,         // a * first + second
+  store_bfloat16,
+  store_float16,
+  sum,       // a, over the dimensions where the operand's stride is 0, into dense floats
+  constant,  // first
+  affine,    // a * first + second
   add,
   subtract,
   multiply,
@@ -110,6 +125,8 @@ enum class Opcode {
   less_equal,
   absolute,
   floor,
+  round_to_bfloat16,
+  round_to_float16,
   square_root,
   exp,
   expm1,
@@ -144,6 +161,7 @@ struct MatrixProducts {
   Index outer, inner, rows, columns, depth;
   Matrices left, right;
   const float* bias;
+  Multiplier multiplier = Multiplier::floats;  // which are never integers
 };
 
 // The middle dimension of a dense array.
@@ -158,6 +176,14 @@ struct Indexing {
   Index picks, ignored;
   const Index* indices;
   Index outer_stride, pick_stride, inner_stride;  // of `indices`
+};
+
+// Each edge adds a row of one dense matrix, times the edge's weight if there are any, to a row of another. A negative
+// place counts from the end, and all must be in range.
+struct Edges {
+  Index count, sources, targets, columns;
+  const Index *from, *to;
+  const float* weights;
 };
 
 // Layer norm, or RMS norm if it does not centre, of an input to which a branch may first be added.
@@ -204,7 +230,7 @@ struct Attention {
   double dropout;
   std::uint64_t seed;
   Index first_sample;  // its place in the whole batch
-  bool in_integers = false;
+  Multiplier multiplier = Multiplier::floats;
 };
 
 // A matrix for each head of each sample. Its rows are dense, and a stride of 0 repeats them.
@@ -234,7 +260,8 @@ struct Recurrence {
   Cell cell;
   Index hidden_size, directions;
   std::span<const Index> batch_sizes;  // of each step, never rising
-  bool in_integers = false;
+  Multiplier multiplier = Multiplier::floats;
+  Index cached_floats = kUsualCachedFloats;
 };
 
 // One direction's tensors. The first three have a row for each step of each sample.
@@ -272,7 +299,7 @@ struct Parameter {
 struct Kernels {
   const char* name;
   int lanes;
-  bool (*gains_from_integers)();
+  bool (*has_integers)();
   // These two return whether Winograd went direct.
   bool (*convolve)(const Convolution&, const Method&, const float* input, const float* weight, const float* bias,
                    float* output);
@@ -301,6 +328,7 @@ struct Kernels {
   // `picked` is dense, with the shape (outer, picks, inner). The sum starts from `base`, or from zeros if that is null.
   void (*gather)(const Indexing&, const float* source, float* picked);
   void (*scatter_add)(const Indexing&, const float* base, const float* picked, float* sum);
+  void (*propagate)(const Edges&, const float* base, const float* source, float* sum);
   void (*row_norm_forward)(const RowNorm&, const RowDropout&, const RowNormTensors&);
   void (*row_norm_backward)(const RowNorm&, const RowDropout&, const RowNormTensors&, const RowNormGradients&);
   void (*cross_entropy_forward)(const CrossEntropy&, const float* scores, const Index* targets, float* losses,

@@ -20,6 +20,8 @@ settings.load_profile("seeded")
 
 # A fault in the engine must fail the test, and not fall back to PyTorch. The processes that tests start inherit this.
 os.environ["FULLTILT_STRICT"] = "1"
+# The methods that a Zen 3's timings choose, so that the tests take the same paths on every machine and in every run.
+os.environ["FULLTILT_TIMINGS"] = str(Path(__file__).parent / "support" / "timings.json")
 
 # A script's background jobs start with Ctrl-C ignored, and the tests that press it would then fail.
 signal.signal(signal.SIGINT, signal.default_int_handler)

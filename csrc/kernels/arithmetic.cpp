@@ -2,6 +2,7 @@
 
 #include "kernels/activation.h"
 #include "kernels/elementary.h"
+#include "kernels/halves.h"
 
 namespace fulltilt::FULLTILT_ISA {
 namespace {
@@ -102,6 +103,11 @@ void compute(const Instruction& i, const Register* r, Index floats, float* to) {
       return unary([](Vec a) { return absolute(a); });
     case Opcode::floor:
       return map_function<floor>(floats, to, r[i.a]);
+    case Opcode::round_to_bfloat16:
+      return unary([](Vec a) { return Bfloat16::widen(Bfloat16::narrow(a)); });
+    case Opcode::round_to_float16:
+      return map<false>(
+          floats, to, [](Vec a) FULLTILT_INLINE_LAMBDA { return Float16::widen(Float16::narrow(a)); }, r[i.a]);
     case Opcode::square_root:
       return map_function<sqrt>(floats, to, r[i.a]);
     case Opcode::exp:

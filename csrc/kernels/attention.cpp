@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kernels/activation.h"
-#include "kernels/integer_matmul.h"
+#include "kernels/multipliers.h"
 #include "kernels/operators.h"
 #include "kernels/packing.h"
 #include "kernels/parts.h"
@@ -180,7 +180,7 @@ Vec mean_slopes(const Head& h, Range queries, const float* upstream, Index strid
 // Calls visit(item, whether the same thread takes the next one) in parallel. Then it can fetch that one's operands.
 template <class Visit>
 void run_in_sequences(Index items, const Visit& visit) {
-  const Index tasks = std::min(items, 4 * thread_count());
+  const Index tasks = std::min(items, tasks_for_balance());
   run_tasks(tasks, [&](Index task) {
     const Range own = Range{0, items}.part(task, tasks);
     for (Index item = own.begin; item < own.end; ++item) visit(item, item + 1 < own.end);
@@ -203,8 +203,8 @@ struct Sizes {
         score_stride(padded_stride(keys)),
         depth_stride(padded_stride(a.depth)),
         value_stride(padded_stride(a.value_depth)),
-        across_room(RoundedRight::room(a.in_integers, std::max(a.depth, a.value_depth), keys)),
-        down_room(RoundedRight::room(a.in_integers, keys, std::max(a.depth, a.value_depth))) {}
+        across_room(PreparedRight::room(a.multiplier, std::max(a.depth, a.value_depth), keys)),
+        down_room(PreparedRight::room(a.multiplier, keys, std::max(a.depth, a.value_depth))) {}
 };
 
 }  // namespace
@@ -212,7 +212,7 @@ struct Sizes {
 void attention_forward(const Attention& a, const AttentionTensors& t) {
   const Sizes s(a);
   const Index heads = a.batch * a.heads, rows = even_block(a.queries, kQueries, 6), tiles = ceil_div(a.queries, rows);
-  const Index parts = std::min(tiles, ceil_div(heads < 4 * thread_count() ? 4 * thread_count() : 1, heads));
+  const Index parts = std::min(tiles, ceil_div(tasks_for_balance(), heads));
   const auto head_of = [&](Index task) { return Head{a, t, task / parts / a.heads, task / parts % a.heads}; };
   run_in_sequences(heads * parts, [&](Index task, bool continues) {
     const Head h = head_of(task), shared = h.for_keys(), next = head_of(task + continues),
@@ -227,13 +227,13 @@ void attention_forward(const Attention& a, const AttentionTensors& t) {
                    a.scale);
     });
     pack_rows(shared.row(t.value, 0), t.value.row_stride, a.keys, a.value_depth, values, s.value_stride);
-    std::vector<RoundedRight> rounded_keys, rounded_values;
+    std::vector<PreparedRight> prepared_keys, prepared_values;
     float* room = buffers[4];
     Range{0, a.keys}.for_each_block(s.keys, [&](Range keys) {
-      rounded_keys.emplace_back(a.in_integers, tile_of(keys), s.score_stride, a.depth, round_up(keys.size(), kLanes),
-                                room);
-      rounded_values.emplace_back(a.in_integers, values + keys.begin * s.value_stride, s.value_stride, keys.size(),
-                                  a.value_depth, room + s.across_room);
+      prepared_keys.push_back(
+          prepare(a.multiplier, tile_of(keys), s.score_stride, a.depth, round_up(keys.size(), kLanes), room));
+      prepared_values.push_back(prepare(a.multiplier, values + keys.begin * s.value_stride, s.value_stride, keys.size(),
+                                        a.value_depth, room + s.across_room));
       room += s.across_room + s.down_room;
     });
     Lookahead lookahead;
@@ -259,7 +259,7 @@ void attention_forward(const Attention& a, const AttentionTensors& t) {
       seen.for_each_block(s.keys, [&](Range keys) {
         multiply(cached({queries.size(), round_up(keys.size(), kLanes), a.depth, h.row(t.query, queries.begin),
                          t.query.row_stride, 1, tile_of(keys), s.score_stride, scores, s.score_stride}),
-                 rounded_keys[keys.begin / s.keys], lookahead);
+                 prepared_keys[keys.begin / s.keys], lookahead);
         Range{0, queries.size()}.for_each_block(kLanes, [&](Range some) {
           const Vec rescale = weigh(h, some.shifted(queries.begin), keys, scores + some.begin * s.score_stride,
                                     s.score_stride, largest[some.begin / kLanes], totals[some.begin / kLanes]);
@@ -270,7 +270,7 @@ void attention_forward(const Attention& a, const AttentionTensors& t) {
         });
         multiply(cached({queries.size(), a.value_depth, keys.size(), scores, s.score_stride, 1,
                          values + keys.begin * s.value_stride, s.value_stride, sums, s.value_stride, keys.begin > 0}),
-                 rounded_values[keys.begin / s.keys], lookahead);
+                 prepared_values[keys.begin / s.keys], lookahead);
       });
       Range{0, queries.size()}.for_each_block(kLanes, [&](Range some) {
         const Vec total = totals[some.begin / kLanes], shifts = shift_for(largest[some.begin / kLanes]);
@@ -286,112 +286,114 @@ void attention_forward(const Attention& a, const AttentionTensors& t) {
   });
 }
 
-// A task owns some tiles of one head's keys, and passes all the queries by each.
+// A task owns some tiles of the queries that share one head's keys, and passes them by each tile of the keys.
 void attention_backward(const Attention& a, const AttentionTensors& t, const AttentionGradients& g) {
   const Sizes s(a);
   const Index heads = a.batch * a.key_heads, group = a.heads / a.key_heads, rows = even_block(a.queries, kQueries, 6);
-  const Index parts = std::min(s.key_tiles, ceil_div(heads < 2 * thread_count() ? thread_count() : 1, heads));
-  const Parts query_gradients(g.query.data, a.batch * a.heads * a.queries * a.depth, parts);
+  const Index down = ceil_div(a.queries, rows), tiles = group * down;
+  // Each part packs the keys again and sums into gradients of its own, so there are no more than the balance needs.
+  const Index threads = thread_count(), wanted = threads <= 2 && heads % threads == 0 ? 1 : 4 * threads;
+  const Index parts = std::min(tiles, ceil_div(wanted, heads));
+  const Parts key_gradients(g.key.data, heads * a.keys * a.depth, parts);
+  const Parts value_gradients(g.value.data, heads * a.keys * a.value_depth, parts);
   const DropoutFactor factor(a.dropout);
   const auto head_of = [&](Index task) { return Head{a, t, task / parts / a.key_heads, task / parts % a.key_heads}; };
   run_in_sequences(heads * parts, [&](Index task, bool continues) {
     const Head shared = head_of(task), next_shared = head_of(task + continues);
-    const Index sample = shared.sample, part = task % parts;
-    Rows<float> of_queries = g.query;
-    of_queries.data = query_gradients[part];
+    const Index part = task % parts;
+    Rows<float> key_gradient = g.key, value_gradient = g.value;
+    key_gradient.data = key_gradients[part], value_gradient.data = value_gradients[part];
     const auto [keys_across, values_across, keys_down, of_keys, of_values, scores, slopes, queries_down, upstream,
                 room] =
         scratch(a.depth * s.score_stride, a.value_depth * s.score_stride, s.keys * s.depth_stride,
                 s.keys * s.depth_stride, s.keys * s.value_stride, rows * s.score_stride, rows * s.score_stride,
                 rows * s.depth_stride, rows * s.value_stride, 2 * s.across_room + s.down_room);
     Lookahead lookahead;
-    const auto fetch_queries = [&](const Head& h, Index start) {
-      const Range queries = Range{0, a.queries}.block(start, rows);
-      h.fetch(t.query, queries, a.depth, lookahead);
-      h.fetch(g.output, queries, a.value_depth, lookahead);
-      h.fetch(t.output, queries, a.value_depth, lookahead);
+    const auto member_of = [&](const Head& keys, Index tile) {
+      return Head{a, t, keys.sample, keys.head * group + tile / down};
     };
-    for (Index tile = part; tile < s.key_tiles; tile += parts) {
-      const Range all_keys = Range{0, a.keys}.block(tile * s.keys, s.keys);
+    const auto queries_of = [&](Index tile) { return Range{0, a.queries}.block(tile % down * rows, rows); };
+    const auto fetch_queries = [&](const Head& keys, Index tile) {
+      const Head h = member_of(keys, tile);
+      h.fetch(t.query, queries_of(tile), a.depth, lookahead);
+      h.fetch(g.output, queries_of(tile), a.value_depth, lookahead);
+      h.fetch(t.output, queries_of(tile), a.value_depth, lookahead);
+    };
+    for (Index first_key = 0; first_key < a.keys; first_key += s.keys) {
+      const Range all_keys = Range{0, a.keys}.block(first_key, s.keys);
       const Index count = all_keys.size();
       const float *key = shared.row(t.key, all_keys.begin), *value = shared.row(t.value, all_keys.begin);
       pack_columns(key, t.key.row_stride, count, a.depth, keys_across, s.score_stride, a.scale);
       pack_columns(value, t.value.row_stride, count, a.value_depth, values_across, s.score_stride);
       pack_rows(key, t.key.row_stride, count, a.depth, keys_down, s.depth_stride, a.scale);
       // The two products that sum over a tile's few queries are too shallow to gain from integers.
+      const PreparedRight unrounded{a.multiplier};
       const Index padded = round_up(count, kLanes);
-      const RoundedRight rounded_keys(a.in_integers, keys_across, s.score_stride, a.depth, padded, room);
-      const RoundedRight rounded_values(a.in_integers, values_across, s.score_stride, a.value_depth, padded,
-                                        room + s.across_room);
-      const RoundedRight rounded_down(a.in_integers, keys_down, s.depth_stride, count, a.depth,
-                                      room + 2 * s.across_room);
+      const PreparedRight prepared_keys = prepare(a.multiplier, keys_across, s.score_stride, a.depth, padded, room);
+      const PreparedRight prepared_values =
+          prepare(a.multiplier, values_across, s.score_stride, a.value_depth, padded, room + s.across_room);
+      const PreparedRight prepared_down =
+          prepare(a.multiplier, keys_down, s.depth_stride, count, a.depth, room + 2 * s.across_room);
       zero_padded(of_keys, count * s.depth_stride);
       zero_padded(of_values, count * s.value_stride);
-      for (Index member = 0; member < group; ++member) {
-        const Head h{a, t, sample, shared.head * group + member};
-        for (Index start = 0; start < a.queries; start += rows) {
-          const Range queries = Range{0, a.queries}.block(start, rows), keys = h.visible(all_keys, queries);
-          const Index height = queries.size(), width = round_up(keys.size(), kLanes);
-          lookahead.clear();
-          if (keys.size() > 0) {
-            const bool is_last_member = member + 1 == group;
-            h.fetch(of_queries, queries, a.depth, lookahead);
-            if (queries.end < a.queries) {
-              fetch_queries(h, queries.end);
-            } else if (!is_last_member) {
-              fetch_queries({a, t, sample, h.head + 1}, 0);
-            } else if (continues && s.key_tiles == 1) {
-              fetch_queries({a, t, next_shared.sample, next_shared.head * group}, 0);
-            }
-            if (is_last_member && s.key_tiles == 1) {
-              const Range some = all_keys.part(start / rows, ceil_div(a.queries, rows));
-              shared.fetch(g.key, some, a.depth, lookahead);
-              shared.fetch(g.value, some, a.value_depth, lookahead);
-              if (continues) next_shared.fetch(t.key, some, a.depth, lookahead);
-              if (continues) next_shared.fetch(t.value, some, a.value_depth, lookahead);
-            }
-            lookahead.spread_over(height * keys.size() * (3 * a.depth + 2 * a.value_depth));
-            pack_rows(h.row(t.query, start), t.query.row_stride, height, a.depth, queries_down, s.depth_stride);
-            pack_rows(h.row(g.output, start), g.output.row_stride, height, a.value_depth, upstream, s.value_stride);
-            multiply(cached({height, width, a.depth, queries_down, s.depth_stride, 1, keys_across, s.score_stride,
-                             scores, s.score_stride}),
-                     rounded_keys, lookahead);
-            multiply(cached({height, width, a.value_depth, upstream, s.value_stride, 1, values_across, s.score_stride,
-                             slopes, s.score_stride}),
-                     rounded_values, lookahead);
-            for (Index first = 0; first < height; first += kLanes) {
-              const Range some = Range{0, height}.block(first, kLanes);
-              const Vec means =
-                  mean_slopes(h, some.shifted(start), upstream + some.begin * s.value_stride, s.value_stride);
-              for (Index i = some.begin; i < some.end; ++i) {
-                float *row = scores + i * s.score_stride, *slope = slopes + i * s.score_stride;
-                h.finish_scores(start + i, keys, row);
-                differentiate(h, factor, start + i, keys, means[i - some.begin], row, slope);
-                if (g.bias.data) scale_row(slope, 1, h.row(g.bias, start + i) + keys.begin, keys.size());
-              }
-            }
-            multiply(cached({keys.size(), a.value_depth, height, scores, 1, s.score_stride, upstream, s.value_stride,
-                             of_values, s.value_stride, true}),
-                     lookahead);
-            multiply(cached({keys.size(), a.depth, height, slopes, 1, s.score_stride, queries_down, s.depth_stride,
-                             of_keys, s.depth_stride, true}),
-                     lookahead);
-          } else if (tile > part) {
-            continue;
-          }
-          // With no keys, this writes the zeros that later tiles add to.
-          multiply(cached({height, a.depth, keys.size(), slopes, s.score_stride, 1, keys_down, s.depth_stride,
-                           h.row(of_queries, start), of_queries.row_stride, tile > part}),
-                   rounded_down, lookahead);
+      // Dealt out in turn, since a causal mask makes the later tiles longer.
+      for (Index tile = part; tile < tiles; tile += parts) {
+        const Head h = member_of(shared, tile);
+        const Range queries = queries_of(tile), keys = h.visible(all_keys, queries);
+        if (keys.size() == 0) continue;
+        const Index start = queries.begin;
+        const Index height = queries.size(), width = round_up(keys.size(), kLanes);
+        lookahead.clear();
+        h.fetch(g.query, queries, a.depth, lookahead);
+        if (tile + parts < tiles) {
+          fetch_queries(shared, tile + parts);
+        } else if (continues && s.key_tiles == 1) {
+          fetch_queries(next_shared, (task + 1) % parts);
         }
+        if (tile >= tiles - down && s.key_tiles == 1) {
+          const Range some = all_keys.part(tile % down, down);
+          shared.fetch(key_gradient, some, a.depth, lookahead);
+          shared.fetch(value_gradient, some, a.value_depth, lookahead);
+          if (continues) next_shared.fetch(t.key, some, a.depth, lookahead);
+          if (continues) next_shared.fetch(t.value, some, a.value_depth, lookahead);
+        }
+        lookahead.spread_over(height * keys.size() * (3 * a.depth + 2 * a.value_depth));
+        pack_rows(h.row(t.query, start), t.query.row_stride, height, a.depth, queries_down, s.depth_stride);
+        pack_rows(h.row(g.output, start), g.output.row_stride, height, a.value_depth, upstream, s.value_stride);
+        multiply(cached({height, width, a.depth, queries_down, s.depth_stride, 1, keys_across, s.score_stride, scores,
+                         s.score_stride}),
+                 prepared_keys, lookahead);
+        multiply(cached({height, width, a.value_depth, upstream, s.value_stride, 1, values_across, s.score_stride,
+                         slopes, s.score_stride}),
+                 prepared_values, lookahead);
+        for (Index first = 0; first < height; first += kLanes) {
+          const Range some = Range{0, height}.block(first, kLanes);
+          const Vec means = mean_slopes(h, some.shifted(start), upstream + some.begin * s.value_stride, s.value_stride);
+          for (Index i = some.begin; i < some.end; ++i) {
+            float *row = scores + i * s.score_stride, *slope = slopes + i * s.score_stride;
+            h.finish_scores(start + i, keys, row);
+            differentiate(h, factor, start + i, keys, means[i - some.begin], row, slope);
+            if (g.bias.data) scale_row(slope, 1, h.row(g.bias, start + i) + keys.begin, keys.size());
+          }
+        }
+        multiply(cached({keys.size(), a.value_depth, height, scores, 1, s.score_stride, upstream, s.value_stride,
+                         of_values, s.value_stride, true}),
+                 unrounded, lookahead);
+        multiply(cached({keys.size(), a.depth, height, slopes, 1, s.score_stride, queries_down, s.depth_stride, of_keys,
+                         s.depth_stride, true}),
+                 unrounded, lookahead);
+        multiply(cached({height, a.depth, keys.size(), slopes, s.score_stride, 1, keys_down, s.depth_stride,
+                         h.row(g.query, start), g.query.row_stride, first_key > 0}),
+                 prepared_down, lookahead);
       }
       for (Index i = 0; i < count; ++i) {
-        scale_row(of_keys + i * s.depth_stride, a.scale, shared.row(g.key, all_keys.begin + i), a.depth);
-        scale_row(of_values + i * s.value_stride, 1, shared.row(g.value, all_keys.begin + i), a.value_depth);
+        scale_row(of_keys + i * s.depth_stride, a.scale, shared.row(key_gradient, all_keys.begin + i), a.depth);
+        scale_row(of_values + i * s.value_stride, 1, shared.row(value_gradient, all_keys.begin + i), a.value_depth);
       }
     }
   });
-  query_gradients.add_up();
+  key_gradients.add_up();
+  value_gradients.add_up();
 }
 
 }  // namespace fulltilt::FULLTILT_ISA

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels/simd.h"
+#include "runtime/arena.h"
 #include "runtime/scratch.h"
 #include "runtime/threads.h"
 
@@ -18,28 +19,31 @@ struct SumPair {
 // added to `totals`.
 template <class AddRun>
 std::vector<SumPair> sum_channels(Index sets, Index pixels_per_set, Index channels, const AddRun& add_run) {
-  constexpr Index kRun = 128;
-  const Index parts = std::min(pixels_per_set, ceil_div(tasks_for_pass(sets * pixels_per_set * channels), sets));
-  const Index padded = round_up(channels, kLanes);
-  std::vector<SumPair> sums(parts * sets * channels);
+  constexpr Index kRun = 128, kFewestPixels = 4, kEnoughPixels = 48;  // of a part, which costs as much as a few more
+  const Index wanted = tasks_for_pass(sets * pixels_per_set * channels);
+  const Index tasks = std::min(wanted, std::max(thread_count(), sets * pixels_per_set / kEnoughPixels));
+  const Index parts = std::min(ceil_div(pixels_per_set, kFewestPixels), ceil_div(tasks, sets));
+  const Index padded = round_up(channels, kLanes), size = sets * channels, stride = round_up(size, 4);
+  std::vector<SumPair> sums(size);
+  const Buffer memory = parts > 1 ? allocate_floats(parts * stride * sizeof(SumPair) / sizeof(float)) : nullptr;
+  SumPair* const by_part = parts > 1 ? reinterpret_cast<SumPair*>(memory.get()) : sums.data();
   run_tasks(sets * parts, [&](Index task) {
     const Index set = task / parts, part = task % parts;
     const auto rows = scratch(padded, padded);
-    std::vector<SumPair> totals(channels);
+    SumPair* const totals = by_part + part * stride + set * channels;
+    std::uninitialized_fill_n(totals, channels, SumPair{});
     Range{0, pixels_per_set}.part(part, parts).shifted(set * pixels_per_set).for_each_block(kRun, [&](Range run) {
       for (float* row : rows) zero_padded(row, padded);
-      add_run(set, run, rows[0], rows[1], totals.data());
+      add_run(set, run, rows[0], rows[1], totals);
       for (Index c = 0; c < channels; ++c) totals[c].first += rows[0][c], totals[c].second += rows[1][c];
     });
-    std::ranges::copy(totals, &sums[(part * sets + set) * channels]);
   });
-  for (Index part = 1; part < parts; ++part) {
-    for (Index i = 0; i < sets * channels; ++i) {
-      sums[i].first += sums[part * sets * channels + i].first;
-      sums[i].second += sums[part * sets * channels + i].second;
+  if (parts == 1) return sums;
+  parallel_rows(size, 4 * parts, [&](Range some) {
+    for (const SumPair* part = by_part; part < by_part + parts * stride; part += stride) {
+      for (Index i = some.begin; i < some.end; ++i) sums[i].first += part[i].first, sums[i].second += part[i].second;
     }
-  }
-  sums.resize(sets * channels);
+  });
   return sums;
 }
 

@@ -4,6 +4,7 @@
 #include "kernels/correlation.h"
 #include "kernels/magnitudes.h"
 #include "kernels/operators.h"
+#include "kernels/spreading.h"
 
 namespace fulltilt::FULLTILT_ISA {
 namespace {
@@ -52,7 +53,8 @@ Correlation correlation(const Convolution& c, const Method& method, Direction di
                      .bias = bias,
                      .phases = {},
                      .slots = std::vector<Index>(taps),
-                     .in_integers = method.in_integers};
+                     .multiplier = method.multiplier,
+                     .cached_floats = method.cached_floats};
   if (direction == Direction::backward) {
     std::swap(result.source, result.target);
     std::swap(result.filters.source_stride, result.filters.target_stride);
@@ -114,6 +116,10 @@ void convolve_and_activate(const Convolution& shape, const Method& method, const
 
 bool input_gradient(const Convolution& shape, const Method& method, const float* upstream, const float* weight,
                     const float* bias, float* result) {
+  if (method.algorithm == Algorithm::direct && can_spread(shape)) {
+    spread(shape, method.multiplier, upstream, weight, bias, result);
+    return false;
+  }
   return compute_target(correlation(shape, method, Direction::backward, result, weight, bias, upstream), method);
 }
 

@@ -43,11 +43,14 @@ struct Correlation {
   const float* bias;
   std::vector<Phase> phases;
   std::vector<Index> slots;  // each tap's place when taps are ordered by phase, then as its sweeps visit them
-  bool in_integers;
+  Multiplier multiplier;
+  Index cached_floats;
   // With one phase, `direct_target` can also write the activated target.
   Activation activation = {};
   float* activated = nullptr;
 
+  bool in_integers() const { return multiplier == Multiplier::integers; }
+  bool in_pytorch() const { return multiplier == Multiplier::pytorch; }
   Index source_channels() const { return source.channels / groups; }
   Index target_channels() const { return target.channels / groups; }
   Index pixels(const Phase& phase) const { return batch * phase.y.count * phase.x.count; }
@@ -57,6 +60,8 @@ struct Correlation {
 // Each algorithm has two halves: one computes the target, the other the filters' gradient from the target's.
 void direct_target(const Correlation&);
 void direct_filters(const Correlation&);
+void plain_target(const Correlation&);
+void plain_filters(const Correlation&);
 void depthwise_target(const Correlation&);
 void depthwise_filters(const Correlation&);
 bool can_slide(const Correlation&, bool for_filters);

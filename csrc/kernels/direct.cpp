@@ -2,7 +2,7 @@
 // stay in cache; a 1x1 convolution or a linear layer is multiplied where it lies.
 #include "kernels/activation.h"
 #include "kernels/correlation.h"
-#include "kernels/integer_matmul.h"
+#include "kernels/multipliers.h"
 #include "kernels/packing.h"
 #include "runtime/grid.h"
 #include "runtime/scratch.h"
@@ -14,13 +14,13 @@ namespace {
 constexpr Index kPatchFloats = 36'000;  // of the patches in flight
 constexpr Index kLongestPatch = 1024;
 constexpr Index kStripChannels = 48;  // of the upstream gradient, packed together
-// The block of the source that a large gradient passes by. It is well within kCachedFloats.
+// The block of the source that a large gradient passes by. It is well within the cache.
 constexpr Index kStreamedDepth = 256, kStreamedWidth = 384;
 // A narrow panel can stay in the first-level cache, so its layout matters there. A wide one only passes through.
 constexpr bool kPanelStaysNear = kPanel < 64;
 constexpr Index kCollidingStride = kPanelStaysNear ? 128 : 512;
-// In cycles per float: a multiply-add, a copy from memory, and a transposing copy.
-constexpr double kMultiplyCost = 0.5 / kLanes, kCopyCost = 0.25, kPackCost = 0.5;
+// PyTorch's product packs both operands anew in each call, so it gets this many times the pixels.
+constexpr Index kLongerInPytorch = 4;
 
 // One pixel's window, which may overhang the image. Each write may spill zeros into what is written next.
 void gather_clipped(const Images& source, const Phase& phase, const Position& at, Range channels, float* patch) {
@@ -154,23 +154,26 @@ Index source_block(const Correlation& c, Index longest_patch) {
 }  // namespace
 
 void direct_target(const Correlation& c) {
+  if (c.in_pytorch() && is_pointwise(c)) return plain_target(c);
   // With few pixels the time goes into reading filters. Small blocks of them, long where they run through memory, can
   // be fetched ahead.
   const Index all_pixels = c.pixels(c.phases[0]);
   const bool few_pixels = all_pixels <= 256 && c.filters.taps == 1;
   // With fewer still, a copy of filters that already lie the right way round is not read often enough to pay.
   const bool packs = !few_pixels || all_pixels > 128 || c.filters.target_stride != 1 ||
-                     c.target_channels() % kLanes != 0 || c.in_integers;
+                     c.target_channels() % kLanes != 0 || c.in_integers();
   const Index block = source_block(c, !few_pixels ? kLongestPatch : c.filters.source_stride == 1 ? 576 : 192);
   const Index depth = block * c.filters.taps;
-  const Index cached = (few_pixels ? kCachedFloats / 3 : kCachedFloats) * (c.in_integers ? 2 : 1);  // half the bytes
+  const Index cached =
+      (few_pixels ? c.cached_floats / 3 : c.cached_floats) * (c.in_integers() ? 2 : 1);  // half the bytes
   const Index widest = std::min<Index>(1024, cached / depth / kPanel * kPanel);
   const double whole_depth = c.source_channels() * c.filters.taps;
   const Grid grid = plan_grid(c.groups, all_pixels, c.target_channels(), widest, kLanes,
                               {whole_depth * kCopyCost, whole_depth * kPackCost, whole_depth * kMultiplyCost});
   const bool in_place = is_pointwise(c), scattered = c.phases.size() > 1;
   const Index filter_stride = padded_stride(grid.channel_block), patch_stride = padded_stride(depth);
-  const Index chunk = std::clamp<Index>(kPatchFloats / std::max(depth, grid.channel_block) / 24, 1, 8) * 24;
+  const Index chunk = std::clamp<Index>(kPatchFloats / std::max(depth, grid.channel_block) / 24, 1, 8) * 24 *
+                      (c.in_pytorch() ? kLongerInPytorch : 1);
 
   run_tasks(grid.tasks(), [&](Index index) {
     const Grid::Task task = grid.task(index);
@@ -178,13 +181,14 @@ void direct_target(const Correlation& c) {
     const Range targets = task.channels.shifted(task.layer * c.target_channels());
     const auto buffers =
         scratch(depth * filter_stride, chunk * patch_stride + kLanes, scattered ? chunk * filter_stride : 0,
-                RoundedRight::room(c.in_integers, depth, targets.size()));
+                PreparedRight::room(c.multiplier, depth, targets.size()));
     float *const filters = buffers[0], *const patches = buffers[1], *const results = buffers[2],
                  *const integers = buffers[3];
     // Calls visit(columns, their row stride) for each piece of the filters. A panel in one piece is read much faster
-    // than one whose rows lie apart. Rounding makes panels of its own.
+    // than one whose rows lie apart. The other multipliers make panels of their own.
     const auto for_each_piece = [&](auto visit) {
-      if (!packs || c.in_integers) return visit(Range{0, targets.size()}, packs ? filter_stride : own.source_stride);
+      if (!packs || c.multiplier != Multiplier::floats)
+        return visit(Range{0, targets.size()}, packs ? filter_stride : own.source_stride);
       for_each_panel(targets.size(), [&](Range panel) { visit(panel, round_up(panel.size(), kLanes)); });
     };
     Lookahead lookahead;
@@ -202,8 +206,8 @@ void direct_target(const Correlation& c) {
       for (const Phase& phase : c.phases) {
         const Range share = Range{0, c.pixels(phase)}.part(task.part, grid.parts);
         const Index first_row = phase.first_slot * sources.size(), rows = phase.taps() * sources.size();
-        const RoundedRight rounded(c.in_integers, filters + first_row * filter_stride, filter_stride, rows,
-                                   targets.size(), integers);
+        const PreparedRight prepared =
+            prepare(c.multiplier, filters + first_row * filter_stride, filter_stride, rows, targets.size(), integers);
         for (Index start = share.begin; start < share.end; start += chunk) {
           const Range pixels = share.block(start, chunk), next = share.block(start + chunk, chunk);
           const Index corner = start * c.target.channels + targets.begin;
@@ -232,7 +236,7 @@ void direct_target(const Correlation& c) {
                       .accumulate = first > 0 && !scattered,
                       .bias = first == 0 && c.bias ? c.bias + targets.begin + columns.begin : nullptr,
                       .out_is_cached = scattered || start > share.begin},
-                     rounded, lookahead);
+                     prepared, lookahead);
           });
           if (scattered) scatter(c.target, phase, pixels, targets, results, filter_stride, first > 0);
           for (Index row = 0, at = corner; activates && row < pixels.size(); ++row, at += c.target.channels) {
@@ -246,28 +250,34 @@ void direct_target(const Correlation& c) {
 
 // gradient[target channel][tap, source channel] = the sum over pixels of upstream * patch.
 void direct_filters(const Correlation& c) {
+  if (c.in_pytorch() && is_pointwise(c)) return plain_filters(c);
   const Phase& phase = c.phases[0];
   const bool in_place = c.filters.taps == 1;
   // Short sums into a gradient that fits the cache only in pieces would copy each operand many times over. A matrix
   // instead passes through the cache a strip at a time, against a deep block of the source.
-  const bool may_stream = in_place && !c.in_integers && c.source_channels() * c.target_channels() > kCachedFloats;
+  const bool in_floats = c.multiplier == Multiplier::floats;
+  const bool may_stream = in_place && in_floats && c.source_channels() * c.target_channels() > c.cached_floats;
   const Index block = source_block(c, may_stream ? kStreamedWidth : kLongestPatch);
   const Index blocks = ceil_div(c.source_channels(), block);
   const Index width = block * c.filters.taps, stride = padded_stride(width);
-  const Grid grid = plan_grid(c.groups * blocks, c.pixels(phase), c.target_channels(),
-                              may_stream ? c.target_channels() : kCachedFloats / stride, 8,
-                              {width * kCopyCost, width * 2 * kPackCost, round_up(width, kLanes) * kMultiplyCost});
-  const bool streams = may_stream && grid.channel_block * width > kCachedFloats / 2;
-  const Index deepest =
-      streams ? kStreamedDepth : std::clamp<Index>(2 * kPatchFloats / stride, 16, 128) * (c.in_integers ? 2 : 1);
+  const Grid grid = plan_grid(
+      c.groups * blocks, c.pixels(phase), c.target_channels(),
+      may_stream ? c.target_channels() : c.cached_floats / stride, 8,
+      {width * kCopyCost, width * 2 * kPackCost, round_up(width, kLanes) * kMultiplyCost, c.weights() * kAddCost});
+  const bool streams = may_stream && grid.channel_block * width > c.cached_floats / 2;
+  const Index deepest = streams
+                            ? kStreamedDepth
+                            : std::clamp<Index>(2 * kPatchFloats / stride, 16, 128) * (c.in_pytorch() ? kLongerInPytorch
+                                                                                       : c.in_integers() ? 2
+                                                                                                         : 1);
   const Index chunk = even_block(ceil_div(grid.pixels, grid.parts), deepest);
   // Both operands are read down their columns. Each is first copied together if it is used often enough to pay, or if
   // its rows collide in a few of the cache's sets. Rounding is such a copy.
   const auto rows_collide = [](const Images& images) { return images.channels % kCollidingStride == 0; };
   const bool packs_upstream =
-      !c.in_integers && c.target.channels > kStripChannels &&
+      in_floats && c.target.channels > kStripChannels &&
       (streams || width > 4 * kPanel || (width >= kStripChannels && (kPanelStaysNear || rows_collide(c.target))));
-  const bool packs_source = streams || (kPanelStaysNear && !c.in_integers && c.target_channels() > kStripChannels);
+  const bool packs_source = streams || (kPanelStaysNear && in_floats && c.target_channels() > kStripChannels);
   const bool gathers = !is_pointwise(c) || packs_source || c.source_channels() % kLanes != 0 || rows_collide(c.source);
   const Index strip_stride = padded_stride(chunk);
 
@@ -281,7 +291,7 @@ void direct_filters(const Correlation& c) {
     const Range share = Range{0, grid.pixels}.part(task.part, grid.parts);
     const auto [patches, strip, sums, integers] =
         scratch(chunk * stride + kLanes, kStripChannels * strip_stride, in_place ? 0 : targets.size() * stride,
-                RoundedRight::room(c.in_integers, chunk, width));
+                PreparedRight::room(c.multiplier, chunk, width));
     float* const out = in_place ? result.data + task.channels.begin * result.target_stride + in_group.begin : sums;
     const Index out_stride = in_place ? result.target_stride : stride, columns = sources.size() * c.filters.taps;
     const Index height = packs_upstream ? kStripChannels : targets.size();
@@ -297,7 +307,7 @@ void direct_filters(const Correlation& c) {
       }
       const float* const right = gathers ? patches : c.source.data + start * c.source.channels + sources.begin;
       const Index right_stride = gathers ? stride : c.source.channels;
-      const RoundedRight rounded(c.in_integers, right, right_stride, pixels.size(), columns, integers);
+      const PreparedRight prepared = prepare(c.multiplier, right, right_stride, pixels.size(), columns, integers);
       for (Index first = targets.begin; first < targets.end; first += height) {
         const Range rows = targets.block(first, height);
         const float* upstream = c.target.data + start * c.target.channels + rows.begin;
@@ -323,7 +333,7 @@ void direct_filters(const Correlation& c) {
                   .out_stride = out_stride,
                   .accumulate = start > share.begin,
                   .out_is_cached = streams ? rows.begin > targets.begin : start > share.begin},
-                 rounded, lookahead);
+                 prepared, lookahead);
       }
     }
     if (in_place) return;

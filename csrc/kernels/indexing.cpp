@@ -122,7 +122,7 @@ void scatter_add(const Indexing& indexing, const float* base, const float* picke
   const Index tasks = tasks_for_pass(outer * (indexing.picks + length) * inner), groups = std::min(tasks, outer);
   // Tasks that share a plane take some of its rows, for which each reads all the indices, or else some of its columns.
   const Index most_pieces = by_rows ? std::min(length, inner / 2) : ceil_div(inner, 16);
-  const Index pieces = tasks == groups ? 1 : std::min(tasks / groups, most_pieces);
+  const Index pieces = groups >= thread_count() ? 1 : std::min(std::min(tasks, thread_count()) / groups, most_pieces);
   run_tasks(groups * pieces, [&](Index task) {
     const Indexing x = indexing;
     const Index group = pieces == 1 ? task : task / pieces;

@@ -129,8 +129,8 @@ void multiply_rounded(const Product& p, const RoundedRight& right, Tile t, Looka
 
 }  // namespace
 
-RoundedRight::RoundedRight(bool wanted, const float* right, Index stride, Index depth, Index columns, float* room) {
-  if (!wanted || !tiles() || depth > kDeepest) return;
+RoundedRight::RoundedRight(const float* right, Index stride, Index depth, Index columns, float* room) {
+  if (!tiles() || depth > kDeepest) return;
   panel_floats = count_pairs(depth) * kPanel;
   float* const own_units = room + ceil_div(columns, kPanel) * panel_floats;
   for (Index column = 0; column < columns; column += kPanel) {
@@ -141,8 +141,7 @@ RoundedRight::RoundedRight(bool wanted, const float* right, Index stride, Index 
   panels = room, units = own_units;
 }
 
-void multiply(const Product& product, const RoundedRight& right, Lookahead& lookahead) {
-  if (!right.panels || product.depth == 0) return multiply(product, lookahead);
+void multiply_in_integers(const Product& product, const RoundedRight& right, Lookahead& lookahead) {
   const bool is_transposed = product.left_depth_stride != 1;
   const Index pairs = count_pairs(product.depth), row_floats = padded_stride(pairs);
   const Index height = std::clamp<Index>(kLeftPairs / pairs / 24 * 24, is_transposed ? 24 : 12, kLeftRows);
@@ -162,14 +161,6 @@ void multiply(const Product& product, const RoundedRight& right, Lookahead& look
   });
 }
 
-void multiply(const Product& product, const RoundedRight& right) {
-  Lookahead nothing;
-  multiply(product, right, nothing);
-}
-
-bool gains_from_integers() {
-  static const bool gains = tiles() && (has_avx_vnni() || is_zen3_or_later() || (kLanes == 16 && has_avx512_vnni()));
-  return gains;  // remembered, since asking the processor is slow in a virtual machine
-}
+bool has_integers() { return tiles(); }
 
 }  // namespace fulltilt::FULLTILT_ISA

@@ -11,19 +11,16 @@ struct RoundedRight {
   const float *panels = nullptr, *units = nullptr;  // null if the product stays in floats
   Index panel_floats = 0;
 
-  static Index room(bool wanted, Index depth, Index columns) {
-    return wanted ? (count_pairs(depth) + 1) * round_up(columns, kPanel) : 0;
-  }
+  static Index room(Index depth, Index columns) { return (count_pairs(depth) + 1) * round_up(columns, kPanel); }
 
   RoundedRight() = default;
-  RoundedRight(bool wanted, const float* right, Index stride, Index depth, Index columns, float* room);
+  RoundedRight(const float* right, Index stride, Index depth, Index columns, float* room);
 };
 
 // One of the left operand's strides must be 1. Whatever cannot be rounded is multiplied in floats.
-void multiply(const Product& product, const RoundedRight& right, Lookahead& lookahead);
-void multiply(const Product& product, const RoundedRight& right);
+void multiply_in_integers(const Product& product, const RoundedRight& right, Lookahead& lookahead);
 
-// Whether this processor multiplies such integers faster than floats.
-bool gains_from_integers();
+// Whether there is such a product for this processor.
+bool has_integers();
 
 }  // namespace fulltilt::FULLTILT_ISA

@@ -1,5 +1,6 @@
 #include "kernels/magnitudes.h"
 
+#include <atomic>
 #include <bit>
 #include <limits>
 
@@ -27,22 +28,43 @@ FULLTILT_INLINE Ints largest_by_lane(const float* values, Index count) {
 }  // namespace
 
 Magnitudes::Magnitudes(const Correlation& problem)
-    : c_(problem), of_pixels_(problem.batch * problem.source.height * problem.source.width) {
-  const Index channels = c_.source.channels;
-  parallel_rows(of_pixels_.size(), channels, [&](Range pixels) {
-    for_each_vector(pixels.size(), [&](Index offset, int count) {
-      const Index first = pixels.begin + offset;
-      Vec square[kLanes] = {};
-      for (int p = 0; p < count; ++p) {
-        square[p] = as_floats(largest_by_lane(c_.source.data + (first + p) * channels, channels));
-      }
-      transpose(square);
-      Ints largest{};
-      for (const Vec& lane : square) largest = larger(largest, as_ints(lane));
-      store(&of_pixels_[first],
-            largest < std::bit_cast<std::int32_t>(kInfinity) ? as_floats(largest) : splat(kInfinity), count);
-    });
+    : c_(problem),
+      of_pixels_(allocate_floats(c_.batch * c_.source.height * c_.source.width)),
+      of_samples_(c_.batch, {0, kInfinity, false}) {
+  const Index pixels = c_.source.height * c_.source.width, channels = c_.source.channels;
+  const Index wanted = ceil_div(tasks_for_pass(c_.batch * pixels * channels), c_.batch);
+  const Index length = round_up(ceil_div(pixels, wanted), kLanes), blocks = ceil_div(pixels, length);
+  std::vector<Extremes> of_blocks(c_.batch * blocks);
+  parallel_rows(c_.batch * blocks, length * channels, [&](Range some) {
+    for (Index block = some.begin; block < some.end; ++block) {
+      of_blocks[block] =
+          measure(Range{0, pixels}.block(block % blocks * length, length).shifted(block / blocks * pixels));
+    }
   });
+  for (Index block = 0; const Extremes& found : of_blocks) {
+    Extremes& all = of_samples_[block++ / blocks];
+    all = {std::max(all.largest, found.largest), std::min(all.smallest, found.smallest),
+           all.has_zero || found.has_zero};
+  }
+}
+
+Magnitudes::Extremes Magnitudes::measure(Range pixels) {
+  const Index channels = c_.source.channels;
+  Vec most{}, least = splat(kInfinity), zeros{};
+  for_each_vector(pixels.size(), [&](Index offset, int count) {
+    const Index first = pixels.begin + offset;
+    Vec square[kLanes] = {};
+    for (int p = 0; p < count; ++p)
+      square[p] = as_floats(largest_by_lane(c_.source.data + (first + p) * channels, channels));
+    transpose(square);
+    Ints largest{};
+    for (const Vec& lane : square) largest = larger(largest, as_ints(lane));
+    const Vec sizes = largest < std::bit_cast<std::int32_t>(kInfinity) ? as_floats(largest) : splat(kInfinity);
+    store(&of_pixels_[first], sizes, count);
+    most = maximum(most, sizes), least = minimum(least, sizes > 0 ? sizes : least);
+    zeros = (sizes == 0) & (lane_numbers() < count) ? splat(1) : zeros;
+  });
+  return {largest_lane(most), reduce_lanes(least, minimum), largest_lane(zeros) > 0};
 }
 
 float Magnitudes::of_window(const Position& target) const {
@@ -60,25 +82,23 @@ float Magnitudes::of_window(const Position& target) const {
 }
 
 bool Magnitudes::span_a_huge_range() const {
-  const Index pixels = c_.source.height * c_.source.width;
-  const Index rows = c_.phases[0].y.count, columns = c_.phases[0].x.count;
-  for (Index sample = 0; sample < c_.batch; ++sample) {
-    const std::span<const float> sizes(&of_pixels_[sample * pixels], pixels);
-    const Vec by_lane = as_floats(largest_by_lane(sizes.data(), pixels));
-    float largest = 0;
-    for (int lane = 0; lane < kLanes; ++lane) largest = std::max(largest, by_lane[lane]);
-    if (largest == kInfinity) return true;
-    const auto drowns = [least = largest / kHugeRatio](float size) { return (size > 0) & (size < least); };
-    if (std::ranges::count_if(sizes, drowns) == 0) continue;
-    for (Position at(sample * rows * columns, rows, columns); at.sample == sample; at.advance()) {
-      if (drowns(of_window(at))) return true;
+  const auto may_drown = [](const Extremes& sample) { return sample.smallest < sample.largest / kHugeRatio; };
+  if (std::ranges::count(of_samples_, kInfinity, &Extremes::largest) > 0) return true;
+  if (std::ranges::none_of(of_samples_, may_drown)) return false;
+  std::atomic<bool> drowns = false;
+  parallel_rows(c_.pixels(c_.phases[0]), 8 * c_.filters.taps, [&](Range pixels) {
+    Position at(pixels.begin, c_.phases[0].y.count, c_.phases[0].x.count);
+    for (Index left = pixels.size(); left > 0 && !drowns; --left, at.advance()) {
+      const Extremes& sample = of_samples_[at.sample];
+      const float size = may_drown(sample) ? of_window(at) : 0;
+      if (size > 0 && size < sample.largest / kHugeRatio) drowns = true;
     }
-  }
-  return false;
+  });
+  return drowns;
 }
 
 void Magnitudes::restore_exact_zeros() const {
-  if (std::ranges::count(of_pixels_, 0.f) == 0) return;
+  if (std::ranges::none_of(of_samples_, &Extremes::has_zero)) return;
   const Images& target = c_.target;
   parallel_rows(c_.pixels(c_.phases[0]), target.channels, [&](Range pixels) {
     Position at(pixels.begin, c_.phases[0].y.count, c_.phases[0].x.count);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/correlation.h"
+#include "runtime/arena.h"
 
 namespace fulltilt::FULLTILT_ISA {
 
@@ -19,10 +20,18 @@ class Magnitudes {
   void restore_exact_zeros() const;
 
  private:
+  // Of some pixels of one sample.
+  struct Extremes {
+    float largest, smallest;  // the latter apart from zeros
+    bool has_zero;
+  };
+
+  Extremes measure(Range pixels);
   float of_window(const Position& target) const;
 
   const Correlation& c_;
-  std::vector<float> of_pixels_;  // the largest absolute value among the channels, with infinity for NaN
+  Buffer of_pixels_;  // the largest absolute value among the channels, with infinity for NaN
+  std::vector<Extremes> of_samples_;
 };
 
 }  // namespace fulltilt::FULLTILT_ISA

@@ -7,8 +7,8 @@ namespace fulltilt::FULLTILT_ISA {
 
 // Columns that one register tile covers.
 constexpr Index kPanel = (kRegisters == 32 ? 4 : 2) * kLanes;
-// Floats of a block that is used again and again, and so should stay in a core's second-level cache.
-constexpr Index kCachedFloats = 150'000;
+// In cycles per float: a multiply-add, a copy from memory, a transposing copy, and adding one part of a sum.
+constexpr double kMultiplyCost = 0.5 / kLanes, kCopyCost = 0.25, kPackCost = 0.5, kAddCost = 0.5;
 
 // out = left * right, on top of `bias` (a row) or, with `accumulate`, of what `out` holds.
 struct Product {

@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "kernels/copying.h"
-#include "kernels/matmul.h"
+#include "kernels/multipliers.h"
 #include "kernels/operators.h"
 #include "kernels/packing.h"
 #include "kernels/small_matmul.h"
@@ -37,7 +37,7 @@ FULLTILT_INLINE SmallProduct turned(const SmallProduct& p, float* out, Index out
 
 FULLTILT_INLINE Index vectors_in(Index floats) { return static_cast<std::uint64_t>(floats + kLanes - 1) / kLanes; }
 
-enum class Lanes { along_columns, along_rows, along_depth };
+enum class Lanes { along_columns, along_rows, along_depth, as_pytorch_likes };
 
 struct Way {
   Lanes lanes;
@@ -194,6 +194,12 @@ void along_rows(const SmallProduct& p, const Rooms& rooms) {
   });
 }
 
+void in_pytorch(const SmallProduct& p) {
+  multiply_in_pytorch({p.rows, p.columns, p.depth, p.left.data, p.left.row_stride, p.left.column_stride, p.right.data,
+                       p.right.row_stride, p.out, p.out_stride, false, p.bias},
+                      p.right.column_stride);
+}
+
 // Some of the batch, given its first product or a part of that.
 FULLTILT_INLINE void multiply_some(const MatrixProducts& m, Index inner, Range matrices, const SmallProduct& first,
                                    Index size, Lanes lanes) {
@@ -207,7 +213,8 @@ FULLTILT_INLINE void multiply_some(const MatrixProducts& m, Index inner, Range m
     p.out = first.out + n * size;
     lanes == Lanes::along_columns ? along_columns(p, rooms)
     : lanes == Lanes::along_rows  ? along_rows(p, rooms)
-                                  : along_depth(p, rooms);
+    : lanes == Lanes::along_depth ? along_depth(p, rooms)
+                                  : in_pytorch(p);
     if (++i == inner) i = 0, ++o;
   }
 }
@@ -253,9 +260,12 @@ void multiply_matrices(const MatrixProducts& m, float* out) {
   if (whole.columns == 1) whole.right.column_stride = 1;
   if (whole.depth == 1) whole.left.column_stride = whole.right.row_stride = 1;
 
-  const Way way = best_way(whole);
+  const Way way =
+      m.multiplier == Multiplier::pytorch ? Way{Lanes::as_pytorch_likes, cycles_of_tiles(whole)} : best_way(whole);
   const Index count = outer * inner, size = whole.rows * whole.columns;
-  const Index tasks = tasks_for_pass(count * way.cycles);  // a pass takes about a cycle for each float
+  // A pass takes about a cycle for each float. Each piece of a product packs its operands again, so it is cut less.
+  const Index wanted = tasks_for_pass(count * way.cycles), threads = thread_count();
+  const Index tasks = count >= wanted ? wanted : std::min(wanted, threads <= 2 ? threads : 3 * threads);
   if (tasks == 1 || count >= 4 * tasks || count % tasks == 0) {
     return run_tasks(
         tasks, [&](Index task) { multiply_some(m, inner, share_of(count, task, tasks), whole, size, way.lanes); });

@@ -8,7 +8,7 @@ namespace fulltilt::FULLTILT_ISA {
 extern constexpr Kernels kernels{
     FULLTILT_NAME(FULLTILT_ISA),
     kLanes,
-    gains_from_integers,
+    has_integers,
     convolve,
     convolve_and_activate,
     input_gradient,
@@ -27,6 +27,7 @@ extern constexpr Kernels kernels{
     softmax,
     gather,
     scatter_add,
+    propagate,
     row_norm_forward,
     row_norm_backward,
     cross_entropy_forward,

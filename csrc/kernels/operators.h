@@ -27,6 +27,7 @@ void extreme(const Along&, bool largest, const float* source, float* values, Ind
 void softmax(Index rows, Index columns, bool takes_log, const float* source, float* result);
 void gather(const Indexing&, const float* source, float* picked);
 void scatter_add(const Indexing&, const float* base, const float* picked, float* sum);
+void propagate(const Edges&, const float* base, const float* source, float* sum);
 void row_norm_forward(const RowNorm&, const RowDropout&, const RowNormTensors&);
 void row_norm_backward(const RowNorm&, const RowDropout&, const RowNormTensors&, const RowNormGradients&);
 void cross_entropy_forward(const CrossEntropy&, const float* scores, const Index* targets, float* losses,

@@ -5,7 +5,7 @@
 #include <bit>
 
 #include "kernels/arithmetic.h"
-#include "kernels/copying.h"
+#include "kernels/converting.h"
 #include "kernels/operators.h"
 #include "kernels/random.h"
 #include "kernels/reducing.h"
@@ -80,52 +80,6 @@ class Cursor {
   bool at_origin_;
   Index start_[64];
 };
-
-using Bytes = std::uint8_t __attribute__((vector_size(kLanes)));
-using Shorts = std::uint16_t __attribute__((vector_size(2 * kLanes)));
-
-// Bytes go by way of 16 bits, since GCC would convert them one at a time.
-template <class From, class To>
-FULLTILT_INLINE void convert_vector(const From* __restrict from, To* __restrict to) {
-  if constexpr (sizeof(From) == 1) {
-    Bytes bytes;
-    std::memcpy(&bytes, from, kLanes);
-    const Ints wide =
-        kLanes == 8 ? load_bytes(from, kLanes) : __builtin_convertvector(__builtin_convertvector(bytes, Shorts), Ints);
-    store(to, __builtin_convertvector(wide, Vec));
-  } else if constexpr (sizeof(To) == 1) {
-    const Bytes bytes = __builtin_convertvector(__builtin_convertvector((load(from) != 0) & 1, Shorts), Bytes);
-    std::memcpy(to, &bytes, kLanes);
-  } else {
-    for (int lane = 0; lane < kLanes; ++lane) to[lane] = static_cast<To>(from[lane]);
-  }
-}
-
-// Copies between floats and masks or integers.
-template <class From, class To>
-void convert_box(Box size, const From* from, Box in, To* to, Box out) {
-  const auto convert = [](From value) {
-    return sizeof(To) == 1 ? static_cast<To>(value != 0) : static_cast<To>(value);
-  };
-  join_rows(size, in, out);
-  for (Index plane = 0; plane < size.planes; ++plane) {
-    for (Index row = 0; row < size.rows; ++row) {
-      const From* __restrict source = from + plane * in.planes + row * in.rows;
-      To* __restrict target = to + plane * out.planes + row * out.rows;
-      if constexpr (std::is_same_v<To, float>) {
-        if (in.columns == 0 && out.columns == 1) {
-          fill_row(splat(convert(*source)), target, size.columns);
-          continue;
-        }
-      }
-      Index c = 0;
-      for (; in.columns == 1 && out.columns == 1 && c + kLanes <= size.columns; c += kLanes) {
-        convert_vector(source + c, target + c);
-      }
-      for (; c < size.columns; ++c) target[c * out.columns] = convert(source[c * in.columns]);
-    }
-  }
-}
 
 void draw_dropout(std::uint64_t seed, double probability, Box size, Index first, Box strides, float* to) {
   const Index floats = size.count();
@@ -216,13 +170,8 @@ struct Machine {
                                      : Box{1, floats >> std::countr_zero<std::size_t>(size.columns), size.columns};
     }
     const Box in = extent == Extent::block ? strides : Box{0, 0, strides.columns}, out = dense_strides(size);
-    if (i.opcode == Opcode::load) {
-      copy_box(size, address<float>(at, i.operand), in, to, out);
-    } else if (i.opcode == Opcode::load_mask) {
-      convert_box(size, address<std::uint8_t>(at, i.operand), in, to, out);
-    } else {
-      convert_box(size, address<Index>(at, i.operand), in, to, out);
-    }
+    if (i.opcode == Opcode::load) return copy_box(size, address<float>(at, i.operand), in, to, out);
+    with_element(i.opcode, [&]<class Value>(Value) { convert_box(size, address<Value>(at, i.operand), in, to, out); });
   }
 
   [[gnu::noinline]] void draw(const Cursor& at, const Instruction& i, float* to) const {
@@ -233,13 +182,9 @@ struct Machine {
   [[gnu::noinline]] void store_operand(const Cursor& at, const Instruction& i) const {
     const Box &size = at.block(), in = register_strides(p.steps[i.a].extent, size), out = p.inner_strides(i.operand);
     const float* from = registers[i.a].values;
-    if (i.opcode == Opcode::store) {
-      copy_box(size, from, in, address<float>(at, i.operand), out);
-    } else if (i.opcode == Opcode::store_mask) {
-      convert_box(size, from, in, address<std::uint8_t>(at, i.operand), out);
-    } else {
-      convert_box(size, from, in, address<Index>(at, i.operand), out);
-    }
+    if (i.opcode == Opcode::store) return copy_box(size, from, in, address<float>(at, i.operand), out);
+    with_element(i.opcode,
+                 [&]<class Value>(Value) { convert_box(size, from, in, address<Value>(at, i.operand), out); });
   }
 
   [[gnu::noinline]] void sum(const Cursor& at, const Instruction& i, const Pointwise::Step& step) const {

@@ -1,206 +1,243 @@
-// The recurrence of an RNN, GRU or LSTM layer. Samples and directions are independent, so each task takes a few samples
-// through all the steps, and no step waits for another thread. The products with the input are made outside, at once.
+// The recurrence of an RNN, GRU or LSTM layer. The products with the input are made outside, at once.
+//
+// Samples and directions are independent, so a task takes a few samples through all the steps, and no step waits for
+// another thread. Where that leaves threads idle or the weights outside the cache, tasks share each step's units too.
 #include <vector>
 
-#include "kernels/activation.h"
-#include "kernels/integer_matmul.h"
+#include "kernels/cells.h"
+#include "kernels/multipliers.h"
 #include "kernels/operators.h"
 #include "kernels/packing.h"
-#include "runtime/scratch.h"
+#include "runtime/arena.h"
 #include "runtime/threads.h"
 
 namespace fulltilt::FULLTILT_ISA {
 namespace {
 
-Index count_gates(Cell cell) { return cell == Cell::lstm ? 4 : cell == Cell::gru ? 3 : 1; }
-
-// The recurrent weights as every step reads them: in integers if they can be, or else in panels that lie in one piece.
+// A matrix as every step reads it: in panels that lie in one piece, unless its multiplier has a form of its own.
 class PackedWeights {
  public:
-  static Index floats(const Recurrence& r, Index depth, Index columns) {
-    return depth * round_up(columns, kPanel) + RoundedRight::room(r.in_integers, depth, columns);
+  static Index floats(Multiplier multiplier, Index depth, Index columns) {
+    return round_up(depth * round_up(columns, kPanel) + PreparedRight::room(multiplier, depth, columns), 16);
   }
 
-  PackedWeights(const Recurrence& r, const float* weights, bool transposed, Index depth, Index columns, float* room)
+  PackedWeights() = default;
+  // pack(Range of columns, to, row stride) writes whole vectors.
+  template <class Pack>
+  PackedWeights(Multiplier multiplier, Index depth, Index columns, float* room, const Pack& pack)
       : data_(room), depth_(depth), columns_(columns), stride_(round_up(columns, kPanel)) {
-    const auto pack = [&](Range some, float* to, Index stride) {
-      transposed ? pack_columns(weights + some.begin * depth, depth, some.size(), depth, to, stride)
-                 : pack_rows(weights + some.begin, columns, depth, some.size(), to, stride);
-    };
-    if (r.in_integers) {
-      pack({0, columns}, data_, stride_);
-      rounded_ = {true, data_, stride_, depth, columns, data_ + depth * stride_};
+    if (multiplier != Multiplier::floats) {
+      pack(Range{0, columns}, data_, stride_);
+      right_ = prepare(multiplier, data_, stride_, depth, columns, data_ + depth * stride_);
+      if (multiplier == Multiplier::pytorch || right_.rounded.panels) return;
     }
-    if (rounded_.panels) return;
+    stride_ = kPanel;
     Range{0, columns}.for_each_block(kPanel, [&](Range panel) { pack(panel, data_ + panel.begin * depth, kPanel); });
   }
 
-  void apply(Index rows, const float* left, Index left_stride, float* out, Index out_stride, bool accumulate,
-             const float* bias = nullptr) const {
-    if (rounded_.panels) {
-      return multiply({rows, columns_, depth_, left, left_stride, 1, data_, stride_, out, out_stride, accumulate, bias},
-                      rounded_);
-    }
-    Range{0, columns_}.for_each_block(kPanel, [&](Range panel) {
-      multiply({rows, panel.size(), depth_, left, left_stride, 1, data_ + panel.begin * depth_, kPanel,
-                out + panel.begin, out_stride, accumulate, bias ? bias + panel.begin : nullptr});
+  void apply(Index rows, const float* left, Index left_stride, float* out, Index out_stride, bool accumulate) const {
+    Range{0, columns_}.for_each_block(stride_, [&](Range panel) {
+      multiply({rows, panel.size(), depth_, left, left_stride, 1, data_ + panel.begin * depth_, stride_,
+                out + panel.begin, out_stride, accumulate, nullptr, true},
+               right_);
     });
   }
 
  private:
   float* data_;
   Index depth_, columns_, stride_;
-  RoundedRight rounded_;
+  PreparedRight right_;
 };
 
-// Calls visit(direction, samples) in parallel. The first samples are the longest, so the cuts go by their rows.
-template <class Visit>
-void for_each_share(const Recurrence& r, const Visit& visit) {
-  constexpr Index kFewestSamples = 4;  // with fewer, the time goes into reading the weights
-  const Index batch = r.batch_sizes[0];
-  const Index parts = std::clamp<Index>(batch / kFewestSamples, 1, ceil_div(thread_count(), r.directions));
-  std::vector<Index> rows_before(batch + 1);
-  for (Index sample = 0; sample < batch; ++sample) {
-    const auto end = std::ranges::partition_point(r.batch_sizes, [=](Index size) { return size > sample; });
-    rows_before[sample + 1] = rows_before[sample] + (end - r.batch_sizes.begin());
-  }
-  const auto cut = [&](Index part) {
-    return std::ranges::lower_bound(rows_before, rows_before.back() * part / parts) - rows_before.begin();
-  };
-  run_tasks(r.directions * parts, [&](Index task) {
-    const Range samples{cut(task / r.directions), cut(task / r.directions + 1)};
-    if (samples.size() > 0) visit(task % r.directions, samples);
-  });
-}
-
-// Calls visit(row of the first sample, how many of `samples` are running) for each step, forwards or backwards in time.
-template <class Visit>
-void for_each_step(const Recurrence& r, Range samples, bool backwards, const Visit& visit) {
-  Index row = 0;
-  if (backwards) {
-    for (const Index size : r.batch_sizes) row += size;
-  }
-  for (std::size_t i = 0; i < r.batch_sizes.size(); ++i) {
-    const Index size = r.batch_sizes[backwards ? r.batch_sizes.size() - 1 - i : i];
-    if (backwards) row -= size;
-    if (size > samples.begin) visit(row + samples.begin, std::min(size, samples.end) - samples.begin);
-    if (!backwards) row += size;
-  }
-}
-
-void copy_rows(const float* from, Index from_stride, Index rows, Index columns, float* to, Index to_stride) {
-  for (; rows > 0; --rows, from += from_stride, to += to_stride) {
-    for_each_vector(columns, [=](Index at, int lanes) { store(to + at, load(from + at, lanes), lanes); });
-  }
-}
-
-// One sample's step. `gates` comes with the input's part and leaves activated; `recurrent` is the hidden state's part.
-void advance(Cell cell, Index size, float* gates, const float* recurrent, float* kept, float* hidden, float* memory) {
-  for (Index at = 0; at < size; at += kLanes) {
-    const int lanes = static_cast<int>(std::min<Index>(kLanes, size - at));
-    const auto of_input = [&](int gate) FULLTILT_INLINE_LAMBDA { return load(gates + gate * size + at, lanes); };
-    const auto of_hidden = [&](int gate) FULLTILT_INLINE_LAMBDA { return load(recurrent + gate * size + at, lanes); };
-    const auto keep = [&](int gate, Vec value) FULLTILT_INLINE_LAMBDA {
-      store(gates + gate * size + at, value, lanes);
-      return value;
-    };
-    const Vec first = of_input(0) + of_hidden(0);
-    Vec result;
-    if (cell == Cell::lstm) {
-      const Vec admit = keep(0, sigmoid(first)), forget = keep(1, sigmoid(of_input(1) + of_hidden(1)));
-      const Vec news = keep(2, tanh(of_input(2) + of_hidden(2))), emit = keep(3, sigmoid(of_input(3) + of_hidden(3)));
-      const Vec before = load(memory + at, lanes), after = forget * before + admit * news;
-      store(kept + at, before, lanes);
-      store(memory + at, after, lanes);
-      result = emit * tanh(after);
-    } else if (cell == Cell::gru) {
-      const Vec reset = keep(0, sigmoid(first)), update = keep(1, sigmoid(of_input(1) + of_hidden(1)));
-      const Vec news = keep(2, tanh(of_input(2) + reset * of_hidden(2)));
-      store(kept + at, of_hidden(2), lanes);
-      result = news + update * (load(hidden + at, lanes) - news);
-    } else {
-      result = keep(0, cell == Cell::tanh ? tanh(first) : first < 0 ? Vec{} : first);
-    }
-    store(hidden + at, result, lanes);
-  }
-}
-
-struct StepGradients {
-  const float* output;
-  float *gates, *recurrent, *hidden, *memory;
+struct Share {
+  Index direction, block;  // the latter counts through the blocks of units in all directions
+  Range samples, units;
 };
 
-// The reverse. `g.hidden` leaves with only the part that does not pass through the weights.
-void retreat(Cell cell, Index size, const float* gates, const float* kept, const float* previous, StepGradients g) {
-  for (Index at = 0; at < size; at += kLanes) {
-    const int lanes = static_cast<int>(std::min<Index>(kLanes, size - at));
-    const auto gate = [&](int index) FULLTILT_INLINE_LAMBDA { return load(gates + index * size + at, lanes); };
-    const auto put = [&](float* row, int index, Vec value)
-                         FULLTILT_INLINE_LAMBDA { store(row + index * size + at, value, lanes); };
-    const Vec upstream = load(g.output + at, lanes) + load(g.hidden + at, lanes), first = gate(0);
-    Vec direct{};
-    if (cell == Cell::lstm) {
-      const Vec forget = gate(1), news = gate(2), emit = gate(3), before = load(kept + at, lanes);
-      const Vec squashed = tanh(forget * before + first * news);
-      const Vec of_memory = load(g.memory + at, lanes) + upstream * emit * (1.f - squashed * squashed);
-      put(g.gates, 0, of_memory * news * first * (1.f - first));
-      put(g.gates, 1, of_memory * before * forget * (1.f - forget));
-      put(g.gates, 2, of_memory * first * (1.f - news * news));
-      put(g.gates, 3, upstream * squashed * emit * (1.f - emit));
-      put(g.memory, 0, of_memory * forget);
-    } else if (cell == Cell::gru) {
-      const Vec update = gate(1), news = gate(2), of_news = upstream * (1.f - update) * (1.f - news * news);
-      for (float* row : {g.gates, g.recurrent}) {
-        put(row, 0, of_news * load(kept + at, lanes) * first * (1.f - first));
-        put(row, 1, upstream * (load(previous + at, lanes) - news) * update * (1.f - update));
+// One step of one direction.
+struct Rows {
+  Index first, count;
+
+  Range running(Range samples) const { return {samples.begin, std::clamp(count, samples.begin, samples.end)}; }
+};
+
+class Division {
+ public:
+  explicit Division(const Recurrence& r) : r_(r), size_(r.hidden_size), gates_(count_gates(r.cell)) {
+    const Index batch = r.batch_sizes[0], threads = thread_count();
+    double least = INFINITY;
+    Index parts = 1;
+    for (Index wanted = 1; wanted <= (threads == 1 ? 1 : ceil_div(size_, kPanel)); wanted *= 2) {
+      const Index width = std::min(round_up(ceil_div(size_, wanted), kPanel), size_);
+      const Index columns = r.directions * ceil_div(size_, width);
+      for (Index rounds = 1; rounds <= 4; ++rounds) {
+        const Index own_parts = std::clamp<Index>(rounds * threads / columns, 1, batch);
+        const double turns = ceil_div(columns * own_parts, threads), samples = ceil_div(batch, own_parts);
+        const double meeting = width < size_ ? kCyclesToMeet + kCyclesPerExchange * samples * size_ * gates_ : 0;
+        const double cycles =
+            (turns + expected_lag()) * cycles_of_step(samples, width, ceil_div(columns, threads)) + meeting;
+        if (cycles < least) least = cycles, parts = own_parts, units = width;
       }
-      put(g.gates, 2, of_news);
-      put(g.recurrent, 2, of_news * first);
-      direct = upstream * update;
-    } else {
-      put(g.gates, 0, cell == Cell::tanh ? upstream * (1.f - first * first) : first <= 0 ? Vec{} : upstream);
     }
-    put(g.hidden, 0, direct);
+    blocks = ceil_div(size_, units);
+    // The first samples are the longest, so the cuts go by their rows.
+    std::vector<Index> rows_before(batch + 1);
+    for (Index sample = 0; sample < batch; ++sample) {
+      const auto end = std::ranges::partition_point(r.batch_sizes, [=](Index size) { return size > sample; });
+      rows_before[sample + 1] = rows_before[sample] + (end - r.batch_sizes.begin());
+    }
+    const auto cut = [&](Index part) {
+      return std::ranges::lower_bound(rows_before, rows_before.back() * part / parts) - rows_before.begin();
+    };
+    for (Index block = 0; block < r.directions * blocks; ++block) {
+      for (Index part = 0; part < parts; ++part) {
+        const Range samples{cut(part), cut(part + 1)};
+        if (samples.size() > 0) shares_.push_back({block / blocks, block, samples, units_of(block)});
+      }
+    }
+    for (Index row = 0; const Index count : r.batch_sizes) steps_.push_back({std::exchange(row, row + count), count});
   }
+
+  Range units_of(Index block) const { return Range{0, size_}.block(block % blocks * units, units); }
+  Index steps() const { return std::ssize(steps_); }
+  // Of the step at which a direction is after so many turns. There are none before the first and after the last.
+  Rows rows(Index direction, Index turn) const {
+    return turn < 0 || turn >= steps() ? Rows{0, 0} : steps_[direction == 0 ? turn : steps() - 1 - turn];
+  }
+
+  // Calls visit(share, turn) for each of both. All units have finished a turn before any starts the next.
+  template <class Visit>
+  void run(Index turns, const Visit& visit) const {
+    const Index together = blocks == 1 ? turns : 1;
+    for (Index first = 0; first < turns; first += together) {
+      run_tasks(std::ssize(shares_), [&](Index task) {
+        for (Index turn = first; turn < first + together; ++turn) visit(shares_[task], turn);
+      });
+    }
+  }
+
+  Index units, blocks;  // of units, in one direction
+
+ private:
+  static constexpr double kCyclesToMeet = 4000, kCyclesPerExchange = 0.5, kCyclesPerGate = 12.0 / kLanes;
+
+  // However few the samples, each step reads all its weights, and slowly if a thread's blocks exceed its cache.
+  double cycles_of_step(double samples, Index width, Index own_blocks) const {
+    const double weights = size_ * gates_ * width, reading = own_blocks * weights > r_.cached_floats ? 0.35 : 0.15;
+    return weights * std::max(samples * kMultiplyCost, reading) + kCyclesPerGate * samples * gates_ * width;
+  }
+
+  const Recurrence& r_;
+  Index size_, gates_;
+  std::vector<Share> shares_;
+  std::vector<Rows> steps_;
+};
+
+// The weights of each block of units, packed once for all the tasks that read them.
+struct AllWeights {
+  Buffer memory;
+  std::vector<PackedWeights> of_block;
+
+  // make(block, room) returns one.
+  template <class Make>
+  AllWeights(Index blocks, Index floats, const Make& make)
+      : memory(allocate_floats(blocks * floats)), of_block(blocks) {
+    run_tasks(blocks, [&](Index block) { of_block[block] = make(block, &memory[block * floats]); });
+  }
+};
+
+void copy_units(const float* from, Range units, float* to) {
+  for_each_vector(units.size(), [=](Index at, int lanes) FULLTILT_INLINE_LAMBDA {
+    store(to + units.begin + at, load(from + units.begin + at, lanes), lanes);
+  });
 }
 
 }  // namespace
 
 void recurrence_forward(const Recurrence& r, std::span<const RecurrenceTensors> directions, float* output) {
-  const Index size = r.hidden_size, width = count_gates(r.cell) * size, stride = padded_stride(width);
-  for_each_share(r, [&](Index direction, Range samples) {
-    const RecurrenceTensors& t = directions[direction];
-    const auto buffers = scratch(PackedWeights::floats(r, size, width), samples.size() * stride);
-    const PackedWeights weights(r, t.weight, true, size, width, buffers[0]);
-    float *const hidden = t.hidden + samples.begin * size, *const recurrent = buffers[1];
-    for_each_step(r, samples, direction == 1, [&](Index row, Index count) {
-      if (t.previous) copy_rows(hidden, size, count, size, t.previous + row * size, size);
-      weights.apply(count, hidden, size, recurrent, stride, false, t.bias);
-      for (Index i = 0; i < count; ++i) {
-        advance(r.cell, size, t.gates + (row + i) * width, recurrent + i * stride, t.kept + (row + i) * size,
-                hidden + i * size, t.memory + (samples.begin + i) * size);
+  const Division division(r);
+  const Index size = r.hidden_size, gates = count_gates(r.cell), batch = r.batch_sizes[0];
+  const Index blocks = r.directions * division.blocks;
+  // A block's columns are its units for each gate in turn, filled up to whole vectors.
+  const Index gate_stride = round_up(division.units, kLanes), columns = gates * gate_stride;
+  const AllWeights weights(blocks, PackedWeights::floats(r.multiplier, size, columns), [&](Index block, float* room) {
+    const Range units = division.units_of(block);
+    const float* const weight = directions[block / division.blocks].weight;
+    return PackedWeights(r.multiplier, size, columns, room, [&](Range some, float* to, Index stride) {
+      for (Index column = some.begin; column < some.end; column += kLanes, to += kLanes) {
+        const Range own = units.block(units.begin + column % gate_stride, kLanes);
+        for (Index row = 0; own.size() == 0 && row < size; ++row) store(to + row * stride, Vec{});
+        pack_columns(weight + (column / gate_stride * size + own.begin) * size, size, own.size(), size, to, stride);
       }
-      copy_rows(hidden, size, count, size, output + (row * r.directions + direction) * size, r.directions * size);
     });
+  });
+  // A turn reads one copy of the hidden states and writes the other.
+  const Index stride = padded_stride(columns), state_stride = round_up(size, 16), states = batch * state_stride;
+  const Buffer products = allocate_floats(blocks * batch * stride), copies = allocate_floats(2 * r.directions * states);
+  const auto state = [&](Index direction, Index turn, Index sample) {
+    return &copies[(2 * direction + turn % 2) * states + sample * state_stride];
+  };
+  parallel_rows(r.directions * batch, 2 * size, [&](Range rows) {
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      const Index direction = row / batch, sample = row % batch;
+      const float* const first = directions[direction].hidden + sample * size;
+      for (const Index turn : {0, 1}) copy_units(first, {0, size}, state(direction, turn, sample));
+    }
+  });
+  division.run(division.steps(), [&](const Share& share, Index turn) {
+    const RecurrenceTensors& t = directions[share.direction];
+    const Rows rows = division.rows(share.direction, turn), next = division.rows(share.direction, turn + 1);
+    const Range samples = rows.running(share.samples), units = share.units;
+    if (samples.size() == 0) return;
+    float* product = &products[(share.block * batch + samples.begin) * stride];
+    weights.of_block[share.block].apply(samples.size(), state(share.direction, turn, samples.begin), state_stride,
+                                        product, stride, false);
+    for (Index sample = samples.begin; sample < samples.end; ++sample, product += stride) {
+      const Index row = rows.first + sample, at = units.begin;
+      float *const before = state(share.direction, turn, sample), *const after =
+                                                                      state(share.direction, turn + 1, sample);
+      if (sample < next.count) fetch_units(t.gates + (next.first + sample) * gates * size, gates, size, units);
+      advance(r.cell, size, units.size(),
+              {t.gates + row * gates * size + at, product, gate_stride, t.bias ? t.bias + at : nullptr, before + at,
+               after + at, t.kept + row * size + at, t.memory + sample * size + at});
+      if (t.previous) copy_units(before, units, t.previous + row * size);
+      copy_units(after, units, output + (row * r.directions + share.direction) * size);
+      if (sample >= next.count) copy_units(after, units, t.hidden + sample * size);
+    }
   });
 }
 
+// A turn first takes the gradient of the step before it through the weights, so one more is needed at the end.
 void recurrence_backward(const Recurrence& r, std::span<const RecurrenceTensors> directions,
                          std::span<const RecurrenceGradients> gradients, const float* upstream) {
-  const Index size = r.hidden_size, width = count_gates(r.cell) * size;
-  for_each_share(r, [&](Index direction, Range samples) {
-    const RecurrenceTensors& t = directions[direction];
-    const RecurrenceGradients& g = gradients[direction];
-    const PackedWeights weights(r, t.weight, false, width, size, scratch(PackedWeights::floats(r, width, size))[0]);
-    for_each_step(r, samples, direction == 0, [&](Index first_row, Index count) {
-      for (Index i = 0; i < count; ++i) {
-        const Index row = first_row + i, state = (samples.begin + i) * size;
-        retreat(r.cell, size, t.gates + row * width, t.kept + row * size, t.previous + row * size,
-                {upstream + (row * r.directions + direction) * size, g.gates + row * width, g.recurrent + row * width,
-                 g.hidden + state, g.memory + state});
-      }
-      weights.apply(count, g.recurrent + first_row * width, width, g.hidden + samples.begin * size, size, true);
+  const Division division(r);
+  const Index size = r.hidden_size, gates = count_gates(r.cell), width = gates * size;
+  const Index floats = PackedWeights::floats(r.multiplier, width, division.units);
+  const AllWeights weights(r.directions * division.blocks, floats, [&](Index block, float* room) {
+    const Range units = division.units_of(block);
+    const float* const weight = directions[block / division.blocks].weight + units.begin;
+    return PackedWeights(r.multiplier, width, units.size(), room, [&](Range some, float* to, Index stride) {
+      pack_rows(weight + some.begin, size, width, some.size(), to, stride);
     });
+  });
+  division.run(division.steps() + 1, [&](const Share& share, Index turn) {
+    const RecurrenceTensors& t = directions[share.direction];
+    const RecurrenceGradients& g = gradients[share.direction];
+    const auto rows_at = [&](Index turn) { return division.rows(1 - share.direction, turn); };
+    const Rows before = rows_at(turn - 1), rows = rows_at(turn), next = rows_at(turn + 1);
+    const Range earlier = before.running(share.samples), samples = rows.running(share.samples), units = share.units;
+    if (earlier.size() > 0) {
+      weights.of_block[share.block].apply(earlier.size(), g.recurrent + (before.first + earlier.begin) * width, width,
+                                          g.hidden + earlier.begin * size + units.begin, size, true);
+    }
+    for (Index sample = samples.begin; sample < samples.end; ++sample) {
+      const Index row = rows.first + sample, at = units.begin, state = sample * size + at;
+      if (sample < next.count) fetch_units(t.gates + (next.first + sample) * width, gates, size, units);
+      retreat(r.cell, size, units.size(), t.gates + row * width + at, t.kept + row * size + at,
+              t.previous + row * size + at,
+              {upstream + (row * r.directions + share.direction) * size + at, g.gates + row * width + at,
+               g.recurrent + row * width + at, g.hidden + state, g.memory + state});
+    }
   });
 }
 

@@ -280,6 +280,24 @@ FULLTILT_INLINE Ints load_bytes(const std::uint8_t* from, int count) {
 #endif
 }
 
+using Shorts = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+
+// Between 16 bits in memory and the low half of each lane. Left to itself, GCC would move half a vector at a time.
+FULLTILT_INLINE Ints load_shorts(const void* from) {
+#if defined(FULLTILT_IS_avx2)
+  return reinterpret_cast<Ints>(_mm256_cvtepu16_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
+#else
+  Shorts shorts;
+  std::memcpy(&shorts, from, sizeof shorts);
+  return __builtin_convertvector(shorts, Ints);
+#endif
+}
+
+FULLTILT_INLINE void store_shorts(void* to, Ints values) {
+  const Shorts shorts = __builtin_convertvector(values, Shorts);
+  std::memcpy(to, &shorts, sizeof shorts);
+}
+
 // Calls visit(offset, lanes) for each vector's worth of `size` floats.
 template <class Visit>
 FULLTILT_INLINE void for_each_vector(Index size, Visit visit) {

@@ -4,7 +4,7 @@
 // A filter longer than the transform's is cut into segments, which are summed like further input channels. Under
 // dilation, a tile's pixels lie that far apart.
 #include "kernels/correlation.h"
-#include "kernels/integer_matmul.h"
+#include "kernels/multipliers.h"
 #include "kernels/winograd_tiles.h"
 #include "runtime/grid.h"
 #include "runtime/scratch.h"
@@ -18,8 +18,9 @@ constexpr Index kTileFloats = 90'000;  // of the transformed tiles in flight
 constexpr Index kLongestSum = 2048;
 // Tiles that a product in integers takes at once: as the depth of a weight's gradient, and otherwise at least.
 constexpr Index kRoundedDepth = 64, kFewestRoundedRows = 24;
+constexpr Index kTilesInPytorch = 96;  // fewer would not pay for its calls
 // In cycles per transformed float.
-constexpr double kMultiplyCost = 0.5 / kLanes, kTransformCost = 5.0 / kLanes;
+constexpr double kTransformCost = 5.0 / kLanes;
 
 struct TiledAxis {
   Sweep sweep;
@@ -121,15 +122,16 @@ struct Tiling {
     }
   }
 
-  // Integers halve the products' time but not the transforms', so they take twice the channels of each kind and
-  // transform them half as often. A longer sum rounds worse, which the largest tiles cannot afford.
-  Index growth() const { return c.in_integers && points < kMostPoints ? 2 : 1; }
+  // The other multipliers are chosen where they shorten the products but not the transforms, so they take twice the
+  // channels of each kind and transform them half as often. A longer sum rounds worse, which the largest tiles cannot
+  // afford.
+  Index growth() const { return c.multiplier != Multiplier::floats && points < kMostPoints ? 2 : 1; }
 
   // The most channels of each kind whose transformed filters stay in cache.
   Index widest_target_block() const { return growth() * (points <= 8 ? 128 : 64); }
   Index source_block() const {
     const Index targets = std::min(round_up(c.target_channels(), kLanes), widest_target_block());
-    const Index limit = std::min<Index>(256, growth() * growth() * kCachedFloats / (points * targets)) / segments;
+    const Index limit = std::min<Index>(256, growth() * growth() * c.cached_floats / (points * targets)) / segments;
     return std::min(c.source_channels(), even_block(c.source_channels(), limit, 16));
   }
 };
@@ -151,12 +153,13 @@ void winograd_target(const Correlation& c, Tile tile_y, Tile tile_x) {
   const Grid grid = plan_grid(c.groups, t.tiles, c.target_channels(), t.widest_target_block(), kLanes,
                               {work * kTransformCost, work * 2 * kTransformCost, work * kMultiplyCost});
   const Index width = grid.channel_block;
-  const Index most = std::clamp<Index>(kTileFloats / (t.points * (depth + width)) / 6 * 6,
-                                       c.in_integers ? kFewestRoundedRows : 12, 48);
+  const Index most = c.in_pytorch() ? kTilesInPytorch
+                                    : std::clamp<Index>(kTileFloats / (t.points * (depth + width)) / 6 * 6,
+                                                        c.in_integers() ? kFewestRoundedRows : 12, 48);
   const Index share_size = ceil_div(t.tiles, grid.parts), chunk = share_size < 2 * most ? share_size : most;
   const Stack filter_stack(depth, width), source_stack(chunk, depth), target_stack(chunk, width);
   const Index slot_stride = 16 * width + 16;  // filters are transformed 16 source channels at a time
-  const Index point_room = RoundedRight::room(c.in_integers, depth, width);
+  const Index point_room = PreparedRight::room(c.multiplier, depth, width);
 
   run_tasks(grid.tasks(), [&](Index index) {
     const Grid::Task task = grid.task(index);
@@ -185,14 +188,11 @@ void winograd_target(const Correlation& c, Tile tile_y, Tile tile_x) {
           }
         }
       }
-      RoundedRight rounded[kMostPoints];
+      PreparedRight prepared[kMostPoints];
       for (Index point = 0; point < t.points; ++point) {
-        rounded[point] = {c.in_integers,
-                          filters + point * filter_stack.point_stride,
-                          filter_stack.row_stride,
-                          t.segments * sources.size(),
-                          round_up(targets.size(), kLanes),
-                          integers + point * point_room};
+        prepared[point] =
+            prepare(c.multiplier, filters + point * filter_stack.point_stride, filter_stack.row_stride,
+                    t.segments * sources.size(), round_up(targets.size(), kLanes), integers + point * point_room);
       }
       for (Index start = share.begin; start < share.end; start += chunk) {
         const Range tiles = share.block(start, chunk);
@@ -217,7 +217,7 @@ void winograd_target(const Correlation& c, Tile tile_y, Tile tile_x) {
                     .out = outputs + point * target_stack.point_stride,
                     .out_stride = target_stack.row_stride,
                     .out_is_cached = true},
-                   rounded[point], lookahead);
+                   prepared[point], lookahead);
         }
         const float *results = outputs, *bias = c.bias ? c.bias + targets.begin : nullptr;
         t.for_each_target(tiles, targets.begin, ignored, [&](Index tile, float* const* pixels) {
@@ -234,11 +234,13 @@ void winograd_filters(const Correlation& c, Tile tile_y, Tile tile_x) {
   const Tiling t(c, tile_y, tile_x);
   const Index block = t.source_block(), blocks = ceil_div(c.source_channels(), block), columns = block * t.segments;
   const double work = t.points * columns;
-  const Grid grid = plan_grid(c.groups * blocks, t.tiles, c.target_channels(), t.widest_target_block(), kLanes,
-                              {work * kTransformCost, work * 2 * kTransformCost, work * kMultiplyCost});
+  const Grid grid =
+      plan_grid(c.groups * blocks, t.tiles, c.target_channels(), t.widest_target_block(), kLanes,
+                {work * kTransformCost, work * 2 * kTransformCost, work * kMultiplyCost, c.weights() * kAddCost});
   const Index height = grid.channel_block;
-  const Index chunk =
-      c.in_integers ? kRoundedDepth : std::clamp<Index>(kTileFloats / (t.points * (columns + height)), 16, 64);
+  const Index chunk = c.in_pytorch()    ? kTilesInPytorch
+                      : c.in_integers() ? kRoundedDepth
+                                        : std::clamp<Index>(kTileFloats / (t.points * (columns + height)), 16, 64);
   const Stack sum_stack(height, columns), source_stack(chunk, columns), target_stack(chunk, height);
   const Index padded_block = round_up(block, kLanes);
 
@@ -253,7 +255,7 @@ void winograd_filters(const Correlation& c, Tile tile_y, Tile tile_x) {
     const auto [sums, inputs, upstream, filter, zeros, ignored, integers] =
         scratch(t.points * sum_stack.point_stride, t.points * source_stack.point_stride,
                 t.points * target_stack.point_stride, c.filters.taps * padded_block, std::max(block, height), block,
-                RoundedRight::room(c.in_integers, chunk, columns));
+                PreparedRight::room(c.multiplier, chunk, columns));
     std::fill_n(zeros, std::max(block, height), 0.f);
     std::vector<float*> taps(t.segments * kMostPoints);
     for (Index segment = 0; segment < t.segments; ++segment) {
@@ -277,8 +279,8 @@ void winograd_filters(const Correlation& c, Tile tile_y, Tile tile_x) {
         lookahead.spread_over(t.points * tiles.size() * targets.size() * t.segments * sources.size());
         for (Index point = 0; point < t.points; ++point) {
           const float* const right = inputs + point * source_stack.point_stride;
-          const RoundedRight rounded(c.in_integers, right, source_stack.row_stride, tiles.size(),
-                                     t.segments * sources.size(), integers);
+          const PreparedRight prepared = prepare(c.multiplier, right, source_stack.row_stride, tiles.size(),
+                                                 t.segments * sources.size(), integers);
           multiply({.rows = targets.size(),
                     .columns = t.segments * sources.size(),
                     .depth = tiles.size(),
@@ -290,7 +292,7 @@ void winograd_filters(const Correlation& c, Tile tile_y, Tile tile_x) {
                     .out = sums + point * sum_stack.point_stride,
                     .out_stride = sum_stack.row_stride,
                     .accumulate = start > summed.begin},
-                   rounded, lookahead);
+                   prepared, lookahead);
         }
       }
       for (Index row = 0; row < targets.size(); ++row) {

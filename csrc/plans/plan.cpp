@@ -79,9 +79,7 @@ void Layout::run(const Run& run, std::span<std::byte* const> tensors, double* se
   std::vector<std::uintptr_t> addresses(most_arguments_);
   const Argument* argument = arguments_.data();
   const Pointwise* program = programs_.data();
-  const FlushDenormals flush;
-  const OnOneThread alone(is_small_);
-  for (const Step& step : plan_.steps) {
+  const auto run_step = [&](const Step& step) {
     const auto started = seconds ? Clock::now() : Clock::time_point{};
     const std::size_t count = step.operands.size();
     if (const auto* kind = std::get_if<const StepKind*>(&step.work)) {
@@ -89,13 +87,14 @@ void Layout::run(const Run& run, std::span<std::byte* const> tensors, double* se
       (*kind)->run(run, words.data());
     } else {
       for (std::size_t i = 0; i < count; ++i) addresses[i] = reinterpret_cast<std::uintptr_t>(address_of(argument[i]));
-      const std::span<const std::uintptr_t> given(addresses.data(), count);
-      const auto* callback = std::get_if<Callback>(&step.work);
-      callback ? (*callback)(given) : run.kernels.pointwise(*program++, given);
+      run.kernels.pointwise(*program++, std::span(addresses).first(count));
     }
     argument += count;
     if (seconds) *seconds++ = std::chrono::duration<double>(Clock::now() - started).count();
-  }
+  };
+  const FlushDenormals flush;
+  const OnOneThread alone(is_small_);
+  with_team([&] { std::ranges::for_each(plan_.steps, run_step); });
 }
 
 }  // namespace fulltilt

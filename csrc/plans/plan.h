@@ -1,7 +1,6 @@
 // A flat list of kernel calls. All its sizes are lines of a calculation, so that other sizes only take a new `Layout`.
 #pragma once
 
-#include <functional>
 #include <variant>
 
 #include "plans/calculation.h"
@@ -21,10 +20,8 @@ struct PointwiseLines {
   std::vector<int> shape, strides, offsets;
 };
 
-using Callback = std::function<void(std::span<const std::uintptr_t> addresses)>;
-
 struct Step {
-  std::variant<const StepKind*, PointwiseLines, Callback> work;
+  std::variant<const StepKind*, PointwiseLines> work;
   std::vector<Operand> operands;
 };
 

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "runtime/host_product.h"
 #include "runtime/threads.h"
 
 namespace fulltilt {
@@ -104,8 +105,9 @@ void input_gradient(const Kernels& kernels, const Convolution& shape, const Meth
 
 void weight_gradient(const Kernels& kernels, const Convolution& shape, const Method& method, const float* upstream,
                      const float* input, float* result, const float* went_direct) {
-  const bool is_direct = went_direct && *went_direct != 0;
-  kernels.weight_gradient(shape, is_direct ? Method{Algorithm::direct} : method, upstream, input, result);
+  Method own = method;
+  if (went_direct && *went_direct != 0) own.algorithm = Algorithm::direct;
+  kernels.weight_gradient(shape, own, upstream, input, result);
 }
 
 // Without `batch_sizes`, every step has the whole batch.
@@ -113,7 +115,8 @@ struct Sequences {
   Cell cell;
   Index hidden_size, directions, steps, batch;
   const Index* batch_sizes;
-  bool in_integers;
+  Multiplier multiplier;
+  Index cached_floats;
 
   std::vector<Index> sizes() const {
     return batch_sizes ? std::vector<Index>(batch_sizes, batch_sizes + steps) : std::vector<Index>(steps, batch);
@@ -124,7 +127,7 @@ struct Sequences {
 void recurrence_forward(const Kernels& kernels, const Sequences& s, const RecurrenceTensors& forwards,
                         const RecurrenceTensors& backwards, float* output) {
   const std::array tensors{forwards, backwards};
-  kernels.recurrence_forward({s.cell, s.hidden_size, s.directions, s.sizes(), s.in_integers},
+  kernels.recurrence_forward({s.cell, s.hidden_size, s.directions, s.sizes(), s.multiplier, s.cached_floats},
                              std::span(tensors).first(s.directions), output);
 }
 
@@ -133,7 +136,7 @@ void recurrence_backward(const Kernels& kernels, const Sequences& s, const Recur
                          const RecurrenceGradients& of_backwards, const float* upstream) {
   const std::array tensors{forwards, backwards};
   const std::array gradients{of_forwards, of_backwards};
-  kernels.recurrence_backward({s.cell, s.hidden_size, s.directions, s.sizes(), s.in_integers},
+  kernels.recurrence_backward({s.cell, s.hidden_size, s.directions, s.sizes(), s.multiplier, s.cached_floats},
                               std::span(tensors).first(s.directions), std::span(gradients).first(s.directions),
                               upstream);
 }
@@ -143,6 +146,11 @@ void copy_bytes(const Kernels&, Index count, const char* source, char* target) {
     std::memcpy(target + 4 * floats.begin, source + 4 * floats.begin,
                 std::min(4 * floats.end, count) - 4 * floats.begin);
   });
+}
+
+void multiply_in_halves(const Kernels&, Element element, const HostMatrix& left, const HostMatrix& right,
+                        const HostMatrix& out) {
+  multiply_halves(element, left, right, out);
 }
 
 constexpr std::array kKinds{
@@ -159,10 +167,12 @@ constexpr std::array kKinds{
     kind<&Kernels::epilogue_backward>("epilogue_backward"),
     kind<&Kernels::transpose>("transpose"),
     kind<&Kernels::multiply_matrices>("multiply_matrices"),
+    kind<multiply_in_halves>("multiply_halves"),
     kind<&Kernels::extreme>("extreme"),
     kind<&Kernels::softmax>("softmax"),
     kind<&Kernels::gather>("gather"),
     kind<&Kernels::scatter_add>("scatter_add"),
+    kind<&Kernels::propagate>("propagate"),
     kind<&Kernels::row_norm_forward>("row_norm_forward"),
     kind<&Kernels::row_norm_backward>("row_norm_backward"),
     kind<&Kernels::cross_entropy_forward>("cross_entropy_forward"),

@@ -18,6 +18,10 @@ void bind_enums(nb::module_& m) {
       .value("direct", Algorithm::direct)
       .value("depthwise", Algorithm::depthwise)
       .value("winograd", Algorithm::winograd);
+  nb::enum_<Multiplier>(m, "Multiplier")
+      .value("floats", Multiplier::floats)
+      .value("integers", Multiplier::integers)
+      .value("pytorch", Multiplier::pytorch);
   nb::enum_<Norm>(m, "Norm")
       .value("none", Norm::none)
       .value("batch", Norm::batch)
@@ -42,10 +46,14 @@ void bind_enums(nb::module_& m) {
       .value("load", Opcode::load)
       .value("load_mask", Opcode::load_mask)
       .value("load_integer", Opcode::load_integer)
+      .value("load_bfloat16", Opcode::load_bfloat16)
+      .value("load_float16", Opcode::load_float16)
       .value("dropout", Opcode::dropout)
       .value("store", Opcode::store)
       .value("store_mask", Opcode::store_mask)
       .value("store_integer", Opcode::store_integer)
+      .value("store_bfloat16", Opcode::store_bfloat16)
+      .value("store_float16", Opcode::store_float16)
       .value("sum", Opcode::sum)
       .value("constant", Opcode::constant)
       .value("affine", Opcode::affine)
@@ -61,6 +69,8 @@ void bind_enums(nb::module_& m) {
       .value("less_equal", Opcode::less_equal)
       .value("absolute", Opcode::absolute)
       .value("floor", Opcode::floor)
+      .value("round_to_bfloat16", Opcode::round_to_bfloat16)
+      .value("round_to_float16", Opcode::round_to_float16)
       .value("square_root", Opcode::square_root)
       .value("exp", Opcode::exp)
       .value("expm1", Opcode::expm1)
@@ -87,9 +97,9 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // records keep their plans until the process ends
   bind_enums(m);
   nb::class_<Kernels> kernels(m, "Kernels");
-  kernels.def_ro("name", &Kernels::name)
-      .def_ro("lanes", &Kernels::lanes)
-      .def("gains_from_integers", [](const Kernels& self) { return self.gains_from_integers(); });
+  kernels.def_ro("name", &Kernels::name).def_ro("lanes", &Kernels::lanes).def("has_integers", [](const Kernels& self) {
+    return self.has_integers();
+  });
   bind_tensors(m);
   bind_plans(m);
   bind_matcher(m);
@@ -100,5 +110,5 @@ NB_MODULE(_native, m) {
   m.def("is_amd", is_amd);
   m.def("arena_resident_bytes", arena_resident_bytes);
   m.def("use_thread_pool",
-        [](std::array<std::uintptr_t, 2> functions) { use_thread_pool(std::bit_cast<ThreadPool>(functions)); });
+        [](std::array<std::uintptr_t, 4> functions) { use_thread_pool(std::bit_cast<ThreadPool>(functions)); });
 }

@@ -33,7 +33,7 @@ using InstructionLines = std::tuple<Opcode, int, int, int, int, int, int, Activa
 using ProgramLines = std::tuple<std::vector<InstructionLines>, std::vector<int>, std::vector<int>, std::vector<int>>;
 using StepLines = std::pair<nb::object, std::vector<std::pair<int, int>>>;
 
-// `work` is the number of a kernel, a pointwise program, or a function of addresses.
+// `work` is the number of a kernel, or a pointwise program.
 Step step_from(const StepLines& lines) {
   const auto& [work, operands] = lines;
   Step step;
@@ -42,7 +42,7 @@ Step step_from(const StepLines& lines) {
     const StepKind& kind = step_kinds()[nb::cast<std::size_t>(work)];
     if (kind.words != operands.size()) nb::raise("%s takes %zu words, not %zu", kind.name, kind.words, operands.size());
     step.work = &kind;
-  } else if (nb::isinstance<nb::tuple>(work)) {
+  } else {
     auto [program, shape, strides, offsets] = nb::cast<ProgramLines>(work);
     PointwiseLines pointwise{{}, std::move(shape), std::move(strides), std::move(offsets)};
     for (const auto& [opcode, a, b, c, operand, first, second, kind] : program) {
@@ -50,11 +50,6 @@ Step step_from(const StepLines& lines) {
           {opcode, a, b, c, operand, static_cast<double>(first), static_cast<double>(second), kind});
     }
     step.work = std::move(pointwise);
-  } else {
-    step.work = [function = work](std::span<const std::uintptr_t> addresses) {
-      const nb::gil_scoped_acquire gil;
-      function(std::vector(addresses.begin(), addresses.end()));
-    };
   }
   return step;
 }

@@ -6,6 +6,8 @@
 #include <bit>
 
 #include "runtime/dlpack.h"
+#include "runtime/host_product.h"
+#include "runtime/threads.h"
 
 namespace fulltilt {
 namespace {
@@ -23,17 +25,22 @@ struct Interface {
   std::int32_t (*get_sizes)(Handle, Index**);
   std::int32_t (*get_strides)(Handle, Index**);
   std::int32_t (*get_data_ptr)(Handle, void**);
+  std::int32_t (*create_tensor_from_blob)(const void*, Index rank, const Index* shape, const Index* strides,
+                                          Index offset, std::int32_t dtype, std::int32_t device, std::int32_t number,
+                                          Handle*);
+  std::int32_t (*delete_tensor_object)(Handle);
+  std::int32_t (*cpu_addmm_out)(Handle out, Handle addend, Handle left, Handle right, double beta, double alpha);
   std::int32_t (*layout_strided)();
   std::int32_t (*device_type_cpu)();
-  std::int32_t (*dtypes[3])();  // by `Element`
+  std::int32_t (*dtypes[kElementBytes.size()])();  // by `Element`
 };
 
 // The references are never given back, since tensors may be freed while the process exits.
 struct {
   Interface c;
-  std::int32_t strided, cpu, dtypes[3];
+  std::int32_t strided, cpu, dtypes[kElementBytes.size()];
   std::size_t handle_offset;
-  nb::handle tensor, parameter, makers[3];
+  nb::handle tensor, parameter, makers[kElementBytes.size()];
   // From engine/internals.py.
   nb::handle pointer_name, hook_names[2], from_dlpack, swap, use_count, storage_use_count;
 } torch;
@@ -68,6 +75,26 @@ std::optional<TensorView> view_through(Handle handle) {
   const auto size = static_cast<std::size_t>(rank);
   return TensorView{
       static_cast<Element>(known - torch.dtypes), {shape, size}, {strides, size}, static_cast<std::byte*>(data)};
+}
+
+// A tensor over memory that is not its own. Running out of memory is the only way for these calls to fail.
+struct Borrowed {
+  Handle handle = nullptr;
+
+  Borrowed(Element element, const HostMatrix& m) {
+    const std::int32_t dtype = torch.dtypes[static_cast<int>(element)];
+    if (torch.c.create_tensor_from_blob(m.data, 2, m.shape, m.strides, 0, dtype, torch.cpu, 0, &handle))
+      throw std::bad_alloc();
+  }
+  ~Borrowed() { torch.c.delete_tensor_object(handle); }
+};
+
+void multiply_in_torch(Element element, const HostMatrix& left, const HostMatrix& right, const HostMatrix& out,
+                       bool accumulate) {
+  const Borrowed a(element, left), b(element, right), c(element, out);
+  confined_to_this_thread([&] {
+    if (torch.c.cpu_addmm_out(c.handle, c.handle, a.handle, b.handle, accumulate, 1)) throw std::bad_alloc();
+  });
 }
 
 }  // namespace
@@ -185,13 +212,15 @@ void bind_tensors(nb::module_& m) {
   m.def("use_torch", [](Functions functions, nb::tuple objects) {
     torch.c = std::bit_cast<Interface>(functions);
     std::size_t at = 0;
-    for (nb::handle* each : {&torch.tensor, &torch.parameter, &torch.makers[0], &torch.makers[1], &torch.makers[2],
-                             &torch.pointer_name, &torch.hook_names[0], &torch.hook_names[1], &torch.from_dlpack,
-                             &torch.swap, &torch.use_count, &torch.storage_use_count}) {
+    for (nb::handle& maker : torch.makers) maker = nb::object(objects[at++]).release();
+    for (nb::handle* each :
+         {&torch.tensor, &torch.parameter, &torch.pointer_name, &torch.hook_names[0], &torch.hook_names[1],
+          &torch.from_dlpack, &torch.swap, &torch.use_count, &torch.storage_use_count}) {
       *each = nb::object(objects[at++]).release();
     }
     torch.strided = torch.c.layout_strided(), torch.cpu = torch.c.device_type_cpu();
     std::ranges::transform(torch.c.dtypes, torch.dtypes, [](auto code) { return code(); });
+    host_product = multiply_in_torch;
     find_handles(torch.makers[0].attr("__self__"));
   });
   m.def(
@@ -199,7 +228,7 @@ void bind_tensors(nb::module_& m) {
       [](nb::handle object) {
         nb::object storage;
         const auto view = view_of(object, storage);
-        return view && view->element == Element::float32;
+        return view && view->element != Element::boolean && view->element != Element::int64;
       },
       nb::arg().none());
   // Whether each value of an int64 tensor is `ignored`, or from `least` to below `limit`.

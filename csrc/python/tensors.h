@@ -13,11 +13,8 @@ namespace nb = nanobind;
 
 namespace fulltilt {
 
-enum class Element { float32, boolean, int64 };
-
-constexpr Index bytes_of(Element element) {
-  return element == Element::float32 ? 4 : element == Element::int64 ? 8 : 1;
-}
+constexpr std::array<Index, 5> kElementBytes{4, 1, 8, 2, 2};
+constexpr Index bytes_of(Element element) { return kElementBytes[static_cast<int>(element)]; }
 
 // Values in this process's memory. The spans last until the tensor's shape changes.
 struct TensorView {

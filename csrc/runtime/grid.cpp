@@ -8,10 +8,9 @@
 namespace fulltilt {
 
 Grid plan_grid(Index layers, Index pixels, Index channels, Index widest, Index multiple, TaskCost cost) {
-  constexpr double kCyclesToWakeThreads = 6000, kCyclesPerTask = 1500;
-  // Cores differ in speed, or share theirs with another thread, so the others wait for about this much of a last task.
-  constexpr double kLag = 0.125;
+  constexpr double kCyclesToShare = 3000, kCyclesPerTask = 1500;
   const Index threads = thread_count();
+  const double lag = expected_lag();
   Grid best{};
   double least = std::numeric_limits<double>::infinity();
   for (Index limit = widest;;) {
@@ -26,13 +25,14 @@ Grid plan_grid(Index layers, Index pixels, Index channels, Index widest, Index m
       const double share = ceil_div(pixels, parts), width = std::min(block, channels);
       const double task = kCyclesPerTask + cost.per_pixel * share + (cost.per_channel + cost.per_pair * share) * width;
       const bool is_shared = threads > 1 && columns * parts > 1;
-      const double time = ceil_div(columns * parts, threads) * task + is_shared * (kCyclesToWakeThreads + kLag * task);
+      const double time = ceil_div(columns * parts, threads) * task + is_shared * (kCyclesToShare + lag * task) +
+                          (parts > 1) * (kCyclesToShare + parts * cost.per_part / threads);
       if (time >= least) return;
       least = time;
       best = {layers, pixels, channels, parts, block};
     };
     consider(1);
-    if (work / threads + (threads > 1) * kCyclesToWakeThreads >= least) return best;
+    if (work / threads + (threads > 1) * kCyclesToShare >= least) return best;
     for (Index rounds = 1; rounds <= 8; ++rounds) consider(std::clamp<Index>(rounds * threads / columns, 1, pixels));
     consider(std::min(threads, pixels));
     if (block <= multiple) return best;

@@ -9,6 +9,7 @@ namespace fulltilt {
 // square-ish tasks are the cheapest, and the best shape depends on the layer and on the number of threads.
 struct TaskCost {
   double per_pixel, per_channel, per_pair;
+  double per_part = 0;  // for all threads together, where the ranges of pixels give parts of a sum to add up
 };
 
 struct Grid {

@@ -5,6 +5,7 @@
 #include <windows.h>
 #else
 #include <sys/mman.h>
+#include <time.h>
 #endif
 
 #if defined(__x86_64__)
@@ -41,6 +42,14 @@ FlushDenormals::FlushDenormals() : saved_(float_mode()) {
 }
 FlushDenormals::~FlushDenormals() {
   if (~saved_ & kFlushBits) set_float_mode(saved_);
+}
+
+void relax() {
+#if defined(__x86_64__)
+  _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
 }
 
 #if defined(__x86_64__)
@@ -82,20 +91,17 @@ bool has_avx512() { return processor().avx512; }
 bool has_avx_vnni() { return has_avx2() && has_all(processor().further.a, 1 << 4); }
 bool has_avx512_vnni() { return has_avx512() && has_all(processor().extended.c, bit_AVX512VNNI); }
 bool is_amd() { return processor().vendor.b == signature_AMD_ebx; }
-bool is_zen3_or_later() {
-  const unsigned version = processor().basic.a;
-  return is_amd() && (version >> 8 & 0xf) + (version >> 20 & 0xff) >= 0x19;  // the family
-}
 #else
 bool has_avx_vnni() { return false; }
 bool has_avx512_vnni() { return false; }
-bool is_zen3_or_later() { return false; }
 bool is_amd() { return false; }
 bool has_avx2() { return false; }
 bool has_avx512() { return false; }
 #endif
 
 #if defined(_WIN32)
+std::chrono::nanoseconds time_on_core() { return std::chrono::steady_clock::now().time_since_epoch(); }
+
 std::byte* reserve_pages(std::size_t bytes) {
   return static_cast<std::byte*>(VirtualAlloc(nullptr, bytes, MEM_RESERVE, PAGE_READWRITE));
 }
@@ -111,6 +117,12 @@ void discard_pages(std::byte* start, std::size_t bytes) {
   VirtualUnlock(start, bytes);  // on pages that are not locked, this takes them out of the working set
 }
 #else
+std::chrono::nanoseconds time_on_core() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
+
 std::byte* reserve_pages(std::size_t bytes) {
   void* mapped =
       mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, /*fd=*/-1, /*offset=*/0);

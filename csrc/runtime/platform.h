@@ -1,6 +1,7 @@
 // All that depends on the operating system or on the processor's control registers.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 
@@ -17,12 +18,16 @@ class FlushDenormals {
   std::uint64_t saved_;
 };
 
+// How long this thread has had a core. Windows cannot tell finely enough, and gives the time of day.
+std::chrono::nanoseconds time_on_core();
+// Tells the core that this thread only waits.
+void relax();
+
 bool has_avx2();
 bool has_avx512();
 bool has_avx_vnni();
 bool has_avx512_vnni();
 bool is_amd();
-bool is_zen3_or_later();  // earlier ones have one 16-bit multiplier beside two for floats
 
 constexpr std::size_t kHugePage = 2 << 20;
 

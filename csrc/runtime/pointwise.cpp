@@ -13,7 +13,7 @@ using Extent = Pointwise::Extent;
 constexpr Index kLine = 16;  // floats in a cache line, and in the widest vector
 
 bool touches_operand(const Instruction& i) { return i.opcode <= Opcode::sum; }
-bool is_load(const Instruction& i) { return i.opcode <= Opcode::load_integer; }
+bool is_load(const Instruction& i) { return i.opcode < Opcode::dropout; }
 bool is_slow(const Instruction& i) {
   return i.opcode == Opcode::dropout || i.opcode == Opcode::power || i.kind > ActivationKind::leaky_relu ||
          (i.opcode >= Opcode::square_root && i.opcode <= Opcode::erf);

@@ -5,7 +5,7 @@ from fulltilt import _native
 from fulltilt.engine import entry, extension
 from fulltilt.engine.lazy import pacing
 from fulltilt.engine.lazy.readers import losses, matrices
-from fulltilt.engine.ops import attention, convolution, linear
+from fulltilt.engine.ops import attention, choosing, convolution, linear, matmul
 
 LIMITS = [
     (module, name)
@@ -30,6 +30,15 @@ def any_size():
     with pytest.MonkeyPatch.context() as patch:
         for module, name in LIMITS:
             patch.setattr(module, name, 1)
+        yield
+
+
+@pytest.fixture(scope="module")
+def any_size_is_timed():
+    """Lets the timings choose for products that are too small to wait for them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(choosing, "FEWEST_TO_TIME", 1)
+        patch.setattr(matmul, "FEWEST_FOR_PYTORCH", 1)
         yield
 
 

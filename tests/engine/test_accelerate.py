@@ -357,9 +357,8 @@ def test_autocast_and_other_types_are_pytorchs_to_the_bit():
     model(x)
     with torch.autocast("cpu"):
         assert torch.equal(model(x), plain(x))
-    for dtype in (torch.float64, torch.bfloat16):
-        for _ in range(3):
-            assert torch.equal(model.to(dtype)(x.to(dtype)), plain.to(dtype)(x.to(dtype)))
+    for _ in range(3):
+        assert torch.equal(model.double()(x.double()), plain.double()(x.double()))
     with on_kernels(NET):
         model.float()(x)
 
@@ -555,9 +554,9 @@ def test_an_interrupt_in_the_middle_of_a_flush_leaves_nothing_behind(pair, monke
 
 
 def test_a_convolution_that_falls_back_gets_pytorchs_own_layout(monkeypatch):
-    """On a channels-last input, oneDNN's backward pass of the second one corrupts the heap."""
-    monkeypatch.setattr("fulltilt.engine.ops.convolution.FEWEST_STRIDED_CHANNELS", 5)
-    model = nn.Sequential(nn.Conv2d(32, 3, 3, padding=1), nn.Conv2d(3, 6, 1, stride=2))
+    """On some channels-last inputs, oneDNN's backward pass corrupts the heap."""
+    monkeypatch.setattr("fulltilt.engine.ops.convolution.NARROWEST_GROUP", 24)
+    model = nn.Sequential(nn.Conv2d(32, 6, 3, padding=1), nn.Conv2d(6, 6, 1, stride=2, groups=2))
     strides = []
     model[1].register_forward_hook(lambda module, inputs, output: strides.append(inputs[0].is_contiguous()))
     check_pass(*accelerated_and_exact(model), torch.randn(4, 32, 32, 32), "conv2d")

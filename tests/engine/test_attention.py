@@ -147,6 +147,31 @@ def test_the_hand_written_form(form, shape):
     assert log.kernels == [f"matmul+{FORMS[form][1]}softmax+matmul"]
 
 
+def as_in_swin(query, key, value, table, windows):
+    scores = (query @ key.mT + table).view(2, 3, 4, 21, 21) + windows[None, :, None]
+    return scores.view(6, 4, 21, 21).softmax(-1) @ value
+
+
+def as_in_deberta(query, key, value, table, windows):
+    query, key, value = (each.flatten(0, 1) for each in (query, key, value))
+    relative = query @ table[0, :8] / 3 + (key @ table[1, :8]).mT
+    scores = (relative + torch.bmm(query, key.mT)).view(6, 4, 21, 21)
+    hidden = windows.detach().repeat(2, 1, 1)[:, None] > 1
+    return torch.bmm(scores.masked_fill(hidden, -1e9).softmax(-1).view(24, 21, 21), value)
+
+
+def scaled_between_biases(query, key, value, table, windows):
+    return ((((query @ key.mT) * 0.5 + table) * 0.25 + windows[0, 0]) / 2 + windows[1]).softmax(-1) @ value
+
+
+@pytest.mark.parametrize("twice", [False, True])
+@pytest.mark.parametrize("attention", [as_in_swin, as_in_deberta, scaled_between_biases])
+def test_several_biases_in_any_grouping(attention, twice):
+    tensors = [torch.randn(shape, requires_grad=True) for shape in [(6, 4, 21, 8)] * 3 + [(4, 21, 21), (3, 21, 21)]]
+    (kernel,) = (each for each in check_function(attention, *tensors, twice=twice).kernels if "softmax" in each)
+    assert "add" in kernel
+
+
 def test_a_bias_that_comes_from_a_norm():
     def attention(query, key, value, bias):
         scores = query @ key.mT

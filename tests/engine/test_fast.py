@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import Call, fast_errors, relative_error, run_fast
+from compare import Call, fast_errors, relative_error, run_fast, timings_where
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -16,17 +16,14 @@ from torch.utils.checkpoint import checkpoint
 
 import fulltilt as ft
 from fulltilt import _native
-from fulltilt.engine import arithmetic, extension
-from fulltilt.engine.ops import methods
+from fulltilt.engine import arithmetic, extension, timings
 from fulltilt.errors import InputError
 
 PRODUCT, LAYER = 5e-4, 3e-3
 FLOAT32 = 2e-6  # an error above this shows that the integers were used
 
-WITH_INTEGERS = [
-    kernels for kernels in _native.usable_kernels() if kernels.name == "avx2" or kernels.gains_from_integers()
-]
-pytestmark = pytest.mark.usefixtures("any_size")
+WITH_INTEGERS = [kernels for kernels in _native.usable_kernels() if kernels.has_integers()]
+pytestmark = pytest.mark.usefixtures("any_size", "any_size_is_timed")
 
 
 @pytest.fixture(autouse=True, scope="module", params=WITH_INTEGERS, ids=lambda kernels: kernels.name)
@@ -34,11 +31,8 @@ def _integers(request):
     extension.load()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(extension, "kernels", request.param)
-        patch.setattr(arithmetic, "processor_gains", lambda: True)
-        patch.setattr(arithmetic, "has_bfloat16_unit", lambda: False)
-        patch.setattr(methods, "ROUNDING", 0)
-        patch.setattr(methods, "RESCALING", 0)
-        yield
+        with timings.adopting(timings_where("integers")):
+            yield
 
 
 SIZES = st.sampled_from([5, 17, 48, 101, 390, 1100])
@@ -201,9 +195,9 @@ def test_a_step_and_fit_follow_float32_closely():
     assert not arithmetic.is_fast.get()
 
 
-def test_a_processor_that_gains_nothing_keeps_floats(monkeypatch):
-    monkeypatch.setattr(arithmetic, "processor_gains", lambda: False)
-    assert max(fast_errors(F.linear, torch.randn(300, 200), torch.randn(100, 200))) < FLOAT32
+def test_a_processor_that_gains_little_keeps_floats():
+    with timings.adopting(timings_where("integers", 0.95)):
+        assert max(fast_errors(F.linear, torch.randn(300, 400), torch.randn(500, 400))) < FLOAT32
 
 
 @pytest.mark.parametrize(
@@ -216,14 +210,12 @@ def test_a_processor_that_gains_nothing_keeps_floats(monkeypatch):
         (F.conv_transpose1d, [(3, 130, 50), (130, 140, 1), (140,)]),
     ],
 )
-def test_a_bfloat16_unit_gets_all_three_products(monkeypatch, function, shapes):
-    """Without the hardware, PyTorch multiplies floats, so this checks all but its rounding."""
-    products, multiplying = [], arithmetic.multiplying_in_bfloat16
-    monkeypatch.setattr(arithmetic, "has_bfloat16_unit", lambda: True)
-    monkeypatch.setattr(arithmetic, "multiplying_in_bfloat16", lambda: products.append(1) or multiplying())
-    assert max(fast_errors(function, *(0.1 * torch.randn(shape) for shape in shapes))) < LAYER
-    assert len(products) == 3
-    assert torch.get_float32_matmul_precision() == "highest"
+def test_a_bfloat16_unit_gets_all_three_products(function, shapes):
+    """Without the hardware, PyTorch imitates it."""
+    with timings.adopting(timings_where(torch.bfloat16, 1e-6)):
+        found = fast_errors(function, *(0.1 * torch.randn(shape) for shape in shapes))
+    assert min(found[:3]) > 1e-3
+    assert max(found) < 6e-3
 
 
 def test_accelerate_refuses_mixed_precision():

@@ -1,5 +1,6 @@
 """Convolutions and linear layers against float64, by every algorithm that a shape allows."""
 
+import itertools
 from unittest import mock
 
 import pytest
@@ -8,8 +9,10 @@ from compare import assert_close, call_op, check_op
 from hypothesis import given, reject
 from hypothesis import strategies as st
 
+from fulltilt._native import Multiplier
 from fulltilt.engine import extension
 from fulltilt.engine.fallback import FallbackError
+from fulltilt.engine.graph.values import Value
 from fulltilt.engine.ops import methods, product
 from fulltilt.engine.ops.convolution import Convolve
 from fulltilt.engine.ops.linear import Linear
@@ -27,8 +30,10 @@ def leaf(*shape, grad=True):
 
 
 def check_each_method(settings, x, weight, bias):
-    sizes = Convolve(*settings).measure(x.shape, weight.shape, True)
-    for method in methods.possible_methods(sizes.problem, extension.kernels.lanes):
+    sizes = Convolve(*settings).measure(x.shape, weight.shape)
+    possible = methods.possible_methods(sizes.problem, extension.kernels.lanes)
+    for usual, way in itertools.product(possible, ({}, {"multiplier": Multiplier.pytorch}, {"cached_floats": 20_000})):
+        method = usual._replace(**way)
         inputs = [None if t is None else t.detach().requires_grad_(t.requires_grad) for t in (x, weight, bias)]
         with mock.patch.object(product, "choose_method", return_value=method):
             # A lone sum of random terms can land near zero, so errors are judged against one term at least.
@@ -61,7 +66,7 @@ def convolutions(draw, depthwise=False, transposed=False):
     bias = leaf(groups * (sources if transposed else targets)) if draw(st.booleans()) else None
     settings = stride, padding, dilation, groups, extra
     try:
-        Convolve(*settings).measure(x.shape, weight.shape, True)
+        Convolve(*settings).measure(x.shape, weight.shape)
     except FallbackError:
         reject()
     return settings, x, weight.requires_grad_(draw(st.integers(0, 5)) < 5), bias
@@ -139,7 +144,7 @@ def test_a_value_that_is_not_finite_reaches_just_the_outputs_that_it_should(pois
     x, weight = torch.randn(2, 32, 12, 12), torch.randn(32, 32, 3, 3)
     x[1, 3, 5, 6] = poison
     convolve = Convolve((1, 1), (1, 1), (1, 1), 1)
-    assert "Winograd" in convolve.describe(x, weight, None)
+    assert "Winograd" in convolve.describe(*(Value(each.shape, each.dtype, False) for each in (x, weight)), None)
     assert torch.equal(call_op(convolve, x, weight, None).isfinite(), convolve.reference(x, weight, None).isfinite())
 
 
@@ -153,7 +158,7 @@ def test_huge_padding_does_not_blur_the_steps_before_it(shape, transposed, chann
     convolve = Convolve((1,) * dims, (0,) * dims, (1,) * dims, 1, (0,) * dims if transposed else None)
     x, weight = torch.randn(shape), leaf(64, 64, *(3,) * dims)
     x[1:, channels, ..., valid + 2 :] = padding
-    assert "Winograd" in convolve.describe(x, weight, None)
+    assert "Winograd" in convolve.describe(*(Value(each.shape, each.dtype, False) for each in (x, weight)), None)
     exact_weight = weight.detach().double().requires_grad_()
     found = call_op(convolve, x, weight, None)[..., :valid]
     exact = convolve.reference(x.double(), exact_weight, None)[..., :valid]

@@ -30,6 +30,22 @@ def test_convolution(lengths, taps, stride, padding, dilation, groups, twice):
     assert log.kernels == ["conv3d"]
 
 
+@given(triples(1, 5), triples(1, 4), triples(1, 3), triples(0, 1), triples(1, 2), st.sampled_from([1, 2]), st.data())
+def test_transposed_convolution(lengths, taps, stride, padding, dilation, groups, data):
+    sizes = zip(lengths, stride, padding, taps, dilation, strict=True)
+    assume(all((n - 1) * s + (k - 1) * d >= 2 * p for n, s, p, k, d in sizes))
+    extra, outputs = tuple(data.draw(st.integers(0, each - 1)) for each in stride), data.draw(st.sampled_from([1, 7]))
+    torch.manual_seed(sum(lengths))
+    shapes = (2, 10, *lengths), (10, outputs, *taps), (outputs * groups,)
+    log = check_function(
+        lambda *given: F.conv_transpose3d(*given, stride, padding, extra, groups, dilation),
+        *(torch.randn(shape, requires_grad=True) for shape in shapes),
+        twice=data.draw(st.booleans()),
+        scale=1.0,
+    )
+    assert log.kernels == ["conv_transpose3d"]
+
+
 @pytest.mark.parametrize(
     ("pool", "ops"),
     [

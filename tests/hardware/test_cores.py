@@ -1,4 +1,7 @@
+import json
 import os
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -69,3 +72,45 @@ def test_cores_are_the_least_of_quota_affinity_and_hardware(monkeypatch, quota, 
 def test_a_process_pinned_to_one_core_has_one(python):
     pin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
     assert python("-c", f"{pin}; from fulltilt.hardware import cores; print(cores.available_cores())").out == "1\n"
+
+
+BOUND = """
+import json, os, sys
+from pathlib import Path
+import torch, fulltilt as ft
+from fulltilt.data.parallel import in_parallel
+from fulltilt.hardware.cores import available_cores
+
+FOLDER = sys.argv[1]
+
+def mask(_=None):
+    return sorted(os.sched_getaffinity(0))
+
+class Masks(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+    def __getitem__(self, index):
+        kind = "loader" if torch.utils.data.get_worker_info() else "worker"
+        Path(FOLDER, f"{kind}-{os.getpid()}").write_text(json.dumps(mask()))
+        return torch.ones(3), index % 2
+
+before = mask()
+ft.fit(torch.nn.Linear(3, 2), Masks(), epochs=1, batch_size=4, workers=2, device="cpu")
+ft.fit(torch.nn.Linear(3, 2), torch.utils.data.DataLoader(Masks(), 4, num_workers=1), epochs=1, device="cpu")
+print(json.dumps([available_cores(), before, mask(), next(in_parallel(mask, [0]))]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux" or cores.available_cores() < 2, reason="needs Linux and two cores")
+@pytest.mark.parametrize("setting", ["OMP_PROC_BIND=close", "OMP_PLACES=cores"])
+def test_openmps_binding_of_the_main_thread_holds_nothing_else_to_its_core(tmp_path, setting):
+    environment, everywhere = os.environ | dict([setting.split("=")]), sorted(os.sched_getaffinity(0))
+    done = subprocess.run([sys.executable, "-c", BOUND, tmp_path], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    count, before, after, of_decoders = json.loads(done.stdout.splitlines()[-1])
+    assert (count, after, of_decoders) == (cores.available_cores(), before, everywhere)
+    assert before != everywhere
+    first, second = (set(json.loads(file.read_text())) for file in tmp_path.glob("worker-*"))
+    assert first.isdisjoint(second)
+    assert {file.read_text() for file in tmp_path.glob("loader-*")} == {json.dumps(everywhere)}

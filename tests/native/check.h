@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -18,8 +19,8 @@ using Floats = std::vector<float>;
 using Exact = std::vector<double>;
 
 inline std::mt19937 generator;
-inline Index pool_size = 1;     // the number of threads that the kernels are told they have
-inline Index threads_used = 1;  // by the widest launch since this was last reset
+inline Index pool_size = 1;  // the number of threads that the kernels are told they have
+inline std::atomic<Index> host_products = 0;
 
 inline Index between(Index least, Index most) { return least + generator() % (most - least + 1); }
 inline Index one_of(std::initializer_list<Index> values) { return values.begin()[generator() % values.size()]; }
@@ -64,9 +65,15 @@ inline Axis random_axis(Index longest, Index most_taps, Index most_stride, Index
   return axis;
 }
 
+inline Convolution square(Index batch, Index in, Index out, Index size, Index taps, Index stride = 1,
+                          Index groups = 1) {
+  const Axis axis{size, (size - 1) / stride + 1, taps, stride, taps / 2, 1};
+  return {batch, in, out, groups, axis, axis, false};
+}
+
+void test_team();
 void test_convolution(const Kernels&);
 void test_large_convolutions(const Kernels&);
-void test_work_fills_many_cores(const Kernels&);
 void test_epilogue(const Kernels&);
 void test_elementwise(const Kernels&);
 void test_pointwise(const Kernels&);

@@ -62,7 +62,9 @@ void check(const Kernels& kernels, const Convolution& c) {
                                 t.weight.data(), t.bias.data(), product.data(), activated.data());
   require(std::ranges::equal(product, activated, [](float a, float b) { return std::abs(a) == b; }),
           "activated product");
-  for (const Method& method : possible_methods(c)) {
+  for (Method method : possible_methods(c)) {
+    method.multiplier = between(0, 2) ? Multiplier::floats : Multiplier::pytorch;
+    method.cached_floats = one_of({kUsualCachedFloats, kUsualCachedFloats / 2, 2 * kUsualCachedFloats});
     Floats found = unwritten(output.size());
     kernels.convolve(c, method, t.input.data(), t.weight.data(), t.bias.data(), found.data());
     require_close(found, output, "convolution");
@@ -74,7 +76,7 @@ void check(const Kernels& kernels, const Convolution& c) {
     require_close(found, of_weight, "weight gradient");
   }
   for (Method method : possible_methods(c)) {
-    method.in_integers = true;
+    method.multiplier = Multiplier::integers;
     const double tolerance = method.algorithm == Algorithm::winograd ? 3e-3 : 5e-4;
     Floats found = unwritten(output.size());
     kernels.convolve(c, method, t.input.data(), t.weight.data(), t.bias.data(), found.data());
@@ -86,11 +88,6 @@ void check(const Kernels& kernels, const Convolution& c) {
     kernels.weight_gradient(c, method, t.upstream.data(), t.input.data(), found.data());
     require_near(found, of_weight, tolerance, "weight gradient");
   }
-}
-
-Convolution square(Index batch, Index in, Index out, Index size, Index taps, Index stride = 1, Index groups = 1) {
-  const Axis axis{size, (size - 1) / stride + 1, taps, stride, taps / 2, 1};
-  return {batch, in, out, groups, axis, axis, false};
 }
 
 }  // namespace
@@ -118,30 +115,6 @@ void test_large_convolutions(const Kernels& kernels) {
                                      square(30, 1300, 70, 1, 1), square(1, 300, 300, 30, 3, 2, 300)}) {
       check(kernels, shape);
     }
-  }
-}
-
-void test_work_fills_many_cores(const Kernels& kernels) {
-  pool_size = 64;
-  const Method winograd{Algorithm::winograd, {6, 3}, {6, 3}}, direct{Algorithm::direct};
-  const std::pair<Convolution, Method> layers[] = {
-      {square(1, 64, 64, 56, 3), winograd},   {square(4, 256, 256, 8, 3), winograd},
-      {square(2, 64, 128, 28, 3, 2), direct}, {square(16, 1024, 1024, 1, 1), direct},
-      {square(1, 3, 32, 128, 3), direct},     {square(1, 96, 96, 56, 3, 1, 96), {Algorithm::depthwise}}};
-  for (const auto& [c, method] : layers) {
-    Tensors t(c);
-    const auto require_full = [&] {
-      require(threads_used >= 48, "only " + std::to_string(threads_used) + " of 64 threads had work, with " +
-                                      std::to_string(c.in_channels) + " channels");
-      threads_used = 1;
-    };
-    threads_used = 1;
-    kernels.convolve(c, method, t.input.data(), t.weight.data(), nullptr, t.upstream.data());
-    require_full();
-    kernels.input_gradient(c, method, t.upstream.data(), t.weight.data(), nullptr, t.input.data());
-    require_full();
-    kernels.weight_gradient(c, method, t.upstream.data(), t.input.data(), t.weight.data());
-    require_full();
   }
 }
 

@@ -55,6 +55,7 @@ void test_attention(const Kernels& kernels) {
   const auto rows = [&]<class Value>(Value* data) { return Rows<Value>{data, 0, queries * depth, depth}; };
   const AttentionTensors t{rows(&x[0]),      rows(&x[key_at]), rows(&x[value_at]), {}, {mask.data(), 0, 0, 0},
                            rows(&output[0]), &statistics[0]};
+  a.multiplier = between(0, 1) ? Multiplier::floats : Multiplier::pytorch;
   kernels.attention_forward(a, t);
   require_close(output, plain(exactly(x)), "attention");
   const AttentionGradients g{
@@ -63,7 +64,7 @@ void test_attention(const Kernels& kernels) {
   require_gradient(plain, x, upstream, gradient, "attention's gradient");
 
   const Floats in_floats = gradient;
-  a.in_integers = true;
+  a.multiplier = Multiplier::integers;
   kernels.attention_forward(a, t);
   require_near(output, plain(exactly(x)), 3e-3, "attention");
   kernels.attention_backward(a, t, g);
@@ -72,7 +73,7 @@ void test_attention(const Kernels& kernels) {
 
 void test_recurrence(const Kernels& kernels) {
   const auto cell = static_cast<Cell>(one_of({0, 2, 3}));
-  const Index size = one_of({1, 5, 19}), width = size * (cell == Cell::lstm ? 4 : cell == Cell::gru ? 3 : 1);
+  const Index size = one_of({1, 5, 19, 147}), width = size * (cell == Cell::lstm ? 4 : cell == Cell::gru ? 3 : 1);
   std::vector<Index> batch_sizes(between(1, 4));
   for (Index& count : batch_sizes) count = between(1, 10);
   std::ranges::sort(batch_sizes, std::greater{});
@@ -106,7 +107,8 @@ void test_recurrence(const Kernels& kernels) {
     return output;
   };
   Floats gates = x, kept = unwritten(rows * size), previous = kept, output = kept, hidden(states), memory(states);
-  Recurrence r{cell, size, 1, batch_sizes};
+  Recurrence r{
+      cell, size, 1, batch_sizes, between(0, 1) ? Multiplier::floats : Multiplier::pytorch, one_of({100, 100'000})};
   const RecurrenceTensors t{&gates[0], &kept[0], &previous[0], &hidden[0], &memory[0], &weight[0], nullptr};
   kernels.recurrence_forward(r, {&t, 1}, &output[0]);
   require_close(output, plain(exactly(x)), "recurrence");
@@ -117,7 +119,7 @@ void test_recurrence(const Kernels& kernels) {
   require_gradient(plain, x, upstream, of_gates, "recurrence's gradient");
 
   const Floats in_floats = of_gates;
-  r.in_integers = true;
+  r.multiplier = Multiplier::integers;
   std::ranges::copy(x, gates.begin());
   for (Floats* state : {&hidden, &memory, &of_hidden, &of_memory}) std::ranges::fill(*state, 0.f);
   kernels.recurrence_forward(r, {&t, 1}, &output[0]);

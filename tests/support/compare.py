@@ -1,13 +1,14 @@
 """Compares the engine with float64 PyTorch."""
 
 import copy
+import itertools
 from contextlib import contextmanager
 
 import torch
 from torch import nn
 
 import fulltilt as ft
-from fulltilt.engine import arithmetic
+from fulltilt.engine import arithmetic, timings
 from fulltilt.engine.accelerate import on_engine
 from fulltilt.engine.graph.symbols import Scope
 from fulltilt.engine.graph.values import Graph, Value
@@ -16,7 +17,9 @@ from fulltilt.engine.lazy.calls import name_of
 from fulltilt.engine.lazy.observing import observer
 from fulltilt.engine.lazy.pieces import Piece
 from fulltilt.engine.nested import tensors_in
+from fulltilt.engine.ops import probing
 from fulltilt.engine.ops.base import Layer
+from fulltilt.engine.ops.methods import Goal
 from fulltilt.engine.ops.views import View
 
 TOLERANCE = 2e-5
@@ -85,6 +88,16 @@ def on_kernels(ops):
     with logged() as log:
         yield log
     assert log.kernels == ops.split(), log.kernels
+
+
+def timings_where(way, factor=1e-3):
+    """The tests' own, as on a machine where this way takes so much of the usual one's time: "pytorch", "integers"..."""
+    own = timings.current()
+    seconds = dict(own.seconds)
+    for probe, goal, algorithm in itertools.product(probing.PROBES, Goal, ("direct", "winograd")):
+        if usual := seconds.get(f"{probe}, {goal.name}, {algorithm}, floats"):
+            seconds[f"{probe}, {goal.name}, {algorithm}, {way}"] = usual * factor
+    return timings.Timings(own.version, own.machine, seconds).to_json()
 
 
 def in_float64(tensor):

@@ -1,5 +1,6 @@
 """Holds a line of Python on the engine to the same line in PyTorch. Its one-letter names say what inputs it gets."""
 
+import itertools
 import math
 import os
 import random
@@ -224,6 +225,7 @@ def check_smooth(line, in_float32=False):
     _compare(line, _inputs(line, USUAL), "inside", in_float32, must_defer=True)
     for more in range(1 + MORE_LAYOUTS):
         check_awkward(line, seed + more, in_float32)
+    check_in_halves(line)
 
 
 def check_awkward(line, seed, in_float32=False, sizes=AWKWARD):
@@ -235,6 +237,50 @@ def check_awkward(line, seed, in_float32=False, sizes=AWKWARD):
 def check_like_pytorch(line):
     """For a call that need not be deferred. It may fail, and then has to fail where it is made."""
     _compare(line, _inputs(line, USUAL), in_float32=True)
+
+
+def check_in_halves(line):
+    for types in ([torch.bfloat16], [torch.float16], [torch.bfloat16, torch.float32], [torch.float16, torch.bfloat16]):
+        _compare_in_types(line, types)
+
+
+def _compare_in_types(line, types):
+    """The floats take these types in turn. All but the values is as in PyTorch, and those are as good as float32's."""
+    torch.manual_seed(seed := zlib.crc32(line.encode()))
+    layouts, cycle = random.Random(seed).choices(LAYOUTS, k=3), itertools.cycle(types)
+    given = {
+        name: _in_type(each, next(cycle)) if torch.is_tensor(each) and each.is_floating_point() else each
+        for name, each in _inputs(line, USUAL, layouts).items()
+    }
+    wanted = _outcome(_function(line), given)[0]
+    with logged() as log:
+        found = _outcome(ft.accelerate(_function(line)), given)[0]
+    if isinstance(wanted, Exception):
+        # A call that PyTorch only lacks for these types may simply work.
+        assert type(found) is type(wanted) or "not implemented for" in str(wanted), (found, wanted)
+        return
+    assert not isinstance(found, Exception), found
+    found, wanted = list(tensors_in(found)), list(tensors_in(wanted))
+    assert _described(found, given) == _described(wanted, given) or "grad(" in line
+    if log.fallbacks or len(set(types)) > 1:  # PyTorch has rounded on the way
+        return
+    twins = {
+        name: _in_type(each, torch.float32) if getattr(each, "dtype", None) in types else each
+        for name, each in given.items()
+    }
+    exact, tolerance = list(tensors_in(_outcome(_function(line), twins)[0])), torch.finfo(types[0]).eps
+    _assert_close("value", found, exact, tolerance)
+    ours, theirs = (
+        [each.clone() for each in found],
+        [a.to(b.dtype, copy=True) for a, b in zip(exact, found, strict=True)],
+    )
+    _assert_close("gradient", _gradients(ours, given), _gradients(theirs, twins), 4 * tolerance)
+
+
+def _in_type(x, dtype):
+    """With the same strides."""
+    whole = torch.empty(0).to(x.dtype).set_(x.untyped_storage()).to(dtype)
+    return whole.as_strided(x.shape, x.stride(), x.storage_offset()).detach().requires_grad_(x.requires_grad)
 
 
 def check_changing(line, in_float32=False):

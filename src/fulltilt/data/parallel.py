@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from fulltilt.hardware.cores import available_cores
+from fulltilt.hardware.cores import available_cores, unbind
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -15,7 +15,7 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterat
     """The results in order, with only a few in memory at once."""
     threads = available_cores()
     pending: deque[Future[Result]] = deque()
-    pool = ThreadPoolExecutor(threads)
+    pool = ThreadPoolExecutor(threads, initializer=unbind)
     try:
         for item in items:
             pending.append(pool.submit(work, item))

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from fulltilt.errors import describe
+from fulltilt.errors import InputError, describe
 
 NO_KERNEL = "no kernel for it"
 TOO_SMALL = "too small to gain"
@@ -31,6 +31,6 @@ def notice(topic: str, message: str) -> None:
 
 
 def report_fault(error: Exception) -> None:
-    if os.environ.get(STRICT):
+    if os.environ.get(STRICT) or isinstance(error, InputError):
         raise error
     notice("fault", f"the engine failed on a layer ({describe(error)}), so PyTorch runs it. Please report this.")

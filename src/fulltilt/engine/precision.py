@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fulltilt.engine import arithmetic
+from fulltilt.engine import arithmetic, extension
 from fulltilt.engine.fallback import notice
 from fulltilt.engine.tf32 import using_tf32
 from fulltilt.errors import InputError
@@ -31,7 +31,7 @@ def check_precision(name: str, device: torch.device) -> None:
 
 
 def _is_emulated_on_this_cpu(name: str) -> bool:
-    features = arithmetic.cpu_features()
+    features = extension.cpu_features()
     return bool(features) and not any(map(features.get, _CPU_FEATURES[name]))
 
 

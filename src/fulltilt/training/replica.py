@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fulltilt.engine import timings
 from fulltilt.engine.optimizers import Several, parameters_of
 from fulltilt.engine.precision import MIXED
 from fulltilt.engine.step import SplitStep
@@ -87,6 +88,7 @@ class Replica:
             "beside_model": self._beside_model(),
             "precision": self.step.precision.state_dict(),
             "pacing": self.step.state_dict(),
+            "timings": (known := timings.known()) and known.to_json(),
             "rates": torch.tensor([*self.schedule.rates, self.schedule.rate], dtype=torch.float64, device="cpu"),
         }
 

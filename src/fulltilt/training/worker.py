@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 
 import torch
 
+from fulltilt.engine import entry, timings
 from fulltilt.engine.modes import layers_kept_in_eval
 from fulltilt.training.batches.data import Data
 from fulltilt.training.batches.feeding import Feeder
@@ -56,10 +57,13 @@ class Worker:
                 if self.placement.from_torchrun:
                     require_same_job(self._identity, group)
                 self._take_first_workers_weights(group)
+                stack.enter_context(timings.adopting(self._first_workers_timings(group)))
                 if group.size > 1 and strategy_for(self._job.strategy, group.size).shares_gradients:
                     require_same_step(self._job, self.replica, self._feeder, group)
                 require_same_loss(self._job, self.replica, self._feeder)
                 claim(destination, self._identity, group, claimed)
+                if stored := (claimed.state or {}).get("timings"):
+                    stack.enter_context(timings.adopting(stored))
                 loop, claimed.state = Loop(self._job, self.replica, self._feeder, group, claimed.state), None
             history, clock = loop.training.history, CheckpointClock()
             samples_before, flags = history.samples, SharedFlags(signals, clock.is_due, self._deadline)
@@ -90,6 +94,13 @@ class Worker:
             more = f" and {len(kept) - 1} more" if len(kept) > 1 else ""
             lines.append(f"Staying in eval(): {kept[0]}{more}. To train all layers alike, call model.train() first.")
         return lines
+
+    def _first_workers_timings(self, group: ProcessGroup) -> str | None:
+        """They are measured now if need be, while the others wait and so leave the cores alone."""
+        if group.size == 1:
+            return None
+        has_them = group.ranks.rank == 0 and self.placement.device.type == "cpu" and entry.unavailable() is None
+        return group.broadcast_bytes(timings.current().to_json().encode() if has_them else b"{}").decode()
 
     def _take_first_workers_weights(self, group: ProcessGroup) -> None:
         """Under torchrun, each worker has initialised a model of its own."""

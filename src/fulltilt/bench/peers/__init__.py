@@ -12,6 +12,7 @@ import numpy as np
 from fulltilt.bench.report import Rate
 from fulltilt.bench.workloads import Evidence
 from fulltilt.errors import FulltiltError, InputError
+from fulltilt.hardware.cores import unbound
 
 PEERS = {"tensorflow": "TensorFlow", "jax": "JAX"}
 NO_DEVICE = 3  # an exit status
@@ -30,7 +31,8 @@ def run_peer(module: str, device: str, workload: str) -> tuple[Evidence, Rate, s
         result = Path(folder, "result.npz")
         command = [sys.executable, "-P", "-m", __name__, module, device, workload, str(result)]
         try:
-            done = subprocess.run(command, env=environment, capture_output=True, timeout=_MOST_SECONDS, check=False)
+            with unbound():
+                done = subprocess.run(command, env=environment, capture_output=True, timeout=_MOST_SECONDS, check=False)
         except subprocess.TimeoutExpired:
             raise FulltiltError(f"It did not finish in {_MOST_SECONDS} s.") from None
         if done.returncode == NO_DEVICE:

@@ -137,6 +137,8 @@ def _parts(y: Term, g: Term) -> Iterator[Term | None]:
     match y.opcode:
         case Opcode.affine:
             yield g if type(y.first) is float and y.first == 1 else g * y.first
+        case Opcode.round_to_bfloat16 | Opcode.round_to_float16:
+            yield g
         case Opcode.add:
             yield from (g, g)
         case Opcode.subtract:

@@ -15,7 +15,9 @@ class Value(Strided):
     """A tensor as the model would find it in PyTorch. A plan is free to keep it in another order, or nowhere."""
 
     def __init__(self, shape: Shape, dtype: torch.dtype, requires_grad: bool, strides: Shape | None = None) -> None:
-        self.shape, self.dtype, self.requires_grad = tuple(shape), dtype, requires_grad
+        self.shape, self.requires_grad = tuple(shape), requires_grad
+        # A plan computes all floats in float32. `stored` is the type of the model's tensor, if there ever is one.
+        self.dtype, self.stored = torch.float32 if dtype.is_floating_point else dtype, dtype
         self.strides, self.offset = strides_in(shape) if strides is None else strides, 0
         self.node: Node | None = None  # None for a real tensor
         self.base: Value | None = None  # set if this is a view

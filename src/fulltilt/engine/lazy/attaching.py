@@ -94,7 +94,10 @@ def _unusual_backward(ctx: Any, saved: tuple[Tensor, ...], upstream: Sequence[An
     if are_arrays and not torch.is_grad_enabled():
         with Scope(run.variables).active():
             pairs = zip(upstream, piece.outputs, strict=False)
-            filled = [given[0].new_zeros(fixed(value.shape)) if each is None else each for each, value in pairs]
+            filled = [
+                given[0].new_zeros(fixed(value.shape), dtype=value.stored) if each is None else each
+                for each, value in pairs
+            ]
         return piece.backward.run(run.numbers, [*saved[: len(piece.saved)], *filled], run.all_reduce, None)
     inputs = saved[len(piece.saved) :] if run.has_hooks else _unchanged_inputs(ctx)
     if are_arrays and (derived := _derived(piece, run.variables, wanted, upstream)) is not None:
@@ -144,7 +147,7 @@ def _derived(piece: Piece, variables: list[float], wanted: Sequence[bool], upstr
 def _derive(piece: Piece, scope: Scope, wanted: Sequence[bool], tracks: Sequence[bool | None]) -> _Derived | None:
     """None if some layer has no second derivative on the kernels."""
     upstream = [
-        None if is_tracked is None else Value(value.shape, value.dtype, is_tracked)
+        None if is_tracked is None else Value(value.shape, value.stored, is_tracked)
         for value, is_tracked in zip(piece.outputs, tracks, strict=False)
     ]
     nodes = [replace(node, inputs=node.op.without_changes(node.inputs)) for node in piece.nodes]
@@ -158,8 +161,8 @@ def _derive(piece: Piece, scope: Scope, wanted: Sequence[bool], tracks: Sequence
     except FallbackError:
         return None
     outputs = list(found.values())
-    for each in outputs:
-        each.base, each.strides, each.offset = None, strides_in(each.shape), 0
+    for source, each in found.items():
+        each.base, each.strides, each.offset, each.stored = None, strides_in(each.shape), 0, source.stored
     tracked = [value for value in outputs if value.requires_grad]
     own = Piece(leading_to([*nodes, *graph.nodes], outputs), outputs, tracked, outputs, piece.hidden)
     inputs = [[*piece.inputs, *upstream].index(value) for value in own.inputs]
@@ -168,9 +171,14 @@ def _derive(piece: Piece, scope: Scope, wanted: Sequence[bool], tracks: Sequence
 
 
 def _in_pytorch(piece: Piece, inputs: Sequence[Tensor], upstream: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
-    tensors = run_references(piece.nodes, inputs, is_repeat=True)
+    with torch.enable_grad():
+        tensors = run_references(piece.nodes, inputs, is_repeat=True)
+        pairs = [
+            (tensors[value].to(each.dtype), each)
+            for value, each in zip(piece.outputs, upstream, strict=False)
+            if each is not None
+        ]
     sources = [tensors[piece.inputs[place]] for place, need in zip(piece.sources, wanted, strict=True) if need]
-    pairs = [(tensors[value], each) for value, each in zip(piece.outputs, upstream, strict=False) if each is not None]
     outputs, seeds = zip(*pairs, strict=True)
     found = iter(torch.autograd.grad(outputs, sources, seeds, create_graph=torch.is_grad_enabled(), allow_unused=True))
     return [next(found) if need else None for need in wanted]

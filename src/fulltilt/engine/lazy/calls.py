@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fulltilt._native import Trait
 from fulltilt.engine import internals
+from fulltilt.engine.extension import HALVES
 
 Function = Callable[..., Any]
 Arguments = tuple[Any, ...]
@@ -85,8 +86,8 @@ def without_empty_vectors(parts: Any) -> list[Any] | None:
     """None if they have none. `cat` skips those, and a transformer's cache starts from one."""
     if type(parts) not in (list, tuple) or not all(type(part) is Tensor for part in parts):
         return None
-    kept = [p for p in parts if p.shape != (0,) or p.dtype is not torch.float32 or p.requires_grad or not p.is_cpu]
-    return kept if len(kept) < len(parts) and any(part.dtype is torch.float32 for part in kept) else None
+    kept = [p for p in parts if p.shape != (0,) or not p.is_floating_point() or p.requires_grad or not p.is_cpu]
+    return kept if len(kept) < len(parts) and {part.dtype for part in kept} >= {part.dtype for part in parts} else None
 
 
 def why_unreadable(args: Arguments) -> str | None:
@@ -97,7 +98,9 @@ def why_unreadable(args: Arguments) -> str | None:
         return "not an ordinary tensor"
     if not tensor.is_cpu:
         return f"on {tensor.device.type}"
-    return None if tensor.dtype is torch.float32 else f"{str(tensor.dtype).removeprefix('torch.')}, not float32"
+    return (
+        None if tensor.dtype in (torch.float32, *HALVES) else f"{str(tensor.dtype).removeprefix('torch.')}, not float32"
+    )
 
 
 def name_of(func: Any) -> str:

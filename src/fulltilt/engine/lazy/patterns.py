@@ -2,35 +2,35 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
-import torch
-
 from fulltilt._native import ActivationKind
-from fulltilt.engine.graph.values import Node, Value
+from fulltilt.engine.graph.values import Graph, Node, Value
+from fulltilt.engine.lazy import spelled_attention
 from fulltilt.engine.lazy.wiring import Fused, Wiring, activation_of, has_floats, if_possible, is_plain_sum, name_of
 from fulltilt.engine.ops import formulas
 from fulltilt.engine.ops.activations import Activation
-from fulltilt.engine.ops.attention import Attention
 from fulltilt.engine.ops.copies import Concatenate
-from fulltilt.engine.ops.dropout import Dropout
-from fulltilt.engine.ops.matmul import MATMUL
-from fulltilt.engine.ops.reductions import SOFTMAX, Sum
+from fulltilt.engine.ops.indexing import NOTHING, Gather, ScatterAdd
+from fulltilt.engine.ops.propagating import Propagate
+from fulltilt.engine.ops.reductions import Sum
 from fulltilt.engine.ops.rotary import Rotate
 from fulltilt.engine.ops.row_norm import RowNorm
 from fulltilt.engine.ops.views import Slice
 
 MakerOf = Callable[[Value | None], Node | None]
 
+FEWEST_MESSAGE_VALUES = 65_536  # fewer stay in the cache, and do not pay for sorting the edges
 _TANH_GELU = formulas.activating(Activation(ActivationKind.gelu_tanh))
 
 
 def match(last: Node, wiring: Wiring) -> Fused | None:
     """The pattern that ends with this node."""
     maker_of = wiring.maker_of
-    if _is_batched_product(last):
-        return _attention(last, maker_of)
+    if spelled_attention.is_batched_product(last):
+        return spelled_attention.match(last, wiring)
+    if type(last.op) is ScatterAdd:
+        return _messages(last, maker_of)
     if is_plain_sum(last):
         return _rotary(last, maker_of)
     if last.op is formulas.PRODUCT and has_floats(last):
@@ -38,46 +38,25 @@ def match(last: Node, wiring: Wiring) -> Fused | None:
     return None
 
 
-def _is_batched_product(node: Node | None) -> bool:
-    return node is not None and node.op is MATMUL and node.inputs[1].dim() > 2 and node.inputs[2] is None
-
-
-def _attention(last: Node, maker_of: MakerOf) -> Fused | None:
-    """dropout(softmax(mask(scale * query @ key + bias))) @ value."""
-    op = Attention(1.0, empty_rows_are_zero=False, key_is_transposed=True)
-    bias = mask = seed = None
-    nodes: list[Any] = []
-    node = maker_of(last.inputs[0])
-
-    def step_back(to: Value) -> Node | None:
+def _messages(last: Node, maker_of: MakerOf) -> Fused | None:
+    """base.index_add(0, targets, weights * x[sources]), with or without the weights."""
+    base, targets, messages = last.inputs
+    if (last.op.dim, last.op.ignored, messages.dim()) != (0, NOTHING, 2) or messages.numel() < FEWEST_MESSAGE_VALUES:
+        return None
+    column, nodes, weights = (messages.shape[0], 1), list[Any](), None
+    if (node := maker_of(messages)) and node.op is formulas.PRODUCT and has_floats(node):
         nodes.append(node)
-        return maker_of(to)
-
-    if node and type(node.op) is Dropout:
-        op, seed = replace(op, dropout=node.op.probability, rows=node.op.rows), node.inputs[1]
-        node = step_back(node.inputs[0])
-    if node is None or node.op is not SOFTMAX:
+        weights, rows = node.inputs[:: 1 if node.inputs[0].shape == column else -1]
+        node = maker_of(rows) if weights.shape == column else None
+    if node is None or type(node.op) is not Gather or node.output.shape != messages.shape:
         return None
-    scores, node = node.output.shape, step_back(node.inputs[0])
-    if node and name_of(node) in ("filled", "kept") and node.inputs[1].dtype is torch.bool:
-        op, mask = replace(op, fill=node.op.number, mask_hides=name_of(node) == "filled"), node.inputs[1]
-        node = step_back(node.inputs[0])
-    if node and node.op is formulas.SUM and has_floats(node):
-        first = maker_of(node.inputs[0])
-        term, bias = node.inputs[:: 1 if _is_batched_product(_before_scaling(first, maker_of)) else -1]
-        node = step_back(term)
-    while node and name_of(node) == "times":
-        op = replace(op, scale=op.scale * node.op.number)
-        node = step_back(node.inputs[0])
-    if node is None or not _is_batched_product(node) or node.output.shape != scores:
+    if (node.op.dim, node.op.ignored, node.op.frozen) != (0, NOTHING, None):
         return None
-    return if_possible(Fused(op, (*node.inputs[:2], last.inputs[1], bias, mask, seed), [*nodes, node]))
-
-
-def _before_scaling(node: Node | None, maker_of: MakerOf) -> Node | None:
-    while node and name_of(node) == "times":
-        node = maker_of(node.inputs[0])
-    return node
+    if any(each.shape[1] > 1 and each.strides[1] for each in (node.inputs[1], targets)):
+        return None
+    with Graph(False, last.labels).active() as graph:
+        ends = [Slice(1, 0, 1)(each) for each in (node.inputs[1], targets)]
+    return Fused(Propagate(last.op.length), (base, node.inputs[0], *ends, weights), [*nodes, node], helpers=graph.nodes)
 
 
 def _rotary(last: Node, maker_of: MakerOf) -> Fused | None:

@@ -13,7 +13,7 @@ from fulltilt.engine.lazy.observing import plan_of
 from fulltilt.engine.ops.differentiating import differentiate
 from fulltilt.engine.plans import steps
 from fulltilt.engine.plans.arrays import Array, Buffer, empty
-from fulltilt.engine.plans.lowering import Lowering
+from fulltilt.engine.plans.lowering import Lowering, note_kept, with_widening
 from fulltilt.engine.plans.scheduling import joined, needed_from_before, pruned, with_recomputation
 from fulltilt.engine.plans.steps import Step, Written
 
@@ -41,7 +41,7 @@ class Piece:
     ) -> None:
         self.nodes, self.inputs = nodes, inputs_of(nodes)
         self.outputs = sorted(outputs, key=lambda value: value not in tracked)
-        upstream = {value: Value(value.shape, value.dtype, False) for value in self.outputs if value in tracked}
+        upstream = {value: Value(value.shape, value.stored, False) for value in self.outputs if value in tracked}
         with Graph(False).active() as backward:
             gradients = differentiate(nodes, upstream, [each for each in self.inputs if each.requires_grad])
         self.sources = [self.inputs.index(value) for value in gradients]  # the inputs that get a gradient
@@ -52,6 +52,7 @@ class Piece:
         lowering = Lowering(backward.nodes)
         inputs = [lowering.add_input(value, hidden.get(value)) for value in self.inputs]
         forward_steps = lowering.lower(nodes)
+        note_kept([lowering.arrays[value] for value in self.inputs])
         viewed = {array.buffer for array in inputs if array.buffer.is_viewed}  # by the model, and not by a gradient
         wanted = [value.strides if value in exposed else None for value in self.outputs]
         self.strides = [
@@ -62,13 +63,14 @@ class Piece:
         backward_steps = lowering.lower(backward.nodes)
         earlier = {buffer for step in forward_steps for buffer in step.writes}
         results = [
-            lowering.deliver(gradient, gradient_strides(lowering.arrays[value]), backward_steps, earlier)
+            lowering.deliver(gradient, gradient_strides(lowering.arrays[value]), backward_steps, earlier, value.stored)
             for value, gradient in gradients.items()
         ]
         backward_steps = pruned(backward_steps, [result.buffer for result in results])
-        directly_read = set(needed_from_before(backward_steps))
+        directly_read = set(needed_from_before(with_widening(backward_steps)))
         own = {lowering.arrays[value].buffer for value in self.outputs}
         backward_steps = with_recomputation(pruned(forward_steps, own | directly_read), own, backward_steps)
+        backward_steps = with_widening(backward_steps)
         needed = [each for each in needed_from_before(backward_steps) if all(each is not g.buffer for g in given)]
 
         # The model may change what it gets, so the backward pass must not depend on that.
@@ -89,7 +91,9 @@ class Piece:
 
         cost = cost_of(nodes)
         stored = {array.buffer for array in made} | before.keys()
-        self.plan = plan_of(joined(pruned(forward_steps, stored), stored), inputs, made + frame, cost, before)
+        self.plan = plan_of(
+            joined(with_widening(pruned(forward_steps, stored)), stored), inputs, made + frame, cost, before
+        )
         self.backward: Any = None
         if results:
             scheduled = joined(backward_steps, {result.buffer for result in results})

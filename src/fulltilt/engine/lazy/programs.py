@@ -26,8 +26,8 @@ from fulltilt.engine.ops.differentiating import differentiate
 from fulltilt.engine.ops.matmul import MatMul
 from fulltilt.engine.ops.product import Product
 from fulltilt.engine.ops.reductions import Softmax
-from fulltilt.engine.ops.volume import ConvolveVolume
-from fulltilt.engine.plans.lowering import Lowering
+from fulltilt.engine.ops.volume import ConvolveVolume, SpreadVolume
+from fulltilt.engine.plans.lowering import Lowering, with_widening
 from fulltilt.engine.plans.scheduling import joined, needed_from_before, pruned, with_recomputation
 from fulltilt.engine.sharding import shard
 
@@ -76,13 +76,15 @@ class WholeStep:
         made = [lowering.deliver(value, value.strides, first) for value in outputs]
         own = {array.buffer for array in made}
         made += [
-            lowering.deliver(g, gradient_strides(lowering.arrays[value]), second) for value, g in gradients.items()
+            lowering.deliver(g, gradient_strides(lowering.arrays[value]), second, (), value.stored)
+            for value, g in gradients.items()
         ]
         wanted = {array.buffer for array in made}
         second = pruned(second, wanted)
         second = with_recomputation(pruned(first, wanted.union(*(step.reads for step in second))), wanted, second)
+        second = with_widening(second)
         stored = own.union(wanted, needed_from_before(second))
-        scheduled = joined(pruned(first, stored), stored) + joined(second, wanted)
+        scheduled = joined(with_widening(pruned(first, stored)), stored) + joined(second, wanted)
         self.plan = plan_of(scheduled, inputs, made, cost_of(nodes), None, len(gradients))
         self.size = len(first) + len(second)
         self.finish = (lambda run, _, made: _spend(_ANCHOR, [made[at] for at in spent_places])) if spent else None
@@ -225,7 +227,7 @@ def _freed_by(nodes: Sequence[Node], loss: Value) -> set[Value]:
 def _fused(nodes: list[Node], held: Collection[Value], program: Program) -> list[Node]:
     nodes = fusion.fuse(nodes, set(held))
     program.cost = line_of(cost_of([node for node in nodes if type(node.op) is not RealView]))
-    convolved = [node.output for node in nodes if isinstance(node.op, Convolve | ConvolveVolume)]
+    convolved = [node.output for node in nodes if isinstance(node.op, Convolve | ConvolveVolume | SpreadVolume)]
     program.fixed_sizes = hash(tuple(roughly(size) for value in convolved for size in value.shape))
     if (watcher := observer.get()) is not None:
         watcher.note_nodes([node for node in nodes if type(node.op) is not RealView])
@@ -251,7 +253,7 @@ def _with_bases(held: Sequence[Value]) -> tuple[dict[Value, None], list[Node]]:
                 source = source.node.inputs[0]
             if view is not root:
                 lines = list(map(line_of, view.shape)), list(map(line_of, view.strides))
-                offset = line_of((view.offset - source.offset) * view.dtype.itemsize)
+                offset = line_of((view.offset - source.offset) * view.stored.itemsize)
                 op = RealView(*lines, offset, not view.requires_grad, steps if source.repeats() else ())
                 views.append(Node(op, (source,), (view,)))
     return exposed, views

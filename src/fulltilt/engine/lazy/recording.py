@@ -14,7 +14,7 @@ from fulltilt.engine.fallback import NO_KERNEL, FallbackError, report_fault, req
 from fulltilt.engine.graph.shapes import strides_in
 from fulltilt.engine.graph.symbols import Scope, line_of
 from fulltilt.engine.graph.values import Graph, Node, Value
-from fulltilt.engine.lazy import readers
+from fulltilt.engine.lazy import formats, readers
 from fulltilt.engine.lazy.observing import observer
 from fulltilt.engine.lazy.readers.arguments import Reading
 from fulltilt.engine.ops.views import Reshape
@@ -93,9 +93,12 @@ class Recorder:
         with Scope(trace.variables).active() as scope, graph.active(), reading.active():
             arguments = _Arguments(tokens[2:], numbers, varying, history.values, scope)
             try:
-                result = _read(reader, *arguments.of_call())
+                args, kwargs = arguments.of_call()
+                result = _read(reader, args, kwargs)
+                stored = formats.of_results(func, [*args, *kwargs.values()], result, reading)
+                result = formats.rounded_if_a_sum(func, result, stored)
                 call = Call(last, graph.nodes, arguments.new, path)
-                deferral = _deferral(call, result, reading, history, aliases=func in readers.ALIASING)
+                deferral = _deferral(call, result, reading, history, stored, aliases=func in readers.ALIASING)
                 # A checkpoint's second run may find in a cache what its first computed, and must still save the same.
                 require(
                     not trace.must_save_alike or any(map(Node.is_differentiable, graph.nodes)),
@@ -157,7 +160,9 @@ class _Arguments:
         return self._scope.variable(kind(number)) if at in self._varying else kind(number)
 
 
-def _deferral(call: Call, result: Any, reading: Reading, history: History, aliases: bool) -> _native.Deferral:
+def _deferral(
+    call: Call, result: Any, reading: Reading, history: History, stored: torch.dtype, aliases: bool
+) -> _native.Deferral:
     """Completes `call` with the values for the errands' results and for the placeholders."""
     results = list(result) if isinstance(result, tuple | list) else [result]
     made = {output for node in call.nodes for output in node.outputs}
@@ -165,6 +170,10 @@ def _deferral(call: Call, result: Any, reading: Reading, history: History, alias
         results = [_as_own_tensor(value, made) for value in results]
     outputs = [value for value in dict.fromkeys(results) if value.node is not None and value not in history.slots]
     require(all(size > 0 for value in outputs for size in value.shape), "it has no values")
+    roots = {value.root for value in outputs}
+    for value in (*made, *outputs):
+        if value.root in roots and value.dtype is torch.float32:
+            value.stored = stored
     # No draw is made for a call that a check then leaves to PyTorch.
     errands = sorted(reading.errands, key=lambda errand: errand.result is not None)
     call.values += [errand.result for errand in errands if errand.result is not None] + outputs

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fulltilt import _native
 from fulltilt._native import Request
-from fulltilt.engine import arithmetic, context, extension, internals
+from fulltilt.engine import arithmetic, context, extension, internals, timings
 from fulltilt.engine.fallback import NO_KERNEL, report_fault
 from fulltilt.engine.graph.symbols import Scope
 from fulltilt.engine.lazy import calls, opened, placeholders, programs, readers
@@ -37,6 +37,7 @@ _AT_THE_START = (
     torch.is_inference_mode_enabled,
     partial(getattr, shard, "current"),
     partial(getattr, extension, "kernels"),
+    timings.adopted.get,
     internals.function_mode_count,
 )
 _TRAITS = calls.traits()
@@ -91,7 +92,7 @@ class Trace(_native.Matcher):
         self._is_inference = torch.is_inference_mode_enabled()
         self.copy_of = placeholders.copy_under_dispatch_modes if internals.dispatch_mode_count() else attrgetter("data")
         kernels, rows = extension.kernels, (shard.current_rows(), shared is None)
-        key = kernels, self._is_fast, arithmetic.wants_integers(), rows, self.must_save_alike
+        key = kernels, self._is_fast, timings.adopted.get(), rows, self.must_save_alike
         # An entry has the label of its first call, so repeated blocks must not share entries under an observer.
         place = key, self.deferred * self.is_observed
         if place not in self._roots:

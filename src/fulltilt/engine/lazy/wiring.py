@@ -18,6 +18,7 @@ class Fused(NamedTuple):
     inputs: tuple[Any, ...]
     earlier: Sequence[Node]
     more_outputs: tuple[Value, ...] = ()  # results of the earlier nodes that it still gives
+    helpers: Sequence[Node] = ()  # new nodes that make some of its inputs
 
 
 class Wiring:
@@ -64,9 +65,10 @@ class Wiring:
             self._is_differentiable = node.is_differentiable()
             fused = rule(node, self)
             placed = node if fused is None else self._replace(node, fused)
-            self._placed[placed] = place
-            self._makers.update(dict.fromkeys(placed.outputs, placed))
-            self._seen.update(placed.reads())
+            for each in (*(fused.helpers if fused else ()), placed):
+                self._placed[each] = place
+                self._makers.update(dict.fromkeys(each.outputs, each))
+                self._seen.update(each.reads())
         return list(self._placed)
 
     def _replace(self, last: Node, fused: Fused) -> Node:
@@ -76,7 +78,7 @@ class Wiring:
         for part in fused.earlier:
             del self._placed[part]
         self._reads.subtract(value for part in parts for value in part.reads())
-        self._reads.update(node.reads())
+        self._reads.update(value for each in (*fused.helpers, node) for value in each.reads())
         return node
 
 

@@ -34,14 +34,15 @@ class Activated(Layer):
     def forward(self, ctx: Context, *inputs: Any) -> Any:
         x, weight, bias = inputs
         work, activation = self.product.prepare(x, weight), self.activation
-        if work.methods.in_bfloat16:
+        if work.methods.result.half:
             product = work.result(bias)
             output = steps.compute(activating(activation).write, product)
         else:
             output = work.empty_result()
             product = work.empty_result() if any(ctx.needs_input_grad) and not activation.keeps_output else output
             arrays = work.x, work.weight, bias and steps.arranged(bias), Written(product), Written(output)
-            steps.call(Kernel.convolve_and_activate, work.shape, work.methods.to_targets, activation.fields(), arrays)
+            settings = work.sizes.problem.native(not work.weight.is_contiguous()), work.methods.result.native()
+            steps.call(Kernel.convolve_and_activate, settings, activation.fields(), arrays)
         ctx.saved = work, output if activation.keeps_output else product
         return output
 

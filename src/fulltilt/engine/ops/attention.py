@@ -9,19 +9,20 @@ import torch
 from torch import Tensor
 
 from fulltilt._native import Kernel
-from fulltilt.engine import arithmetic
 from fulltilt.engine.fallback import WRONG_SHAPES, require
 from fulltilt.engine.graph.shapes import Shape, broadcast_shape, order_of, replaced
 from fulltilt.engine.graph.symbols import fixed
 from fulltilt.engine.graph.values import Node
 from fulltilt.engine.ops.base import Context, Layer, kept_by_pytorch
-from fulltilt.engine.ops.methods import IN_INTEGERS, pays_to_round
+from fulltilt.engine.ops.choosing import choose_multiplier
+from fulltilt.engine.ops.methods import Method
 from fulltilt.engine.plans import steps
 from fulltilt.engine.plans.arrays import Array, empty
 from fulltilt.engine.plans.single import run_now
 from fulltilt.engine.plans.steps import Changed, Written
 from fulltilt.engine.sharding.shard import Shard
 
+_QUERIES_IN_A_TILE = 48
 _HEADS_INSIDE = (0, 2, 1, 3)  # the order in which a model then joins the heads
 
 
@@ -63,7 +64,7 @@ class Attention(Layer):
         fields = (
             (batch, heads, key_heads, queries, keys, depth, value_depth),
             (self.scale, self.fill, self.causal, self.mask_hides, self.empty_rows_are_zero),
-            (self.dropout, seed, self._first_sample(batch), _is_in_integers(query, value)),
+            (self.dropout, seed, self._first_sample(batch), _method(query, value).multiplier),
         )
         output, statistics = empty((*scores[:3], value_depth), _HEADS_INSIDE), empty((*scores[:3], 2))
         results = Written(output), output.strides[:3], Written(statistics)
@@ -105,7 +106,8 @@ class Attention(Layer):
         return (weights if seed is None else weights * self._dropout_factors(scores.shape, seed)) @ value
 
     def describe(self, *inputs: Any) -> str:
-        return "attention in tiles" + f", partly{IN_INTEGERS}" * _is_in_integers(inputs[0], inputs[2])
+        arithmetic = _method(inputs[0], inputs[2]).arithmetic()
+        return "attention in tiles" + (arithmetic and f", partly{arithmetic}")
 
     def cost(self, node: Node) -> int:
         query, _, value = (each.shape for each in node.inputs[:3])
@@ -126,8 +128,9 @@ class Attention(Layer):
         return (shown > 0).float() / (1 - float(probability))
 
 
-def _is_in_integers(query: Any, value: Any) -> bool:
-    return arithmetic.wants_integers() and pays_to_round(query.shape[-2], query.shape[-1], value.shape[-2])
+def _method(query: Any, value: Any) -> Method:
+    *heads, queries, depth = query.shape
+    return choose_multiplier(math.prod(heads), queries, depth, value.shape[-2], _QUERIES_IN_A_TILE)
 
 
 def _with_heads(x: Array, rank: int) -> Array:

@@ -16,7 +16,6 @@ from fulltilt.engine.ops.product import Product, Sizes
 from fulltilt.engine.plans.arrays import Array
 
 NARROWEST_GROUP = 24
-FEWEST_STRIDED_CHANNELS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +45,7 @@ class Convolve(Product):
         pads_a_copy = self.margins or (self.padding == "same" and any(size % 2 == 0 for size in weight.shape[2:]))
         kept_by_pytorch(None if pads_a_copy else x, weight)
 
-    def measure(self, input_shape: Shape, weight_shape: Shape, differentiated: bool = False) -> Sizes:
+    def measure(self, input_shape: Shape, weight_shape: Shape) -> Sizes:
         require(len(weight_shape) == len(self.stride) + 2, WRONG_SHAPES)
         require(len(input_shape) == len(weight_shape), "the input has no batch dimension")
         (batch, channels, *lengths), (filters, sources, *taps) = input_shape, weight_shape
@@ -59,9 +58,6 @@ class Convolve(Product):
         if not has_narrow_groups(problem, extension.kernels.lanes):
             is_wide = self.groups == 1 or min(problem.sources, problem.targets) >= NARROWEST_GROUP
             require(is_wide, "its groups are too narrow to gain")
-            spreads = problem.y.stride * problem.x.stride > 1 and (transposed or differentiated)
-            reason = "spreading a strided filter over so few channels would waste the vectors"
-            require(not spreads or sources >= FEWEST_STRIDED_CHANNELS, reason)
         output = (batch, produced, *(axis.input if transposed else axis.output for axis in axes))
         return Sizes(problem, output, channels_last(len(output)), transposed)
 

@@ -19,6 +19,8 @@ from fulltilt.engine.ops.interpreting import interpret
 from fulltilt.engine.plans import steps
 from fulltilt.engine.plans.arrays import empty
 
+MOST_FILLED = 65_536  # a larger new tensor is usually a mask or a buffer, which PyTorch goes on to work on
+
 
 @dataclass(frozen=True, eq=False)
 class Formula(Primitive):
@@ -102,6 +104,12 @@ class Fill(Primitive):
 def each(write: Callable[..., Term], *inputs: Value, dtype: torch.dtype = torch.float32) -> Value:
     """A formula that no pattern looks for, applied."""
     return Formula(write, dtype=dtype)(*inputs)
+
+
+def rounded(x: Value, half: torch.dtype) -> Value:
+    """To a format of 16-bit floats. The gradient passes as it is."""
+    opcode = Opcode.round_to_bfloat16 if half is torch.bfloat16 else Opcode.round_to_float16
+    return each(lambda x: Term(opcode, (x,)), x)
 
 
 SUM, DIFFERENCE = Formula(Term.__add__, "sum"), Formula(Term.__sub__, "difference")

@@ -19,6 +19,8 @@ _FUNCTIONS: dict[Opcode, Callable[..., Tensor]] = {
     **{getattr(Opcode, name): getattr(torch, name) for name in _SAME_NAMES.split()},
     Opcode.power: torch.pow,
     Opcode.equal: torch.eq,
+    Opcode.round_to_bfloat16: Tensor.bfloat16,
+    Opcode.round_to_float16: Tensor.half,
     Opcode.square_root: torch.sqrt,
     Opcode.select: lambda condition, a, b: torch.where(condition != 0, a, b),
 }

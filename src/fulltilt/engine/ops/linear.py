@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from fulltilt.engine.fallback import WRONG_SHAPES, require
 from fulltilt.engine.graph.shapes import Shape, contiguous
 from fulltilt.engine.ops.base import kept_by_pytorch
-from fulltilt.engine.ops.geometry import Axis
 from fulltilt.engine.ops.matmul import MATMUL
-from fulltilt.engine.ops.methods import Problem
+from fulltilt.engine.ops.methods import plain_problem
 from fulltilt.engine.ops.product import Product, Sizes
 from fulltilt.engine.ops.views import transpose
 from fulltilt.engine.plans.arrays import Array
@@ -36,9 +35,9 @@ class Linear(Product):
         kept_by_pytorch(x if x.is_contiguous() else None, weight)
         weight.buffer.is_viewed |= not self.transposed
 
-    def measure(self, input_shape: Shape, weight_shape: Shape, differentiated: bool = False) -> Sizes:
+    def measure(self, input_shape: Shape, weight_shape: Shape) -> Sizes:
         require(len(weight_shape) == 2, WRONG_SHAPES)
         outputs, inputs = weight_shape[:: -1 if self.transposed else 1]
         require(input_shape[-1:] == (inputs,), WRONG_SHAPES)
-        problem = Problem(math.prod(input_shape[:-1]), 1, weight_shape[1], weight_shape[0], Axis(), Axis())
+        problem = plain_problem(math.prod(input_shape[:-1]), weight_shape[1], weight_shape[0])
         return Sizes(problem, (*input_shape[:-1], outputs), contiguous(len(input_shape)), self.transposed)

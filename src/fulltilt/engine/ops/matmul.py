@@ -5,14 +5,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from fulltilt._native import Kernel
+from fulltilt.engine import arithmetic
 from fulltilt.engine.fallback import WRONG_SHAPES, require
 from fulltilt.engine.graph.shapes import Shape
 from fulltilt.engine.graph.values import Node, Value
 from fulltilt.engine.ops.base import Context, Primitive, kept_by_pytorch
+from fulltilt.engine.ops.choosing import choose_multiplier
+from fulltilt.engine.ops.methods import DIRECT, Method
 from fulltilt.engine.ops.views import reshape, transpose
 from fulltilt.engine.plans import steps
 from fulltilt.engine.plans.arrays import Array, empty
 from fulltilt.engine.plans.steps import Written
+
+FEWEST_FOR_PYTORCH = 1_000_000  # multiplications in one matrix, to pay for a call
 
 
 class MatMul(Primitive):
@@ -32,8 +37,9 @@ class MatMul(Primitive):
         result = empty((*left.shape[:-1], right.shape[-1]))
         left, right = _batch(left if right.dim() > 2 else _rows(left, steps.reshaped)), _batch(right)
         sizes = (*left.shape[:3], right.shape[3], left.shape[3])
+        multiplier = _method(math.prod(left.shape[:2]), left.shape[2], *right.shape[2:]).multiplier
         sides = left, left.strides, right, right.strides
-        steps.call(Kernel.multiply_matrices, sizes, sides, bias and steps.arranged(bias), Written(result))
+        steps.call(Kernel.multiply_matrices, sizes, sides, bias and steps.arranged(bias), multiplier, Written(result))
         return result
 
     def gradients(self, node: Node, needed: Sequence[bool], *upstream: Any) -> Sequence[Any]:
@@ -53,11 +59,23 @@ class MatMul(Primitive):
         return left @ right if bias is None else left @ right + bias
 
     def describe(self, *inputs: Any) -> str:
-        return "matrix product"
+        left, right, _ = inputs
+        rows, count = (
+            (left.shape[-2], math.prod(left.shape[:-2])) if right.dim() > 2 else (math.prod(left.shape[:-1]), 1)
+        )
+        return "matrix product" + _method(count, rows, *right.shape[-2:]).arithmetic()
 
     def cost(self, node: Node) -> int:
         left: Value = node.inputs[0]
         return left.shape[-1] * (node.output.numel() + 16 * node.output.shape[-1])  # few rows are bound by memory
+
+
+def _method(count: int, rows: int, depth: int, columns: int) -> Method:
+    """This kernel has no integers."""
+    if rows * columns * depth < FEWEST_FOR_PYTORCH:
+        return DIRECT
+    with arithmetic.fast(False):
+        return choose_multiplier(count, rows, depth, columns)
 
 
 def _rows(x: Any, reshape: Any) -> Any:

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from fulltilt._native import Cell, Kernel
-from fulltilt.engine import arithmetic
 from fulltilt.engine.graph.shapes import Shape
 from fulltilt.engine.graph.terms import Term
 from fulltilt.engine.graph.values import Node
 from fulltilt.engine.ops.base import Context, Layer, kept_by_pytorch
-from fulltilt.engine.ops.geometry import Axis
-from fulltilt.engine.ops.methods import DIRECT, IN_INTEGERS, Problem, pays_to_round
-from fulltilt.engine.ops.product import convolution_fields, sum_rows
+from fulltilt.engine.ops.choosing import choose_method, choose_multiplier
+from fulltilt.engine.ops.methods import Goal, Method, plain_problem
+from fulltilt.engine.ops.multiplying import multiply
+from fulltilt.engine.ops.product import sum_rows
 from fulltilt.engine.plans import steps
 from fulltilt.engine.plans.arrays import Array, empty
 from fulltilt.engine.plans.steps import Changed, Written
@@ -53,26 +53,35 @@ class RecurrentLayer(Layer):
     def forward(self, ctx: Context, *inputs: Any) -> Any:
         rows, batch_sizes, *weights = (each and steps.arranged(each) for each in (*inputs[:2], *inputs[4:]))
         kept_by_pytorch(*inputs[4:])
-        states, products = [each and _own_copy(each) for each in inputs[2:4]], self._products(*inputs)
+        states, method = [each and _own_copy(each) for each in inputs[2:4]], self._method(*inputs)
         (_, batch, size), count = inputs[2].shape, rows.shape[0]
         directions, tensors = list[_Direction](), list[Any]()
         for first in range(0, len(weights), 4):
             input_weight, hidden_weight, input_bias, hidden_bias = weights[first : first + 4]
-            gates, kept = products.result(rows, input_weight, input_bias), empty((count, size))
+            gates, kept = _product(Goal.targets, rows, input_weight, input_bias), empty((count, size))
             previous = empty((count, size)) if any(ctx.needs_input_grad) else None
             own_states = _parts(states, len(directions))
             tensors.append((Changed(gates), Written(kept), Written(previous), own_states, hidden_weight, hidden_bias))
             directions.append(_Direction(input_weight, hidden_weight, gates, kept, previous))
         length = batch_sizes.shape[0] if batch_sizes else count // batch
-        sequences = self.cell, size, len(directions), length, batch, batch_sizes, products.may_round
+        sequences = (
+            self.cell,
+            size,
+            len(directions),
+            length,
+            batch,
+            batch_sizes,
+            method.multiplier,
+            method.cached_floats,
+        )
         output = empty(self.output_shape(*inputs))
         steps.call(Kernel.recurrence_forward, sequences, [*tensors, _NO_TENSORS][:2], Written(output))
         results = output, *(state for state in states if state)
-        ctx.saved = sequences, products, rows, directions, [each.shape for each in results]
+        ctx.saved = sequences, rows, directions, [each.shape for each in results]
         return results
 
     def backward(self, ctx: Context, *upstream: Any) -> Sequence[Array | None]:
-        (sequences, products, rows, directions, shapes), needed = ctx.saved, ctx.needs_input_grad
+        (sequences, rows, directions, shapes), needed = ctx.saved, ctx.needs_input_grad
         of_output = steps.arranged(upstream[0]) if upstream[0] else _zeros(shapes[0])
         of_states = [*(_own_copy(each) if each else _zeros(shapes[1]) for each in upstream[1:]), None][:2]
         of_gates = [empty(each.gates.shape) for each in directions]
@@ -86,12 +95,15 @@ class RecurrentLayer(Layer):
         shares, of_weights = [], []
         for d, direction in enumerate(directions):
             wanted = needed[4 + 4 * d : 8 + 4 * d]
-            shares += [products.input_gradient(of_gates[d], direction.input_weight)] if needed[0] else []
+            shares += [_product(Goal.sources, of_gates[d], direction.input_weight)] if needed[0] else []
+            of_bias = sum_rows(of_gates[d], *of_gates[d].shape)
             of_weights += [
-                products.weight_gradient(of_gates[d], rows) if wanted[0] else None,
-                products.weight_gradient(of_recurrent[d], direction.previous) if wanted[1] else None,
-                sum_rows(of_gates[d], *of_gates[d].shape) if wanted[2] else None,
-                sum_rows(of_recurrent[d], *of_gates[d].shape) if wanted[3] else None,
+                _product(Goal.weights, of_gates[d], rows) if wanted[0] else None,
+                _product(Goal.weights, of_recurrent[d], direction.previous) if wanted[1] else None,
+                of_bias if wanted[2] else None,
+                (sum_rows(of_recurrent[d], *of_gates[d].shape) if self.cell == Cell.gru else of_bias)
+                if wanted[3]
+                else None,
             ]
         return reduce(partial(steps.compute, Term.__add__), shares) if shares else None, None, *of_states, *of_weights
 
@@ -105,50 +117,25 @@ class RecurrentLayer(Layer):
         return run[self.cell](rows, batch_sizes, states, given, *settings)
 
     def describe(self, *inputs: Any) -> str:
-        return "recurrence" + IN_INTEGERS * self._products(*inputs).may_round
+        return "recurrence" + self._method(*inputs).arithmetic()
 
     def cost(self, node: Node) -> int:
         rows: int = node.inputs[0].shape[0]
         return rows * sum(weight.numel() for weight in node.inputs[4:] if weight is not None)
 
-    def _products(self, *inputs: Any) -> "_Products":
-        count, size = inputs[0].shape[0], inputs[2].shape[2]
-        return _Products(arithmetic.wants_integers() and pays_to_round(count, size, GATES[self.cell] * size))
+    def _method(self, *inputs: Any) -> Method:
+        """For the products with the hidden state."""
+        count, (_, batch, size) = inputs[0].shape[0], inputs[2].shape
+        return choose_multiplier(1, count, size, GATES[self.cell] * size, batch)
 
 
-@dataclass(frozen=True)
-class _Products:
-    """Those with the rows of all steps at once."""
-
-    may_round: bool  # to integers, where a product is large enough
-
-    def result(self, rows: Array, weight: Array, bias: Array | None) -> Array:
-        (count, inputs), outputs = rows.shape, weight.shape[0]
-        result, method = empty((count, outputs)), self._method(count, inputs, outputs)
-        steps.call(Kernel.convolve, _as_convolution(count, weight), method, rows, weight, bias, Written(result), None)
-        return result
-
-    def input_gradient(self, upstream: Array, weight: Array) -> Array:
-        (count, outputs), inputs = upstream.shape, weight.shape[1]
-        result, method = empty((count, inputs)), self._method(count, outputs, inputs)
-        arrays = upstream, weight, None, Written(result), None
-        steps.call(Kernel.input_gradient, _as_convolution(count, weight), method, arrays)
-        return result
-
-    def weight_gradient(self, upstream: Array, rows: Array) -> Array:
-        (count, outputs), inputs = upstream.shape, rows.shape[1]
-        result, method = empty((outputs, inputs)), self._method(outputs, count, inputs)
-        arrays = upstream, rows, Written(result), None
-        steps.call(Kernel.weight_gradient, _as_convolution(count, result), method, arrays)
-        return result
-
-    def _method(self, rows: int, depth: int, columns: int) -> tuple[Any, ...]:
-        return DIRECT.native(in_integers=self.may_round and pays_to_round(rows, depth, columns))
-
-
-def _as_convolution(rows: int, weight: Array) -> tuple[Any, ...]:
-    outputs, inputs = weight.shape
-    return convolution_fields(Problem(rows, 1, inputs, outputs, Axis(), Axis()))
+def _product(goal: Goal, left: Array, right: Array, bias: Array | None = None) -> Array:
+    """With the rows of all steps at once."""
+    targets, sources = (left.shape[1], right.shape[1]) if goal is Goal.weights else right.shape
+    problem = plain_problem(rows := left.shape[0], sources, targets)
+    result = empty({Goal.targets: (rows, targets), Goal.sources: (rows, sources)}.get(goal, (targets, sources)))
+    multiply(problem, goal, choose_method(problem, goal), (left, right), result, bias)
+    return result
 
 
 def _own_copy(state: Array) -> Array:

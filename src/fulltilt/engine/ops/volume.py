@@ -16,8 +16,9 @@ from fulltilt.engine.graph.values import Node, Value
 from fulltilt.engine.ops.base import Context, Layer
 from fulltilt.engine.ops.convolution import Convolve
 from fulltilt.engine.ops.epilogue import ABSENT, Epilogue
-from fulltilt.engine.ops.geometry import Axis, slide
+from fulltilt.engine.ops.geometry import Axis, reach, slide
 from fulltilt.engine.ops.pools import WindowPool
+from fulltilt.engine.ops.product import sum_rows
 from fulltilt.engine.plans import steps
 from fulltilt.engine.plans.arrays import Array, empty
 
@@ -85,6 +86,69 @@ class ConvolveVolume(Layer):
         (filters, sources, taps, *window), count = weight.shape, x.shape[0] * self._depth(x, weight).output
         slices = Value((count, x.shape[1] * taps, *x.shape[3:]), x.dtype, x.requires_grad)
         return slices, Value((filters, sources * taps, *window), x.dtype, weight.requires_grad)
+
+
+@dataclass(frozen=True, eq=False)
+class SpreadVolume(Layer):
+    """A transposed 3-D convolution. Each slice gives its share of all the slices that it reaches, and those add up."""
+
+    plane: Convolve  # a transposed one
+    stride: int
+    padding: int
+    dilation: int
+    output_padding: int
+
+    def output_shape(self, *inputs: Any) -> Shape:
+        x, weight, bias = inputs
+        require(x.dim() == weight.dim() == 5, "the input has no batch dimension")
+        depth, channels = self._depth(x, weight), weight.shape[1] * self.plane.groups
+        require(depth.input > 0 and (bias is None or bias.shape == (channels,)), WRONG_SHAPES)
+        return (x.shape[0], channels, depth.input, *self.plane.output_shape(*self._as_slices(x, weight), None)[2:])
+
+    def forward(self, ctx: Context, *inputs: Any) -> Any:
+        x, weight, bias = inputs
+        self.plane.note_kept(x, weight)
+        depth, shape = self._depth(x, weight), self.output_shape(*inputs)
+        work = self.plane.prepare(_slices(x), steps.reshaped(weight, self._as_slices(x, weight)[1].shape))
+        ctx.saved, total = (work, depth, weight.shape), _fold(work.result(None), depth, shape)
+        return steps.compute(Term.__add__, total, steps.reshaped(bias, (shape[1], 1, 1, 1))) if bias else total
+
+    def backward(self, ctx: Context, *upstream: Any) -> Sequence[Array | None]:
+        (work, depth, weight_shape), g = ctx.saved, steps.arranged(upstream[0], channels_last(5))
+        of_x, of_weight, _ = work.gradients((*ctx.needs_input_grad[:2], False), _unfold(g, depth))
+        of_bias = sum_rows(g, g.numel() // g.shape[1], g.shape[1])
+        return of_x and _volumes(of_x, g.shape[0]), of_weight and steps.reshaped(of_weight, weight_shape), of_bias
+
+    def reference(self, *inputs: Any) -> Any:
+        x, weight, bias = inputs
+        plane: Any = self.plane
+        settings = (
+            (self.stride, *plane.stride),
+            (self.padding, *plane.padding),
+            (self.output_padding, *plane.output_padding),
+        )
+        return torch.conv_transpose3d(
+            x.contiguous(), weight, bias, *settings, plane.groups, (self.dilation, *plane.dilation)
+        )
+
+    def describe(self, *inputs: Any) -> str:
+        return f"slices by {self.plane.describe(*self._as_slices(*inputs[:2]), None)}"
+
+    def cost(self, node: Node) -> int:
+        slices, filters = self._as_slices(*node.inputs[:2])
+        return self.plane.measure(slices.shape, filters.shape).problem.multiplications()
+
+    def _depth(self, x: Any, weight: Any) -> Axis:
+        """As of the convolution whose input gradient this is."""
+        length, taps = fixed((x.shape[2], weight.shape[2]))
+        spread = (length - 1) * self.stride - 2 * self.padding + reach(taps, self.dilation) + self.output_padding
+        return Axis(spread, length, taps, self.stride, self.padding, self.dilation)
+
+    def _as_slices(self, x: Any, weight: Any) -> tuple[Value, Value]:
+        (batch, channels, depth, *plane), (sources, targets, taps, *window) = x.shape, weight.shape
+        return Value((batch * depth, channels, *plane), x.dtype, False), Value(
+            (sources, targets * taps, *window), x.dtype, False
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,6 +27,11 @@ class Buffer:
     # that would be through a view, which an assignment to `.data` leaves as it was.
     is_kept: bool = False
     is_viewed: bool = False
+    narrow: "Array | None" = None  # the input of 16-bit floats that this is a copy of
+
+    @property
+    def stored(self) -> torch.dtype:
+        return self.dtype if self.narrow is None else self.narrow.dtype
 
 
 @dataclass(frozen=True, eq=False)

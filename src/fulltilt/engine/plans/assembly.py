@@ -8,25 +8,28 @@ import torch
 from torch import Tensor
 
 from fulltilt import _native
-from fulltilt._native import Kernel, Opcode
+from fulltilt._native import Opcode
 from fulltilt.engine import extension
-from fulltilt.engine.graph.shapes import Shape, Strided, span
+from fulltilt.engine.graph.shapes import Shape, span
 from fulltilt.engine.graph.symbols import line_of
 from fulltilt.engine.graph.terms import Term
+from fulltilt.engine.graph.values import Value
 from fulltilt.engine.plans.arrays import Array, Buffer
 from fulltilt.engine.plans.scheduling import Loop
 from fulltilt.engine.plans.steps import Call
 
-_LOADS = dict(zip(extension.DTYPES, (Opcode.load, Opcode.load_mask, Opcode.load_integer), strict=True))
-_STORES = dict(zip(extension.DTYPES, (Opcode.store, Opcode.store_mask, Opcode.store_integer), strict=True))
+_ELEMENTS = "", "_mask", "_integer", "_bfloat16", "_float16"
+_LOADS = {dtype: Opcode[f"load{name}"] for dtype, name in zip(extension.DTYPES, _ELEMENTS, strict=True)}
+_STORES = {dtype: Opcode[f"store{name}"] for dtype, name in zip(extension.DTYPES, _ELEMENTS, strict=True)}
 
 Within = Mapping[
     Buffer, tuple[Buffer, int]
 ]  # buffers that lie inside an input or an output, so many bytes from its start
 
 
-def port_of(tensor: Strided) -> tuple[int, list[int], list[int]]:
-    return extension.DTYPES.index(tensor.dtype), list(map(line_of, tensor.shape)), list(map(line_of, tensor.strides))
+def port_of(tensor: Array | Value) -> tuple[int, list[int], list[int]]:
+    dtype = tensor.stored if isinstance(tensor, Value) else tensor.dtype
+    return extension.DTYPES.index(dtype), list(map(line_of, tensor.shape)), list(map(line_of, tensor.strides))
 
 
 def assemble(
@@ -62,10 +65,12 @@ def assemble(
     work: object
     for step in steps:
         if isinstance(step, Loop):
+            for buffer in (each.writes[0] for each in step.passes if each.writes[0].narrow):
+                places.pop(buffer, None)  # the backward pass widens an input anew, so the first copy need not last
             program = _Program(step)
             work, words = program.lines(), program.operands
         else:
-            work, words = step.kernel.value if isinstance(step.kernel, Kernel) else step.kernel, step.words
+            work, words = step.kernel.value, step.words
         assembled.append((work, list(map(operand, words))))
     tensors = list(map(port_of, inputs)), list(map(port_of, outputs))
     return _native.Plan(extension.kernels, *tensors, blocks, assembled, _conformed, line_of(cost), gradients)

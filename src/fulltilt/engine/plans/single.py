@@ -8,7 +8,7 @@ from fulltilt.engine import internals
 from fulltilt.engine.graph.symbols import Scope, current_variables
 from fulltilt.engine.graph.values import Graph, Value, cost_of
 from fulltilt.engine.plans.assembly import assemble
-from fulltilt.engine.plans.lowering import Lowering
+from fulltilt.engine.plans.lowering import Lowering, with_widening
 from fulltilt.engine.plans.scheduling import joined
 
 
@@ -22,7 +22,9 @@ def run_now(op: Any, *tensors: Tensor | None) -> Any:
         inputs = [lowering.add_input(value) for value in values if value is not None]
         made = lowering.lower(graph.nodes)
         outputs = [lowering.deliver(each, None, made) for each in (results if type(results) is tuple else [results])]
-        plan = assemble(joined(made, {each.buffer for each in outputs}), inputs, outputs, cost_of(graph.nodes))
+        plan = assemble(
+            joined(with_widening(made), {each.buffer for each in outputs}), inputs, outputs, cost_of(graph.nodes)
+        )
         numbers = scope.calculation().evaluate(scope.variables)
         assert numbers is not None
         found = plan.run(numbers, [each for each in tensors if each is not None], None, None)

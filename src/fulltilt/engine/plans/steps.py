@@ -1,18 +1,16 @@
 """The steps that ops turn into. Nothing here computes: each function adds steps to the list that is being made."""
 
-import ctypes
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from fulltilt._native import Kernel, Opcode
-from fulltilt.engine.graph.shapes import Order, Shape, channels_last, contiguous, innermost, span
-from fulltilt.engine.graph.symbols import fixed
+from fulltilt.engine.graph.shapes import Order, Shape, channels_last, contiguous, innermost
 from fulltilt.engine.graph.terms import Term, as_term, load
 from fulltilt.engine.plans.arrays import Array, Buffer, empty
 
@@ -41,7 +39,7 @@ class Draw(NamedTuple):
 
 @dataclass(eq=False)
 class Call:
-    kernel: Kernel | Callable[..., None]
+    kernel: Kernel
     words: list[Any]  # numbers, arrays and None
     reads: list[Buffer]
     writes: list[Buffer]
@@ -86,7 +84,7 @@ def collecting() -> Iterator[list[Step]]:
         _steps.reset(token)
 
 
-def call(kernel: Kernel | Callable[..., None], *arguments: Any) -> None:
+def call(kernel: Kernel, *arguments: Any) -> None:
     """The arguments are those in csrc/plans/steps.cpp, with a tuple of its fields for each struct."""
     step = Call(kernel, [], [], [])
 
@@ -105,21 +103,6 @@ def call(kernel: Kernel | Callable[..., None], *arguments: Any) -> None:
 
     add(arguments)
     _steps.get().append(step)
-
-
-def call_pytorch(function: Callable[..., object], *arrays: Array | Written | Changed | None) -> None:
-    """Calls it with a tensor over the memory of each array."""
-    plain = [each.array if isinstance(each, Written | Changed) else each for each in arrays]
-    layouts: list[Any] = [each and (each.dtype, *fixed((each.shape, each.strides))) for each in plain]
-
-    def over(address: int, dtype: torch.dtype, shape: Shape, strides: Shape) -> torch.Tensor:
-        memory = (ctypes.c_char * (span(shape, strides) * dtype.itemsize)).from_address(address)
-        return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
-
-    def run(addresses: Sequence[int]) -> None:
-        function(*(layout and over(address, *layout) for address, layout in zip(addresses, layouts, strict=True)))
-
-    call(run, *arrays)
 
 
 def store(term: Term | float, target: Array, order: Order | None = None) -> Array:
@@ -183,6 +166,16 @@ def arranged(array: Array, order: Order | None = None) -> Array:
     """`array` if it is dense in this order, or contiguous if none is given. Otherwise a copy that is."""
     order = order or contiguous(array.dim())
     return array if array.is_in(order) else copied_into(array, order)
+
+
+def narrowed(array: Array, half: torch.dtype) -> Array:
+    """The same values in 16-bit floats, with the same strides. `array` is dense."""
+    source = array.buffer.narrow
+    if array.dtype is half:
+        return array
+    if source is not None and source.dtype is half and source.fills_buffer():
+        return replace(array, buffer=source.buffer)
+    return copy(array, replace(array, buffer=Buffer(array.numel(), half), offset=0))
 
 
 def reshaped(array: Array, shape: Shape) -> Array:

@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from fulltilt.engine import internals
+from fulltilt.hardware.cores import allowed_cpus, unbound
 
 _NICENESS = 10  # and not the lowest priority, which other programs could starve
 
@@ -76,7 +77,8 @@ def start(loader: DataLoader[Any]) -> Iterator[Any]:
         return iter(loader)
     gc.freeze()
     try:
-        return iter(loader)
+        with unbound():
+            return iter(loader)
     finally:
         gc.unfreeze()
 
@@ -111,7 +113,7 @@ class _Start:
 
 def _training_fills_the_cpus() -> bool:
     """A loader that then takes one thread's core stalls them all. It had better work while the step waits."""
-    return hasattr(os, "sched_getaffinity") and 1 < torch.get_num_threads() >= len(os.sched_getaffinity(0))
+    return sys.platform == "linux" and 1 < torch.get_num_threads() >= len(allowed_cpus())
 
 
 def _end_with_parent() -> None:

@@ -19,6 +19,7 @@ import psutil
 import torch.distributed as dist
 
 from fulltilt.errors import InputError, WorkerError, describe
+from fulltilt.hardware.cores import PLACE_LISTS, openmp_places, unbound
 from fulltilt.training.runtime import NumericSettings
 from fulltilt.training.workers import shipping
 from fulltilt.training.workers.backends import LOOPBACK, connect
@@ -93,6 +94,9 @@ class _Subprocesses:
         threads = str(placement.threads)
         environment = os.environ | {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+        if openmp_places():  # each worker gets a part of them, to which such a list would not keep
+            environment = {name: value for name, value in environment.items() if name not in PLACE_LISTS}
+            environment |= {"OMP_PLACES": "cores", "OMP_PROC_BIND": "close"}
         for rank in range(1, placement.ranks.size):
             own = replace(placement, ranks=replace(placement.ranks, rank=rank, local_rank=rank))
             (self._folder / f"settings-{rank}").write_bytes(pickle.dumps((own, NumericSettings.current())))
@@ -105,7 +109,8 @@ class _Subprocesses:
                 str(rank),
                 str(os.getpid()),
             ]
-            self._workers[rank] = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
+            with unbound(rank, placement.ranks.size):
+                self._workers[rank] = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
         self._watcher.start()
 
     def wait_until_ready(self) -> None:

@@ -21,7 +21,7 @@ from fulltilt.compute.kernels.host.compiler import Compiler, CompilerError, find
 from fulltilt.compute.kernels.host.messages import Listing
 from fulltilt.compute.kernels.program import Constant, Dim3, Limits, Parameter, Program, Prototype, Source
 from fulltilt.errors import FulltiltError, InputError, KernelError
-from fulltilt.hardware.cores import available_cores
+from fulltilt.hardware.cores import available_cores, openmp_places, unbound
 
 
 class HostProgram(Program):
@@ -40,7 +40,7 @@ class HostProgram(Program):
         )
         slots = (abi.ARRAY_ARGUMENT if each.is_pointer else abi.VALUE_ARGUMENT for each in prototype.parameters)
         self._pack = struct.Struct(abi.LAUNCH + "".join(slots)).pack
-        self._check = check
+        self._check, self._is_bound = check, bool(openmp_places())
         self.limits = Limits(1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535), self._kernel.most_shared_bytes)
 
     def launch(self, values: Sequence[Any], grid: Dim3, block: Dim3, shared_bytes: int) -> None:
@@ -53,7 +53,7 @@ class HostProgram(Program):
             else:
                 fields += value.ctypes.data, value.nbytes
         launch = self._pack(*grid, *block, shared_bytes, self._cores, *fields)
-        with _checked_launches.lock if self._check else _UNLOCKED:
+        with _checked_launches.lock if self._check else _UNLOCKED, unbound() if self._is_bound else _UNLOCKED:
             status = self._runtime.fulltilt_launch(self._address, launch)
         if status != abi.DONE:
             raise self._failure(status)

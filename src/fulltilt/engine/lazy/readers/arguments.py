@@ -39,6 +39,7 @@ class Reading:
     nodes: Sequence[Node]  # those of earlier calls
     errands: list[Errand] = field(default_factory=list)
     overwritten: tuple[Value, Value] | None = None
+    stored: torch.dtype | None = None  # the type that a conversion gives
 
     @contextmanager
     def active(self) -> Iterator["Reading"]:

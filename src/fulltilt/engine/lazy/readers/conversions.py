@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fulltilt.engine.extension import HALVES
 from fulltilt.engine.fallback import NO_KERNEL, WRONG_SHAPES, require
 from fulltilt.engine.graph import terms
 from fulltilt.engine.graph.shapes import Shape, replaced
@@ -18,6 +19,7 @@ from fulltilt.engine.lazy import strides
 from fulltilt.engine.lazy.calls import spellings
 from fulltilt.engine.lazy.readers.arguments import (
     Spellings,
+    current_reading,
     dimension,
     is_deferred,
     new_seed,
@@ -29,11 +31,9 @@ from fulltilt.engine.lazy.readers.arguments import (
 )
 from fulltilt.engine.lazy.readers.views import compact
 from fulltilt.engine.ops.dropout import Dropout
-from fulltilt.engine.ops.formulas import Fill, each
-from fulltilt.engine.ops.views import expand, reshape, unsqueeze
+from fulltilt.engine.ops.formulas import MOST_FILLED, Fill, each, rounded
+from fulltilt.engine.ops.views import Reshape, expand, reshape, unsqueeze
 from fulltilt.engine.sharding import shard
-
-MOST_FILLED = 65_536  # a larger new tensor is usually a mask, which PyTorch goes on to work on
 
 
 def _converted(x: Value, dtype: torch.dtype) -> Value:
@@ -41,6 +41,14 @@ def _converted(x: Value, dtype: torch.dtype) -> Value:
     require(dtype in (x.dtype, torch.float32, torch.bool) or (x.dtype, dtype) == (torch.bool, torch.int64), NO_KERNEL)
     result = each(lambda x: 1 - terms.equal(x, 0) if dtype is torch.bool else x * 1.0, x, dtype=dtype)
     result.strides = strides.like_input(x.shape, x)
+    return result
+
+
+def _in_format(x: Value, dtype: torch.dtype) -> Value:
+    """From one type of floats to another. Only rounding that the model asks for by name takes place within a plan."""
+    require_floats(x)
+    result = rounded(x, dtype) if dtype in HALVES else Reshape(x.shape)(x)
+    result.base, result.offset, result.strides = None, 0, strides.like_input(x.shape, x)
     return result
 
 
@@ -52,10 +60,13 @@ def _to(input: Value, *targets: Any, dtype: Any = None, device: Any = None, non_
     require(is_deferred(input) and _is_cpu(device) and len(targets) <= 2, NO_KERNEL)
     for target in targets:
         if isinstance(target, Value | torch.dtype):
-            dtype = getattr(target, "dtype", target)
+            dtype = getattr(target, "stored", target)
         else:
             require(_is_cpu(target), NO_KERNEL)
-    return input if dtype in (None, input.dtype) else _converted(input, dtype)
+    current_reading().stored = dtype or input.stored
+    if dtype in (None, input.stored):
+        return input
+    return _in_format(input, dtype) if dtype in HALVES or dtype is input.dtype else _converted(input, dtype)
 
 
 def _type(input: Value, dtype: Any) -> Value:
@@ -102,7 +113,8 @@ def _dropout(input: Value, p: Any = 0.5, training: Any = True, inplace: bool = F
 
 def _filled(shape: Shape, value: Any, dtype: Any, device: Any, requires_grad: bool = False) -> Value:
     require(dtype is torch.float32 and _is_cpu(device) and not requires_grad, NO_KERNEL)
-    require(all(size > 0 for size in shape) and math.prod(shape) <= MOST_FILLED, NO_KERNEL)
+    require(all(size > 0 for size in shape), NO_KERNEL)
+    require(math.prod(shape) <= MOST_FILLED or number(value) == 0, NO_KERNEL)  # zeros may be where a scatter starts
     return Fill(shape, number(value))()
 
 
@@ -130,6 +142,8 @@ SPELLINGS: Spellings = [
     (_type, [Tensor.type]),
     (lambda input: _to(input), [Tensor.cpu]),
     (lambda input: _to(input, torch.float32), [Tensor.float]),
+    (lambda input: _to(input, torch.bfloat16), [Tensor.bfloat16]),
+    (lambda input: _to(input, torch.float16), [Tensor.half]),
     (lambda input: _to(input, torch.bool), [Tensor.bool]),
     (lambda input: _to(input, torch.int64), [Tensor.long]),
     (_clone, spellings("clone")),

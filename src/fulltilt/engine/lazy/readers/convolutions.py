@@ -13,7 +13,7 @@ from fulltilt.engine.lazy import strides
 from fulltilt.engine.lazy.readers.arguments import Spellings, plain_sizes, require_floats
 from fulltilt.engine.ops.base import Op
 from fulltilt.engine.ops.convolution import Convolve
-from fulltilt.engine.ops.volume import ConvolveVolume
+from fulltilt.engine.ops.volume import ConvolveVolume, SpreadVolume
 
 
 def _apply(op: Op, x: Value, weight: Value, bias: Any) -> Value:
@@ -68,7 +68,9 @@ def _transposed_convolution(
     stride, dilation = plain_sizes(stride, dims), plain_sizes(dilation, dims)
     padding, output_padding = plain_sizes(padding, dims, least=0), plain_sizes(output_padding, dims, least=0)
     require(all(map(operator.lt, output_padding, map(max, stride, dilation))), WRONG_SHAPES)
-    return _apply(Convolve(stride, padding, dilation, _group_count(groups), output_padding), input, weight, bias)
+    plane = Convolve(stride[-2:], padding[-2:], dilation[-2:], _group_count(groups), output_padding[-2:])
+    op = plane if dims < 3 else SpreadVolume(plane, stride[0], padding[0], dilation[0], output_padding[0])
+    return _apply(op, input, weight, bias)
 
 
 SPELLINGS: Spellings = [
@@ -77,4 +79,5 @@ SPELLINGS: Spellings = [
     (partial(_convolution, 3), [torch.conv3d]),
     (partial(_transposed_convolution, 1), [torch.conv_transpose1d]),
     (partial(_transposed_convolution, 2), [torch.conv_transpose2d]),
+    (partial(_transposed_convolution, 3), [torch.conv_transpose3d]),
 ]

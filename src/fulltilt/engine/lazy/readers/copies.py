@@ -14,7 +14,7 @@ from fulltilt.engine.lazy.calls import spellings
 from fulltilt.engine.lazy.readers.arguments import Spellings, dimension, number, plain_number, require_floats
 from fulltilt.engine.ops.copies import Concatenate, Pad
 from fulltilt.engine.ops.upsampling import Upsample
-from fulltilt.engine.ops.views import reshape, unsqueeze
+from fulltilt.engine.ops.views import Reshape, reshape, unsqueeze
 
 
 def _parts(tensors: Any) -> list[Value]:
@@ -56,7 +56,11 @@ def _padding(input: Value, pad: Any, mode: str = "constant", value: Any = None) 
     require_floats(input)
     require(mode == "constant" and (value is None or number(value) == 0), "it pads with more than zeros")
     require(len(pad) % 2 == 0 and all(is_integer(width) and width >= 0 for width in pad), "no kernel for these sizes")
-    require(any(pad), "it pads nothing")
+    require(len(pad) <= 2 * input.dim(), WRONG_SHAPES)
+    if not any(pad):
+        copy: Value = Reshape(input.shape)(input)
+        copy.base, copy.offset, copy.strides = None, 0, strides.like_input(input.shape, input)
+        return copy
     result: Value = Pad(tuple(zip(pad[::2], pad[1::2], strict=True))[::-1])(input)
     result.strides = strides.in_inputs_format(result.shape, input)
     return result

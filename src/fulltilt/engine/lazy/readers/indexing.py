@@ -28,7 +28,7 @@ from fulltilt.engine.lazy.readers.arguments import (
 )
 from fulltilt.engine.lazy.readers.pointwise import masked_fill
 from fulltilt.engine.lazy.readers.views import select, unsqueeze, viewable
-from fulltilt.engine.ops.formulas import Fill, each, times
+from fulltilt.engine.ops.formulas import MOST_FILLED, Fill, each, times
 from fulltilt.engine.ops.indexing import LONGEST, NOTHING, Gather, ScatterAdd
 from fulltilt.engine.ops.reductions import Extreme
 from fulltilt.engine.ops.views import Overlay, Reshape, Slice, View, expand, reshape
@@ -100,6 +100,10 @@ def _take_along_dim(input: Value, indices: Value, dim: Any) -> Value:
     return _gather(source, dim, places)
 
 
+def _unless_zeros(base: Value) -> Value | None:
+    return None if base.node is not None and type(base.node.op) is Fill and base.node.op.number == 0 else base
+
+
 def _scatter_reduce(
     input: Value, dim: Any, index: Value, src: Value, reduce: str = "sum", *, include_self: bool = True
 ) -> Value:
@@ -109,7 +113,11 @@ def _scatter_reduce(
     require(reduce in ("sum", "mean") and src.shape[dim] < LONGEST, NO_KERNEL)
     scatter, index = ScatterAdd(dim, input.shape[dim]), checked_indices(index, input.shape[dim])
     counts = scatter(None, index, Fill(src.shape, 1.0)())
-    sums = scatter(input if include_self else each(lambda x, n: choose(equal(n, 0), x, 0), input, counts), index, src)
+    sums = scatter(
+        _unless_zeros(input) if include_self else each(lambda x, n: choose(equal(n, 0), x, 0), input, counts),
+        index,
+        src,
+    )
     return sums if reduce == "sum" else each(lambda x, n: x / maximum(n + int(include_self), 1), sums, counts)
 
 
@@ -118,7 +126,9 @@ def _index_add(input: Value, dim: Any, index: Value, source: Value, *, alpha: An
     dim = dimension(dim, input.dim())
     require(index.dim() == 1 and replaced(input.shape, dim, *index.shape) == source.shape, WRONG_SHAPES)
     places = _along(checked_indices(index, input.shape[dim]), dim, input.dim())
-    return ScatterAdd(dim, input.shape[dim])(input, places, source if alpha == 1 else times(number(alpha))(source))
+    return ScatterAdd(dim, input.shape[dim])(
+        _unless_zeros(input), places, source if alpha == 1 else times(number(alpha))(source)
+    )
 
 
 def _in_place(reader: Callable[..., Value], input: Value, *args: Any, **kwargs: Any) -> Value:
@@ -198,6 +208,8 @@ def _setitem(input: Value, index: Any, value: Any) -> Value:
     if type(index) is Value:
         require(index.dtype is torch.bool and index.shape == input.shape[: index.dim()], NO_KERNEL)
         return masked_fill(input, reshape(index, index.shape + (1,) * (input.dim() - index.dim())), value)
+    # Each assignment copies the whole, and many are likely to follow.
+    require(_unless_zeros(input) is not None or input.numel() <= MOST_FILLED, "it fills a large buffer")
     x, others = _located(input, index)
     part = value if type(value) is Value else Fill((), number(value))()
     padded = (1,) * (part.dim() - x.dim()) + x.shape

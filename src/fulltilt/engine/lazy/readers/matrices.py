@@ -6,19 +6,22 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fulltilt.engine import arithmetic
+from fulltilt._native import Multiplier
+from fulltilt.engine import arithmetic, extension
 from fulltilt.engine.fallback import NO_KERNEL, WRONG_SHAPES, require
 from fulltilt.engine.graph.shapes import broadcast_shape
 from fulltilt.engine.graph.values import Value
 from fulltilt.engine.lazy.calls import spellings
 from fulltilt.engine.lazy.readers.arguments import Spellings, require_floats
 from fulltilt.engine.ops import formulas
+from fulltilt.engine.ops.choosing import choose_method
 from fulltilt.engine.ops.linear import Linear
 from fulltilt.engine.ops.matmul import MATMUL
+from fulltilt.engine.ops.methods import Goal, plain_problem
 from fulltilt.engine.ops.views import expand, reshape, squeeze, transpose, unsqueeze
 
-# From here on a product pays for the blocks and the packing of a layer's kernel.
-FEWEST_MULTIPLICATIONS, FEWEST_IN_FAST_PRECISION = 30_000_000, 4_000_000
+# From here on a product pays for the blocks and the packing of a layer's kernel, or sooner if it is rounded there.
+FEWEST_MULTIPLICATIONS, FEWEST_TO_ROUND = 30_000_000, 4_000_000
 # PyTorch's product of a few rows streams large weights from memory, with no packing at all.
 FEWEST_ROWS, MOST_WEIGHTS_FOR_FEW_ROWS = 4, 131_072
 
@@ -26,7 +29,12 @@ FEWEST_ROWS, MOST_WEIGHTS_FOR_FEW_ROWS = 4, 131_072
 def _is_large(x: Value, weight: Value) -> bool:
     rows, weights = math.prod(x.shape[:-1]), weight.numel()
     require(rows >= FEWEST_ROWS or weights <= MOST_WEIGHTS_FOR_FEW_ROWS, "too few rows to pay for packing the weights")
-    return rows * weights >= (FEWEST_IN_FAST_PRECISION if arithmetic.is_fast.get() else FEWEST_MULTIPLICATIONS)
+    if rows * weights >= FEWEST_MULTIPLICATIONS:
+        return True
+    if rows * weights < FEWEST_TO_ROUND or not (arithmetic.is_fast.get() or weight.stored in extension.HALVES):
+        return False
+    method = choose_method(plain_problem(rows, x.shape[-1], weights // x.shape[-1]), Goal.targets, stored=weight.stored)
+    return method.multiplier is Multiplier.integers or method.half is not None
 
 
 def linear(input: Value, weight: Value, bias: Any = None) -> Value:

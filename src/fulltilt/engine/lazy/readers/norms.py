@@ -80,6 +80,7 @@ def _layer_norm(input: Value, normalized_shape: Any, weight: Any = None, bias: A
 
 def _rms_norm(input: Value, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Value:
     require(input.is_contiguous(), "its input is not contiguous")
+    require(eps is not None or input.stored is torch.float32, "its epsilon depends on the type")
     epsilon = torch.finfo(torch.float32).eps if eps is None else eps
     return _row_norm(input, normalized_shape, weight, None, epsilon, False)
 

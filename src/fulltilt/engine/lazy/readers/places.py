@@ -26,15 +26,16 @@ from fulltilt.engine.lazy.readers.indexing import take
 from fulltilt.engine.lazy.readers.views import compact, dimensions
 from fulltilt.engine.ops import formulas
 from fulltilt.engine.ops.formulas import Formula, each
+from fulltilt.engine.ops.indexing import LONGEST
 from fulltilt.engine.ops.views import Overlay, Slice, reshape, unsqueeze
 
 MOST_VALUES = 262_144  # for more, PyTorch's own kernels gain what a cut in the plan costs
 
 
-def _require_worth_it(x: Value) -> None:
+def _require_worth_it(x: Value, most: float = MOST_VALUES) -> None:
     require_floats(x)
     require(is_deferred(x) or x.requires_grad, NO_KERNEL)
-    require(x.numel() <= MOST_VALUES, "too large to gain")
+    require(x.numel() <= most, "too large to gain")
 
 
 def _places(length: int) -> Value:
@@ -59,7 +60,7 @@ def _flip(input: Value, *given: Any, dims: Any = None) -> Value:
 
 
 def _roll(input: Value, shifts: Any, dims: Any = None) -> Value:
-    _require_worth_it(input)
+    _require_worth_it(input, LONGEST - 1)
     x = reshape(input, (input.numel(),)) if dims is None else input
     shifts = sizes_of((shifts,))
     require(shifts, WRONG_SHAPES)

@@ -40,11 +40,13 @@ Slopes = Callable[..., Sequence[Term | None]]
 
 
 def _laid_out(result: Value, *operands: Any) -> Value:
-    """PyTorch first makes floats of the other tensors, in dense copies."""
+    """PyTorch first converts the tensors of other types, in dense copies."""
     if any(getattr(each, "dtype", None) is torch.float32 for each in (result, *operands)):
+        types = {each.stored for each in operands if type(each) is Value and each.dim() and each.dtype is torch.float32}
+        common = types.pop() if len(types) == 1 else torch.float32
         operands = tuple(
             _as_floats(each, strides.like_input(each.shape, each))
-            if type(each) is Value and each.dtype is not torch.float32
+            if type(each) is Value and each.stored is not common
             else each
             for each in operands
         )
