@@ -88,7 +88,8 @@ struct EpilogueTensors {
   float* output;      // given to the backward pass, it supplies the activation's slope
   float* picked;      // the input at each maximum
   std::int32_t* argmax;
-  const Peers* peers;  // with them, batch norm measures the whole batch
+  const Peers* peers;               // with them, batch norm measures the whole batch
+  const double* moments = nullptr;  // of the input, if `convolve` has taken them
 };
 
 struct EpilogueGradients {
@@ -300,9 +301,10 @@ struct Kernels {
   const char* name;
   int lanes;
   bool (*has_integers)();
-  // These two return whether Winograd went direct.
+  // It returns whether Winograd went direct, as `input_gradient` does. Unless `moments` is null, it gets each output
+  // channel's sum, followed by its sum of squares.
   bool (*convolve)(const Convolution&, const Method&, const float* input, const float* weight, const float* bias,
-                   float* output);
+                   float* output, double* moments);
   // A direct convolution, and its activation while it is in cache. `activated` may be `output`.
   void (*convolve_and_activate)(const Convolution&, const Method&, const Activation&, const float* input,
                                 const float* weight, const float* bias, float* output, float* activated);

@@ -3,6 +3,7 @@
 
 #include "kernels/correlation.h"
 #include "kernels/magnitudes.h"
+#include "kernels/moments.h"
 #include "kernels/operators.h"
 #include "kernels/spreading.h"
 
@@ -101,8 +102,18 @@ bool compute_target(const Correlation& problem, const Method& method) {
 }  // namespace
 
 bool convolve(const Convolution& shape, const Method& method, const float* input, const float* weight,
-              const float* bias, float* output) {
-  return compute_target(correlation(shape, method, Direction::forward, input, weight, bias, output), method);
+              const float* bias, float* output, double* moments) {
+  Correlation problem = correlation(shape, method, Direction::forward, input, weight, bias, output);
+  const bool takes_them = method.algorithm == Algorithm::direct
+                              ? !problem.in_pytorch()
+                              : method.algorithm == Algorithm::depthwise && can_slide(problem, false);
+  problem.moments = takes_them ? moments : nullptr;
+  const bool went_direct = compute_target(problem, method);
+  if (moments && !takes_them) {
+    const auto sums = sum_powers(1, problem.pixels(problem.phases[0]), shape.out_channels, output);
+    std::ranges::copy(sums, reinterpret_cast<SumPair*>(moments));
+  }
+  return went_direct;
 }
 
 void convolve_and_activate(const Convolution& shape, const Method& method, const Activation& activation,

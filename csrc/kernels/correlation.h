@@ -48,6 +48,7 @@ struct Correlation {
   // With one phase, `direct_target` can also write the activated target.
   Activation activation = {};
   float* activated = nullptr;
+  double* moments = nullptr;  // of the target, which `direct_target` and `sliding_target` can take
 
   bool in_integers() const { return multiplier == Multiplier::integers; }
   bool in_pytorch() const { return multiplier == Multiplier::pytorch; }

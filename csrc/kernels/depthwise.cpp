@@ -128,24 +128,29 @@ void for_each_bundle(const Correlation& c, const Pieces& pieces, Index piece, Ra
   }
 }
 
-// How a vector of targets reads the `j`th source of each one's own group. The weights lie in the same order.
+// How a vector of targets meets its groups' sources in turn `j`, of which there are as many as a group is wide.
+// Within a vector, each source meets the target whose lane differs from its own by `j`, so no source is shuffled.
 struct WithinVector {
   Index width;
 
-  FULLTILT_INLINE Index first_source(Index channel) const { return channel; }
-  FULLTILT_INLINE auto reader(Index j) const {
-    const Ints sources = (lane_numbers() & -static_cast<int>(width)) + static_cast<int>(j);
-    return [=](const float* from) FULLTILT_INLINE_LAMBDA { return pick_lanes(load(from), sources); };
+  FULLTILT_INLINE Index member(Index target, Index j) const { return (target ^ j) % width; }
+  FULLTILT_INLINE Index lane(Index target, Index j) const { return (target ^ j) % kLanes; }
+  FULLTILT_INLINE Index first_source(Index channel, Index) const { return channel; }
+  FULLTILT_INLINE Vec read(const float* from) const { return load(from); }
+  // From the targets' lanes to the sources', or back.
+  FULLTILT_INLINE Vec moved(Vec values, Index j) const {
+    return pick_lanes(values, lane_numbers() ^ static_cast<int>(j));
   }
 };
 
 struct WholeVectors {
   Index width;
 
-  FULLTILT_INLINE Index first_source(Index channel) const { return channel / width * width; }
-  FULLTILT_INLINE auto reader(Index j) const {
-    return [=](const float* from) FULLTILT_INLINE_LAMBDA { return splat(from[j]); };
-  }
+  FULLTILT_INLINE Index member(Index, Index j) const { return j; }
+  FULLTILT_INLINE Index lane(Index target, Index) const { return target % kLanes; }
+  FULLTILT_INLINE Index first_source(Index channel, Index j) const { return channel / width * width + j; }
+  FULLTILT_INLINE Vec read(const float* from) const { return splat(*from); }
+  FULLTILT_INLINE Vec moved(Vec values, Index) const { return values; }
 };
 
 template <class Use>
@@ -157,15 +162,18 @@ void with_grouping(const Correlation& c, Use use) {
 template <class Visit>
 void for_each_weight(const Correlation& c, const Filters& f, Range channels, Visit visit) {
   const Index width = c.source_channels();
-  for (Index channel = 0; channel < channels.size(); ++channel) {
-    const Index target = channels.begin + channel;
-    float* filter = f.data + target / width * f.group_stride + target % width * f.target_stride;
-    const Index first = channel / kLanes * kLanes * f.taps * width + channel % kLanes;
-    for (Index tap = 0; tap < f.taps; ++tap) {
-      const Index slot = first + c.slots[tap] * width * kLanes;
-      for (Index j = 0; j < width; ++j) visit(filter[j * f.source_stride + tap * f.tap_stride], slot + j * kLanes);
+  with_grouping(c, [&](auto grouping) {
+    for (Index channel = 0; channel < channels.size(); ++channel) {
+      const Index target = channels.begin + channel;
+      float* filter = f.data + target / width * f.group_stride + target % width * f.target_stride;
+      for (Index j = 0; j < width; ++j) {
+        float* const weights = filter + grouping.member(channel, j) * f.source_stride;
+        const Index first = channel / kLanes * kLanes * f.taps * width + j * kLanes + grouping.lane(channel, j);
+        for (Index tap = 0; tap < f.taps; ++tap)
+          visit(weights[tap * f.tap_stride], first + c.slots[tap] * width * kLanes);
+      }
     }
-  }
+  });
 }
 
 template <class Grouping>
@@ -179,15 +187,20 @@ void convolve_bundle(Grouping grouping, const Bundle& bundle, std::span<const In
       sums[p] = bias ? load(bias + channel, lanes) : Vec{};
       windows[p] = bundle.windows[p];
     }
-    const float* weights = filters + channel * filter_size;
-    const Index first = grouping.first_source(channel);
-    for (const Index offset : taps) {
-      for (Index j = 0; j < grouping.width; ++j, weights += kLanes) {
-        const Vec weight = load(weights);
-        const auto read = grouping.reader(j);
+    // One move takes the sums from each turn's lanes to the next's, and at last back to the targets'.
+    Index j = 0;
+    for (Index turn = 1;; ++turn) {
+      const float* weights = filters + channel * filter_size + j * kLanes;
+      const Index first = grouping.first_source(channel, j);
+      for (const Index offset : taps) {
+        const Vec weight = load(std::exchange(weights, weights + grouping.width * kLanes));
         FULLTILT_UNROLL
-        for (int p = 0; p < kPixels; ++p) accumulate(sums[p], read(windows[p] + first + offset), weight);
+        for (int p = 0; p < kPixels; ++p) accumulate(sums[p], grouping.read(windows[p] + first + offset), weight);
       }
+      const Index next = turn < grouping.width ? turn : 0;
+      FULLTILT_UNROLL
+      for (int p = 0; p < kPixels; ++p) sums[p] = grouping.moved(sums[p], j ^ next);
+      if ((j = next) == 0) break;
     }
     FULLTILT_UNROLL
     for (int p = 0; p < kPixels; ++p) {
@@ -207,15 +220,18 @@ void differentiate_bundle(Grouping grouping, const Bundle& bundle, std::span<con
       upstream[p] = p < bundle.size ? load(bundle.targets[p] + channel, lanes) : Vec{};
       windows[p] = bundle.windows[p];
     }
-    const Index first = grouping.first_source(channel);
-    for (const Index offset : taps) {
-      for (Index j = 0; j < grouping.width; ++j, sums += kLanes) {
-        const auto read = grouping.reader(j);
-        Vec sum = load(sums);
+    for (Index j = 0; j < grouping.width; ++j) {
+      float* at = sums + (channel * std::ssize(taps) * grouping.width + j * kLanes);
+      const Index first = grouping.first_source(channel, j);
+      for (const Index offset : taps) {
+        Vec halves[2] = {load(at), Vec{}};
         FULLTILT_UNROLL
-        for (int p = 0; p < kPixels; ++p) accumulate(sum, read(windows[p] + first + offset), upstream[p]);
-        store(sums, sum);
+        for (int p = 0; p < kPixels; ++p)
+          accumulate(halves[p % 2], grouping.read(windows[p] + first + offset), upstream[p]);
+        store(std::exchange(at, at + grouping.width * kLanes), halves[0] + halves[1]);
       }
+      FULLTILT_UNROLL
+      for (int p = 0; p < kPixels; ++p) upstream[p] = grouping.moved(upstream[p], j ^ ((j + 1) & (grouping.width - 1)));
     }
   });
 }

@@ -2,6 +2,7 @@
 // stay in cache; a 1x1 convolution or a linear layer is multiplied where it lies.
 #include "kernels/activation.h"
 #include "kernels/correlation.h"
+#include "kernels/moments.h"
 #include "kernels/multipliers.h"
 #include "kernels/packing.h"
 #include "runtime/grid.h"
@@ -158,11 +159,12 @@ void direct_target(const Correlation& c) {
   // With few pixels the time goes into reading filters. Small blocks of them, long where they run through memory, can
   // be fetched ahead.
   const Index all_pixels = c.pixels(c.phases[0]);
-  const bool few_pixels = all_pixels <= 256 && c.filters.taps == 1;
+  const bool few_pixels = all_pixels <= (c.filters.source_stride == 1 ? 256 : 1024) && c.filters.taps == 1;
   // With fewer still, a copy of filters that already lie the right way round is not read often enough to pay.
-  const bool packs = !few_pixels || all_pixels > 128 || c.filters.target_stride != 1 ||
+  const bool rows_collide = c.filters.source_stride % kCollidingStride == 0;
+  const bool packs = !few_pixels || all_pixels > (rows_collide ? 12 : 128) || c.filters.target_stride != 1 ||
                      c.target_channels() % kLanes != 0 || c.in_integers();
-  const Index block = source_block(c, !few_pixels ? kLongestPatch : c.filters.source_stride == 1 ? 576 : 192);
+  const Index block = source_block(c, !few_pixels ? kLongestPatch : c.filters.source_stride == 1 ? 576 : 256);
   const Index depth = block * c.filters.taps;
   const Index cached =
       (few_pixels ? c.cached_floats / 3 : c.cached_floats) * (c.in_integers() ? 2 : 1);  // half the bytes
@@ -174,6 +176,8 @@ void direct_target(const Correlation& c) {
   const Index filter_stride = padded_stride(grid.channel_block), patch_stride = padded_stride(depth);
   const Index chunk = std::clamp<Index>(kPatchFloats / std::max(depth, grid.channel_block) / 24, 1, 8) * 24 *
                       (c.in_pytorch() ? kLongerInPytorch : 1);
+  const Phase& longest = *std::ranges::max_element(c.phases, {}, &Phase::taps);
+  const Moments moments(c.moments, grid.parts, c.target.channels);
 
   run_tasks(grid.tasks(), [&](Index index) {
     const Grid::Task task = grid.task(index);
@@ -191,11 +195,12 @@ void direct_target(const Correlation& c) {
         return visit(Range{0, targets.size()}, packs ? filter_stride : own.source_stride);
       for_each_panel(targets.size(), [&](Range panel) { visit(panel, round_up(panel.size(), kLanes)); });
     };
+    moments.start(task.part, targets);
     Lookahead lookahead;
     for (Index first = 0; first < c.source_channels(); first += block) {
       const Range in_group = Range{0, c.source_channels()}.block(first, block);
       const Range sources = in_group.shifted(task.layer * c.source_channels());
-      const bool activates = c.activated && in_group.end == c.source_channels();
+      const bool is_last = in_group.end == c.source_channels(), activates = c.activated && is_last;
       const float* const right = packs ? filters : own.data + first * own.source_stride + task.channels.begin;
       if (packs) {
         for_each_piece([&](Range columns, Index stride) {
@@ -204,6 +209,7 @@ void direct_target(const Correlation& c) {
         });
       }
       for (const Phase& phase : c.phases) {
+        if (phase.taps() == 0 && first > 0) continue;
         const Range share = Range{0, c.pixels(phase)}.part(task.part, grid.parts);
         const Index first_row = phase.first_slot * sources.size(), rows = phase.taps() * sources.size();
         const PreparedRight prepared =
@@ -218,7 +224,7 @@ void direct_target(const Correlation& c) {
           if (activates && c.activated != c.target.data) {
             lookahead.add(c.activated + corner, pixels.size(), c.target.channels, targets.size());
           }
-          if (next.size() == 0 && &phase == &c.phases.back()) {
+          if (next.size() == 0 && &phase == &longest) {
             fetch_filters(own, Range{0, c.source_channels()}.block(in_group.end, block), task.channels, lookahead);
           }
           lookahead.spread_over(pixels.size() * targets.size() * rows);
@@ -239,6 +245,7 @@ void direct_target(const Correlation& c) {
                      prepared, lookahead);
           });
           if (scattered) scatter(c.target, phase, pixels, targets, results, filter_stride, first > 0);
+          if (is_last) moments.add(task.part, targets, c.target.data, pixels);
           for (Index row = 0, at = corner; activates && row < pixels.size(); ++row, at += c.target.channels) {
             activate(c.activation, c.target.data + at, c.activated + at, targets.size());
           }
@@ -246,6 +253,7 @@ void direct_target(const Correlation& c) {
       }
     }
   });
+  moments.add_up();
 }
 
 // gradient[target channel][tap, source channel] = the sum over pixels of upstream * patch.

@@ -1,6 +1,8 @@
 // The epilogue's gradients in two passes: one for the sums that a norm needs, one that writes the input's gradient.
 //
 // Both start from the "gated" gradient, which is the upstream one taken back through pooling and activation.
+#include <array>
+
 #include "kernels/activation.h"
 #include "kernels/norm.h"
 #include "kernels/operators.h"
@@ -15,7 +17,7 @@ bool is_measured(const Epilogue& epilogue) { return epilogue.norm == Norm::batch
 // A place in the tensor that a pass runs over.
 struct Site {
   const Position& pixel;
-  const Coefficients& k;
+  const LaneCoefficients& k;
   Index channel, at;
   int lanes;
 
@@ -33,49 +35,68 @@ struct Plane {
   Index batch, height, width, channels;
 };
 
+// The tensors that a pass streams through, or null.
+using Streams = std::array<const float*, 4>;
+
+// Calls visit(site, whether it is the first of its bundle, whether the last).
+template <class Visit>
+FULLTILT_INLINE void for_each_site(const Plane& plane, Range run, const Coefficients& k, Streams streams, Visit visit) {
+  Position next(run.begin, plane.height, plane.width), here = next;
+  for_each_bundle(run, plane.channels, [&]<int Count>(Index first, Index c, int lanes) FULLTILT_INLINE_LAMBDA {
+    if (c == 0) here = next;
+    next = here;
+    const LaneCoefficients own = k.at(c);
+    FULLTILT_UNROLL
+    for (const float* stream : streams) {
+      if (stream) fetch_later_bundle<Count>(stream, first, plane.channels, c);
+    }
+    FULLTILT_UNROLL
+    for (int i = 0; i < Count; ++i, next.advance())
+      visit(Site{next, own, c, (first + i) * plane.channels + c, lanes}, i == 0, i + 1 == Count);
+  });
+}
+
 // The sums of gate(site, value) and of its product with the centred value. The gated gradient goes to `kept`, if set.
 template <class Gate>
-std::vector<SumPair> sum_gated(const Plane& shared_plane, const Normaliser& norm, const Gate& shared_gate,
-                               float* kept) {
+std::vector<SumPair> sum_gated(const Plane& shared_plane, const Normaliser& norm, const Gate& shared_gate, float* kept,
+                               Streams streams) {
   const Index per_set = shared_plane.batch * shared_plane.height * shared_plane.width / norm.sets();
   const auto add_run = [&](Index set, Range run, float* sums, float* products, SumPair*) {
     // Local copies, which the compiler knows that no store changes.
     const Plane plane = shared_plane;
     const Gate gate = shared_gate;
     float* const keep = kept;
-    const Coefficients k = norm.of_set(set);
-    Position pixel(run.begin, plane.height, plane.width);
-    for (Index index = run.begin; index < run.end; ++index, pixel.advance()) {
-      for_each_vector(plane.channels, [&](Index c, int lanes) FULLTILT_INLINE_LAMBDA {
-        const Site site{pixel, k, c, index * plane.channels + c, lanes};
-        const Vec value = site.read(plane.values), gated = gate(site, value);
-        if (keep) store(keep + site.at, gated, lanes);
-        add_to(sums + c, gated);
-        add_to(products + c, gated * k.centred(value, c));
-      });
-    }
+    Vec sum{}, product{};
+    for_each_site(plane, run, norm.of_set(set), streams,
+                  [&](const Site& site, bool is_first, bool is_last) FULLTILT_INLINE_LAMBDA {
+                    const Vec value = site.read(plane.values), gated = gate(site, value);
+                    if (keep) store(keep + site.at, gated, site.lanes);
+                    sum = is_first ? gated : sum + gated;
+                    product = is_first ? gated * site.k.centred(value) : product + gated * site.k.centred(value);
+                    if (is_last) add_to(sums + site.channel, sum), add_to(products + site.channel, product);
+                  });
   };
   return sum_channels(norm.sets(), per_set, shared_plane.channels, add_run);
 }
 
 template <class Gate>
 void write_input_gradient(const Epilogue& epilogue, const float* input, const Normaliser& norm, const Gate& shared_gate,
-                          bool gate_reads_input, float* gradient) {
+                          bool gate_reads_input, float* gradient, Streams streams) {
+  const Index per_set = epilogue.batch * epilogue.y.input * epilogue.x.input / norm.sets();
   parallel_rows(epilogue.batch * epilogue.y.input * epilogue.x.input, epilogue.channels, [&](Range share) {
     const Gate gate = shared_gate;
     const bool measured = is_measured(epilogue);
     const float* const values = measured || gate_reads_input ? input : nullptr;
     float* const result = gradient;
-    const Index channels = epilogue.channels;
-    Position pixel(share.begin, epilogue.y.input, epilogue.x.input);
-    Coefficients k = norm.of_sample(pixel.sample);
-    for (Index index = share.begin; index < share.end; ++index, pixel.advance()) {
-      if (pixel.x == 0 && pixel.y == 0) k = norm.of_sample(pixel.sample);
-      for_each_vector(channels, [&](Index c, int lanes) FULLTILT_INLINE_LAMBDA {
-        const Site site{pixel, k, c, index * channels + c, lanes};
-        const Vec value = values ? site.read(values) : Vec{}, scaled = gate(site, value) * load(k.scale + c);
-        store(result + site.at, measured ? scaled + k.through_statistics(value, c) : scaled, lanes);
-      });
+    const Plane plane{values, epilogue.batch, epilogue.y.input, epilogue.x.input, epilogue.channels};
+    for (Range run{0, share.begin}; run.end < share.end;) {
+      run = {run.end, std::min(share.end, round_up(run.end + 1, per_set))};
+      for_each_site(plane, run, norm.of_set(run.begin / per_set), streams,
+                    [&](const Site& site, bool, bool) FULLTILT_INLINE_LAMBDA {
+                      const Vec value = values ? site.read(values) : Vec{}, scaled = gate(site, value) * site.k.scale;
+                      store(result + site.at, measured ? scaled + site.k.through_statistics(value) : scaled,
+                            site.lanes);
+                    });
     }
   });
 }
@@ -108,7 +129,7 @@ void write_tiled_gradient(const Epilogue& epilogue, const EpilogueTensors& tenso
                 prefetch(gradient + offset + ahead);
                 if (input) prefetch(input + offset + ahead);
                 Vec result = picked == static_cast<std::int32_t>(pixel) ? scaled : Vec{};
-                if (input) result += k.through_statistics(load(input + offset, lanes), c);
+                if (input) result += k.at(c).through_statistics(load(input + offset, lanes));
                 store(gradient + offset, result, lanes);
               }
             }
@@ -158,9 +179,8 @@ class Backward {
 
  private:
   auto plain_gate() const {
-    return [activate = activate_, upstream = gradients_.output](const Site& site, Vec value) FULLTILT_INLINE_LAMBDA {
-      return activate.backward(site.k.normalised(value, site.channel), site.read(upstream));
-    };
+    return [activate = activate_, upstream = gradients_.output](const Site& site, Vec value)
+               FULLTILT_INLINE_LAMBDA { return activate.backward(site.k.normalised(value), site.read(upstream)); };
   }
 
   // The first pass keeps the gated gradient for the second if it is the residual's, or if it is costly to compute.
@@ -171,20 +191,24 @@ class Backward {
     float* const kept = gradients_.residual       ? gradients_.residual
                         : needs_sums && is_costly ? gradients_.input
                                                   : nullptr;
+    const float* const upstream = epilogue_.pool == Pool::none ? gradients_.output : nullptr;
     if (needs_sums || kept) {
       const Plane plane{t_.input, epilogue_.batch, epilogue_.y.input, epilogue_.x.input, epilogue_.channels};
-      absorb(sum_gated(plane, norm_, gate, kept));
+      absorb(sum_gated(plane, norm_, gate, kept, {t_.input, upstream, t_.output, kept}));
     }
     if (!gradients_.input) return;
-    if (kept) return write_input_gradient(epilogue_, t_.input, norm_, KeptGate{kept}, false, gradients_.input);
-    write_input_gradient(epilogue_, t_.input, norm_, gate, gate_reads_input, gradients_.input);
+    if (kept)
+      return write_input_gradient(epilogue_, t_.input, norm_, KeptGate{kept}, false, gradients_.input,
+                                  {t_.input, kept, gradients_.input});
+    write_input_gradient(epilogue_, t_.input, norm_, gate, gate_reads_input, gradients_.input,
+                         {t_.input, upstream, t_.output, gradients_.input});
   }
 
   // Only the picked inputs have a gated gradient, so the first pass runs over the smaller, pooled tensor.
   void through_maxima(Coverage coverage) {
     const Plane pooled{t_.picked, epilogue_.batch, epilogue_.y.output, epilogue_.x.output, epilogue_.channels};
     const Buffer kept = allocate_floats(pooled.batch * pooled.height * pooled.width * pooled.channels);
-    absorb(sum_gated(pooled, norm_, plain_gate(), kept.get()));
+    absorb(sum_gated(pooled, norm_, plain_gate(), kept.get(), {t_.picked, gradients_.output, kept.get()}));
     if (!gradients_.input) return;
     if (tiles_exactly(epilogue_.y) && tiles_exactly(epilogue_.x)) {
       return write_tiled_gradient(epilogue_, t_, norm_, kept.get(), gradients_.input);
@@ -197,7 +221,7 @@ class Backward {
         return as_ints(load(argmax + at, site.lanes)) == here ? value : Vec{};
       });
     };
-    write_input_gradient(epilogue_, t_.input, norm_, gate, false, gradients_.input);
+    write_input_gradient(epilogue_, t_.input, norm_, gate, false, gradients_.input, {t_.input, gradients_.input});
   }
 
   void through_averages(Coverage coverage, const PoolingAxis::Window* rows, const PoolingAxis::Window* columns) {
@@ -206,7 +230,7 @@ class Backward {
       const Vec spread = coverage.sum(site, [&](Index y, Index x, Index at) FULLTILT_INLINE_LAMBDA {
         return load(upstream + at, site.lanes) * (rows[y].share * columns[x].share);
       });
-      return activate.backward(site.k.normalised(value, site.channel), spread);
+      return activate.backward(site.k.normalised(value), spread);
     };
     both_passes(gate, t_.input != nullptr);
   }

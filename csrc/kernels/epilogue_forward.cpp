@@ -20,14 +20,20 @@ void map_pixels(const Epilogue& epilogue, const EpilogueTensors& tensors, const 
     const Index channels = epilogue.channels;
     for (Index pixel = share.begin; pixel < share.end;) {
       const Coefficients k = norm.of_set(pixel / per_set);
-      for (const Index end = std::min(share.end, round_up(pixel + 1, per_set)); pixel < end; ++pixel) {
-        for_each_vector(channels, [&](Index c, int lanes) FULLTILT_INLINE_LAMBDA {
-          const Index at = pixel * channels + c;
-          Vec value = k.normalised(load(t.input + at, lanes), c);
+      const Range run{pixel, std::min(share.end, round_up(pixel + 1, per_set))};
+      for_each_bundle(run, channels, [&]<int Count>(Index first, Index c, int lanes) FULLTILT_INLINE_LAMBDA {
+        const LaneCoefficients own = k.at(c);
+        fetch_later_bundle<Count>(t.input, first, channels, c), fetch_later_bundle<Count>(t.output, first, channels, c);
+        if (t.residual) fetch_later_bundle<Count>(t.residual, first, channels, c);
+        FULLTILT_UNROLL
+        for (int i = 0; i < Count; ++i) {
+          const Index at = (first + i) * channels + c;
+          Vec value = own.normalised(load(t.input + at, lanes));
           if (t.residual) value += load(t.residual + at, lanes);
           store(t.output + at, activate(value), lanes);
-        });
-      }
+        }
+      });
+      pixel = run.end;
     }
   });
 }
@@ -76,7 +82,7 @@ void pool_maxima(const Epilogue& epilogue, const EpilogueTensors& t, const Norma
       Index pixel = (w.y.first + i * down) * width + w.x.first;
       for (Index j = 0; j < w.x.count; ++j, pixel += right) {
         prefetch(w.sample + pixel * channels + c + ahead);
-        const Vec input = load(w.sample + pixel * channels + c, lanes), normalised = k.normalised(input, c);
+        const Vec input = load(w.sample + pixel * channels + c, lanes), normalised = k.at(c).normalised(input);
         const Vec value = activate_first ? activate(normalised) : normalised;
         const Ints wins = (value > best) | (value != value);
         best = wins ? value : best;
@@ -94,16 +100,16 @@ void pool_maxima(const Epilogue& epilogue, const EpilogueTensors& t, const Norma
 
 template <class Activate>
 void pool_averages(const Epilogue& epilogue, const EpilogueTensors& t, const Normaliser& norm, Activate activate) {
-  constexpr Index kRun = 256;  // summed apart, which keeps the rounding error of a long signal small
+  constexpr Index kLongestSum = 256;  // summed apart, which keeps the rounding error of a long signal small
   const Index channels = epilogue.channels, width = epilogue.x.input;
   const auto reduce = [=](const Window& w, const Coefficients& k, Index c, int lanes) FULLTILT_INLINE_LAMBDA {
     Vec total{};
     for (Index y = w.y.first; y < w.y.first + w.y.count; ++y) {
       const float* row = w.sample + (y * width + w.x.first) * channels + c;
-      for (Index start = 0; start < w.x.count; start += kRun) {
+      for (Index start = 0; start < w.x.count; start += kLongestSum) {
         Vec sum{};
-        for (Index x = start; x < std::min(start + kRun, w.x.count); ++x) {
-          sum += activate(k.normalised(load(row + x * channels, lanes), c));
+        for (Index x = start; x < std::min(start + kLongestSum, w.x.count); ++x) {
+          sum += activate(k.at(c).normalised(load(row + x * channels, lanes)));
         }
         total += sum;
       }

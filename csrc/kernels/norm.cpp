@@ -1,5 +1,7 @@
 #include "kernels/norm.h"
 
+#include "kernels/moments.h"
+
 namespace fulltilt::FULLTILT_ISA {
 namespace {
 
@@ -30,7 +32,9 @@ void measure_statistics(const Epilogue& epilogue, const EpilogueTensors& tensors
     std::copy_n(tensors.running_variance, entries, variances);
     return;
   }
-  auto sums = sum_powers(count_sets(epilogue), pixels_per_set(epilogue), epilogue.channels, tensors.input);
+  const auto* const known = reinterpret_cast<const SumPair*>(tensors.moments);
+  auto sums = known ? std::vector(known, known + epilogue.channels)
+                    : sum_powers(count_sets(epilogue), pixels_per_set(epilogue), epilogue.channels, tensors.input);
   const Index members = group_size(epilogue);
   const double count = include_peers(epilogue, tensors, sums);
   for (Index entry = 0; entry < entries; ++entry) {

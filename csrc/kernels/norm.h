@@ -7,18 +7,23 @@
 
 namespace fulltilt::FULLTILT_ISA {
 
+// Those of one vector of channels.
+struct LaneCoefficients {
+  Vec mean, scale, shift, offset, variance_term;
+
+  FULLTILT_INLINE Vec centred(Vec input) const { return input - mean; }
+  // An explicit fma, so that the backward pass finds the very same value on the same side of a kink.
+  FULLTILT_INLINE Vec normalised(Vec input) const { return fma(centred(input), scale, shift); }
+  // The part of an input's gradient that comes from its share in the mean and the variance.
+  FULLTILT_INLINE Vec through_statistics(Vec input) const { return centred(input) * variance_term + offset; }
+};
+
 // One set's coefficients. They can be read up to a whole number of vectors.
 struct Coefficients {
   const float *mean, *scale, *shift, *offset, *variance_term;
 
-  FULLTILT_INLINE Vec centred(Vec input, Index c) const { return input - load(mean + c); }
-  // An explicit fma, so that the backward pass finds the very same value on the same side of a kink.
-  FULLTILT_INLINE Vec normalised(Vec input, Index c) const {
-    return fma(centred(input, c), load(scale + c), load(shift + c));
-  }
-  // The part of an input's gradient that comes from its share in the mean and the variance.
-  FULLTILT_INLINE Vec through_statistics(Vec input, Index c) const {
-    return centred(input, c) * load(variance_term + c) + load(offset + c);
+  FULLTILT_INLINE LaneCoefficients at(Index c) const {
+    return {load(mean + c), load(scale + c), load(shift + c), load(offset + c), load(variance_term + c)};
   }
 };
 

@@ -6,7 +6,7 @@
 namespace fulltilt::FULLTILT_ISA {
 
 bool convolve(const Convolution&, const Method&, const float* input, const float* weight, const float* bias,
-              float* output);
+              float* output, double* moments);
 void convolve_and_activate(const Convolution&, const Method&, const Activation&, const float* input,
                            const float* weight, const float* bias, float* output, float* activated);
 bool input_gradient(const Convolution&, const Method&, const float* upstream, const float* weight, const float* bias,

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "kernels/correlation.h"
+#include "kernels/moments.h"
 #include "runtime/scratch.h"
 #include "runtime/threads.h"
 
@@ -190,13 +191,25 @@ bool can_slide(const Correlation& c, bool for_filters) {
 
 void sliding_target(const Correlation& c) {
   const Split split(c);
+  const Moments moments(c.moments, split.parts, c.target.channels);
+  const Index lines_at_once = c.moments ? ceil_div(kRun, std::min(split.width, c.target.width)) : split.lines;
+  const auto first_pixel = [&](Index line) {
+    return line / split.across * c.target.width + line % split.across * split.width;
+  };
   run_tasks(split.blocks * split.parts, [&](Index task) {
     const Range channels = split.channels(c, task);
     const auto [filters, zeros, ignored] = scratch(c.filters.taps * split.block, split.block, split.block);
     zero_padded(zeros, split.block);
     pack_filters(c.filters.by_channel(), {0, 1}, channels, c.slots, filters, split.block, 0);
-    slide(c, split, split.share(task), channels, filters, zeros, ignored, &StripKernels::convolve);
+    const Range share = split.share(task);
+    moments.start(task / split.blocks, channels);
+    for (Index first = share.begin; first < share.end; first += lines_at_once) {
+      const Range lines = share.block(first, lines_at_once);
+      slide(c, split, lines, channels, filters, zeros, ignored, &StripKernels::convolve);
+      moments.add(task / split.blocks, channels, c.target.data, {first_pixel(lines.begin), first_pixel(lines.end)});
+    }
   });
+  moments.add_up();
 }
 
 void sliding_filters(const Correlation& c) {

@@ -92,8 +92,8 @@ constexpr StepKind kind(const char* name) {
 
 // `went_direct`, which may be null, tells the weights' gradient whether the values made Winograd give way.
 void convolve(const Kernels& kernels, const Convolution& shape, const Method& method, const float* input,
-              const float* weight, const float* bias, float* output, float* went_direct) {
-  const bool gave_way = kernels.convolve(shape, method, input, weight, bias, output);
+              const float* weight, const float* bias, float* output, float* went_direct, double* moments) {
+  const bool gave_way = kernels.convolve(shape, method, input, weight, bias, output, moments);
   if (went_direct) *went_direct = gave_way;
 }
 

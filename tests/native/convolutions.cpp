@@ -66,8 +66,13 @@ void check(const Kernels& kernels, const Convolution& c) {
     method.multiplier = between(0, 2) ? Multiplier::floats : Multiplier::pytorch;
     method.cached_floats = one_of({kUsualCachedFloats, kUsualCachedFloats / 2, 2 * kUsualCachedFloats});
     Floats found = unwritten(output.size());
-    kernels.convolve(c, method, t.input.data(), t.weight.data(), t.bias.data(), found.data());
+    Exact moments(2 * c.out_channels, NAN), sums(moments.size());
+    kernels.convolve(c, method, t.input.data(), t.weight.data(), t.bias.data(), found.data(), moments.data());
     require_close(found, output, "convolution");
+    for (std::size_t i = 0; i < output.size(); ++i) {
+      sums[i % c.out_channels * 2] += output[i], sums[i % c.out_channels * 2 + 1] += output[i] * output[i];
+    }
+    require_close(Floats(moments.begin(), moments.end()), sums, "moments");
     found = unwritten(of_input.size());
     kernels.input_gradient(c, method, t.upstream.data(), t.weight.data(), nullptr, found.data());
     require_close(found, of_input, "input gradient");
@@ -79,7 +84,7 @@ void check(const Kernels& kernels, const Convolution& c) {
     method.multiplier = Multiplier::integers;
     const double tolerance = method.algorithm == Algorithm::winograd ? 3e-3 : 5e-4;
     Floats found = unwritten(output.size());
-    kernels.convolve(c, method, t.input.data(), t.weight.data(), t.bias.data(), found.data());
+    kernels.convolve(c, method, t.input.data(), t.weight.data(), t.bias.data(), found.data(), nullptr);
     require_near(found, output, tolerance, "convolution");
     found = unwritten(of_input.size());
     kernels.input_gradient(c, method, t.upstream.data(), t.weight.data(), nullptr, found.data());

@@ -54,9 +54,10 @@ void convolution(const Kernels& k, const std::string& name, const Convolution& c
   Floats input = random_floats(c.batch * c.y.input * c.x.input * c.in_channels);
   Floats weight = random_floats(c.out_channels * c.in_channels / c.groups * c.y.taps * c.x.taps);
   Floats output(c.batch * c.y.output * c.x.output * c.out_channels), of_input = input, of_weight = weight;
+  Exact moments(2 * c.out_channels);
   Method unchecked = method;
   unchecked.checks_magnitudes = false;
-  report(name + ": result", [&] { k.convolve(c, method, &input[0], &weight[0], nullptr, &output[0]); });
+  report(name + ": result", [&] { k.convolve(c, method, &input[0], &weight[0], nullptr, &output[0], &moments[0]); });
   report(name + ": input gradient",
          [&] { k.input_gradient(c, unchecked, &output[0], &weight[0], nullptr, &of_input[0]); });
   report(name + ": weight gradient", [&] { k.weight_gradient(c, unchecked, &output[0], &input[0], &of_weight[0]); });

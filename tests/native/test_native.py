@@ -88,7 +88,7 @@ for kernels in n.usable_kernels():
         shape, method = (1, 20, 20, 1, *axis, *axis, 0), (algorithm.value, *tile, *tile, 1, 0, 21)
         words = [(-1, line) for line in shape + method]
         steps = [
-            (n.Kernel.convolve.value, [*words, X, W, NONE, Y, NONE]),
+            (n.Kernel.convolve.value, [*words, X, W, NONE, Y, NONE, NONE]),
             (n.Kernel.weight_gradient.value, [*words, Y, X, W, NONE]),
         ]
         plan = n.Plan(kernels, [(0, [], [])] * 3, [], [], steps, print, 0, 0)

@@ -51,7 +51,7 @@ class Activated(Layer):
         kept, activation, pixels, channels = ctx.saved[1], self.activation, work.sizes.pixels, work.sizes.channels
         gated, of_bias = work.empty_result(), empty((channels,)) if ctx.needs_input_grad[2] else None
         gate = pixels, channels, Norm.none, channels, 0.0, 0.0, activation.fields(), Pool.none, Axis(), Axis(), False
-        tensors = kept, [None] * 6, kept if activation.keeps_output else None, None, None, False
+        tensors = kept, [None] * 6, kept if activation.keeps_output else None, None, None, False, None
         gradients = steps.arranged(upstream[0], work.sizes.order), Written(gated), None, None, Written(of_bias)
         steps.call(Kernel.epilogue_backward, gate, tensors, gradients)
         return work.gradients(ctx.needs_input_grad, gated, of_bias)

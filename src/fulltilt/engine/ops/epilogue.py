@@ -11,6 +11,7 @@ from fulltilt.engine.graph.shapes import Shape, channels_last
 from fulltilt.engine.ops.activations import IDENTITY, Activation
 from fulltilt.engine.ops.base import Context, Layer, is_channel_vector, kept_by_pytorch
 from fulltilt.engine.ops.geometry import Axis, as_plane
+from fulltilt.engine.ops.multiplying import moments_of
 from fulltilt.engine.ops.norms import Normalisation
 from fulltilt.engine.ops.pools import Pooling
 from fulltilt.engine.plans import steps
@@ -73,8 +74,9 @@ class Epilogue(Layer):
         output, statistics = empty(shape, order), empty((2, means)) if norm else None
         maxima = [empty(shape, order) if self._picks and any(ctx.needs_input_grad) else None for _ in range(2)]
         has_peers = norm is not None and norm.kind == Norm.batch and shard.with_peers() is not None
+        moments = moments_of(x) if norm is not None and norm.kind == Norm.batch else None
         results = [Written(each) for each in (statistics, output, *maxima)]
-        steps.call(Kernel.epilogue_forward, fields, x, residual, weight, bias, running, results, has_peers)
+        steps.call(Kernel.epilogue_forward, fields, x, residual, weight, bias, running, results, has_peers, moments)
         # Without a residual, the backward pass recomputes the activation's input from ours, or from the maxima.
         kept_input = x if norm or (self.activation and not self._picks) else None
         kept_output = output if self.adds and self.activation else None
@@ -90,7 +92,7 @@ class Epilogue(Layer):
         gated = empty(shape, order) if wants_residual and self.activation else None
         of_weight, of_bias = (empty(shape[1:2]) if wanted else None for wanted in (wants_weight, wants_bias))
         results = [Written(each) for each in (of_x, gated, of_weight, of_bias)]
-        steps.call(Kernel.epilogue_backward, fields, kept, has_peers and wants_x, of_output, results)
+        steps.call(Kernel.epilogue_backward, fields, kept, has_peers and wants_x, None, of_output, results)
         return of_x, of_weight, of_bias, None, None, (gated or of_output) if wants_residual else None
 
     def reference(self, *inputs: Any) -> Any:

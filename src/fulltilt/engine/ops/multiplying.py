@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from fulltilt._native import Kernel
 from fulltilt.engine import extension
+from fulltilt.engine.graph.shapes import channels_last
 from fulltilt.engine.graph.terms import load
 from fulltilt.engine.ops.methods import Goal, Method, Problem
 from fulltilt.engine.plans import steps
@@ -33,7 +34,21 @@ def multiply(
     else:
         kernel = Kernel.convolve if goal is Goal.targets else Kernel.input_gradient
         settings = problem.native(not operands[1].is_contiguous()), method.native(went_direct is not None)
-        steps.call(kernel, settings, operands, bias, Written(out), Written(went_direct))
+        moments = [None] * (goal is Goal.targets)
+        step = steps.call(kernel, settings, operands, bias, Written(out), Written(went_direct), moments)
+        out.buffer.convolution = (step, problem.groups * problem.targets) if moments else None
+
+
+def moments_of(x: Array) -> Array | None:
+    """For a batch norm. If a convolution of this plan makes `x`, that is asked to take them on the way."""
+    step, channels = x.buffer.convolution or (None, 0)
+    if step is None or x.shape[1] != channels or x.numel() != x.buffer.size or not x.is_in(channels_last(x.dim())):
+        return None
+    if step.words[-1] is None:
+        step.words[-1] = empty((channels, 4))  # two doubles each
+        step.writes.append(step.words[-1].buffer)
+    moments: Array = step.words[-1]
+    return moments
 
 
 def _in_halves(

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -28,6 +29,7 @@ class Buffer:
     is_kept: bool = False
     is_viewed: bool = False
     narrow: "Array | None" = None  # the input of 16-bit floats that this is a copy of
+    convolution: tuple[Any, int] | None = None  # the step that fills it, and its channels
 
     @property
     def stored(self) -> torch.dtype:

@@ -84,7 +84,7 @@ def collecting() -> Iterator[list[Step]]:
         _steps.reset(token)
 
 
-def call(kernel: Kernel, *arguments: Any) -> None:
+def call(kernel: Kernel, *arguments: Any) -> Call:
     """The arguments are those in csrc/plans/steps.cpp, with a tuple of its fields for each struct."""
     step = Call(kernel, [], [], [])
 
@@ -103,6 +103,7 @@ def call(kernel: Kernel, *arguments: Any) -> None:
 
     add(arguments)
     _steps.get().append(step)
+    return step
 
 
 def store(term: Term | float, target: Array, order: Order | None = None) -> Array:
