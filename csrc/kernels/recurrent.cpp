@@ -14,39 +14,53 @@
 namespace fulltilt::FULLTILT_ISA {
 namespace {
 
-// A matrix as every step reads it: in panels that lie in one piece, unless its multiplier has a form of its own.
+// A matrix for each block of units, as every step reads it: in panels that lie in one piece, unless its multiplier has
+// a form of its own.
 class PackedWeights {
  public:
-  static Index floats(Multiplier multiplier, Index depth, Index columns) {
-    return round_up(depth * round_up(columns, kPanel) + PreparedRight::room(multiplier, depth, columns), 16);
+  // pack(block, Range of columns, to, row stride) writes whole vectors. `columns_of(block)` is at most `widest`.
+  template <class Columns, class Pack>
+  PackedWeights(Multiplier multiplier, Index blocks, Index depth, Index widest, Columns columns_of, const Pack& pack)
+      : depth_(depth), stride_(multiplier == Multiplier::floats ? kPanel : round_up(widest, kPanel)), blocks_(blocks) {
+    const Index panels = ceil_div(widest, kPanel), floats = depth * panels * kPanel;
+    const Index room = round_up(floats + PreparedRight::room(multiplier, depth, widest), 16);
+    memory_ = allocate_floats(blocks * room);
+    parallel_rows(blocks * panels, depth * kPanel, [&](Range some) {
+      for (Index at = some.begin; at < some.end; ++at) {
+        const Range panel = Range{0, columns_of(at / panels)}.block(at % panels * kPanel, kPanel);
+        const Index start = panel.begin * (stride_ == kPanel ? depth : 1);
+        if (panel.size() > 0) pack(at / panels, panel, &memory_[at / panels * room + start], stride_);
+      }
+    });
+    parallel_rows(blocks, multiplier == Multiplier::integers ? floats : 1, [&](Range some) {
+      for (Index block = some.begin; block < some.end; ++block) {
+        float* const data = &memory_[block * room];
+        blocks_[block] = {data, columns_of(block),
+                          prepare(multiplier, data, stride_, depth, columns_of(block), data + floats)};
+      }
+    });
   }
 
-  PackedWeights() = default;
-  // pack(Range of columns, to, row stride) writes whole vectors.
-  template <class Pack>
-  PackedWeights(Multiplier multiplier, Index depth, Index columns, float* room, const Pack& pack)
-      : data_(room), depth_(depth), columns_(columns), stride_(round_up(columns, kPanel)) {
-    if (multiplier != Multiplier::floats) {
-      pack(Range{0, columns}, data_, stride_);
-      right_ = prepare(multiplier, data_, stride_, depth, columns, data_ + depth * stride_);
-      if (multiplier == Multiplier::pytorch || right_.rounded.panels) return;
-    }
-    stride_ = kPanel;
-    Range{0, columns}.for_each_block(kPanel, [&](Range panel) { pack(panel, data_ + panel.begin * depth, kPanel); });
-  }
-
-  void apply(Index rows, const float* left, Index left_stride, float* out, Index out_stride, bool accumulate) const {
-    Range{0, columns_}.for_each_block(stride_, [&](Range panel) {
-      multiply({rows, panel.size(), depth_, left, left_stride, 1, data_ + panel.begin * depth_, stride_,
+  void apply(Index block, Index rows, const float* left, Index left_stride, float* out, Index out_stride,
+             bool accumulate) const {
+    const Block& own = blocks_[block];
+    Range{0, own.columns}.for_each_block(stride_, [&](Range panel) {
+      multiply({rows, panel.size(), depth_, left, left_stride, 1, own.data + panel.begin * depth_, stride_,
                 out + panel.begin, out_stride, accumulate, nullptr, true},
-               right_);
+               own.right);
     });
   }
 
  private:
-  float* data_;
-  Index depth_, columns_, stride_;
-  PreparedRight right_;
+  struct Block {
+    const float* data;
+    Index columns;
+    PreparedRight right;
+  };
+
+  Index depth_, stride_;
+  std::vector<Block> blocks_;
+  Buffer memory_;
 };
 
 struct Share {
@@ -119,31 +133,18 @@ class Division {
   Index units, blocks;  // of units, in one direction
 
  private:
-  static constexpr double kCyclesToMeet = 4000, kCyclesPerExchange = 0.5, kCyclesPerGate = 12.0 / kLanes;
+  static constexpr double kCyclesToMeet = 4000, kCyclesPerExchange = 3, kCyclesPerGate = 12.0 / kLanes;
 
   // However few the samples, each step reads all its weights, and slowly if a thread's blocks exceed its cache.
   double cycles_of_step(double samples, Index width, Index own_blocks) const {
-    const double weights = size_ * gates_ * width, reading = own_blocks * weights > r_.cached_floats ? 0.35 : 0.15;
-    return weights * std::max(samples * kMultiplyCost, reading) + kCyclesPerGate * samples * gates_ * width;
+    const double weights = size_ * gates_ * width, reading = own_blocks * weights > r_.cached_floats ? 0.3 : 0.12;
+    return weights * (samples * kMultiplyCost + reading) + kCyclesPerGate * samples * gates_ * width;
   }
 
   const Recurrence& r_;
   Index size_, gates_;
   std::vector<Share> shares_;
   std::vector<Rows> steps_;
-};
-
-// The weights of each block of units, packed once for all the tasks that read them.
-struct AllWeights {
-  Buffer memory;
-  std::vector<PackedWeights> of_block;
-
-  // make(block, room) returns one.
-  template <class Make>
-  AllWeights(Index blocks, Index floats, const Make& make)
-      : memory(allocate_floats(blocks * floats)), of_block(blocks) {
-    run_tasks(blocks, [&](Index block) { of_block[block] = make(block, &memory[block * floats]); });
-  }
 };
 
 void copy_units(const float* from, Range units, float* to) {
@@ -160,17 +161,16 @@ void recurrence_forward(const Recurrence& r, std::span<const RecurrenceTensors> 
   const Index blocks = r.directions * division.blocks;
   // A block's columns are its units for each gate in turn, filled up to whole vectors.
   const Index gate_stride = round_up(division.units, kLanes), columns = gates * gate_stride;
-  const AllWeights weights(blocks, PackedWeights::floats(r.multiplier, size, columns), [&](Index block, float* room) {
+  const auto pack = [&](Index block, Range some, float* to, Index stride) {
     const Range units = division.units_of(block);
     const float* const weight = directions[block / division.blocks].weight;
-    return PackedWeights(r.multiplier, size, columns, room, [&](Range some, float* to, Index stride) {
-      for (Index column = some.begin; column < some.end; column += kLanes, to += kLanes) {
-        const Range own = units.block(units.begin + column % gate_stride, kLanes);
-        for (Index row = 0; own.size() == 0 && row < size; ++row) store(to + row * stride, Vec{});
-        pack_columns(weight + (column / gate_stride * size + own.begin) * size, size, own.size(), size, to, stride);
-      }
-    });
-  });
+    for (Index column = some.begin; column < some.end; column += kLanes, to += kLanes) {
+      const Range own = units.block(units.begin + column % gate_stride, kLanes);
+      for (Index row = 0; own.size() == 0 && row < size; ++row) store(to + row * stride, Vec{});
+      pack_columns(weight + (column / gate_stride * size + own.begin) * size, size, own.size(), size, to, stride);
+    }
+  };
+  const PackedWeights weights(r.multiplier, blocks, size, columns, [=](Index) { return columns; }, pack);
   // A turn reads one copy of the hidden states and writes the other.
   const Index stride = padded_stride(columns), state_stride = round_up(size, 16), states = batch * state_stride;
   const Buffer products = allocate_floats(blocks * batch * stride), copies = allocate_floats(2 * r.directions * states);
@@ -190,8 +190,8 @@ void recurrence_forward(const Recurrence& r, std::span<const RecurrenceTensors> 
     const Range samples = rows.running(share.samples), units = share.units;
     if (samples.size() == 0) return;
     float* product = &products[(share.block * batch + samples.begin) * stride];
-    weights.of_block[share.block].apply(samples.size(), state(share.direction, turn, samples.begin), state_stride,
-                                        product, stride, false);
+    weights.apply(share.block, samples.size(), state(share.direction, turn, samples.begin), state_stride, product,
+                  stride, false);
     for (Index sample = samples.begin; sample < samples.end; ++sample, product += stride) {
       const Index row = rows.first + sample, at = units.begin;
       float *const before = state(share.direction, turn, sample), *const after =
@@ -212,14 +212,12 @@ void recurrence_backward(const Recurrence& r, std::span<const RecurrenceTensors>
                          std::span<const RecurrenceGradients> gradients, const float* upstream) {
   const Division division(r);
   const Index size = r.hidden_size, gates = count_gates(r.cell), width = gates * size;
-  const Index floats = PackedWeights::floats(r.multiplier, width, division.units);
-  const AllWeights weights(r.directions * division.blocks, floats, [&](Index block, float* room) {
-    const Range units = division.units_of(block);
-    const float* const weight = directions[block / division.blocks].weight + units.begin;
-    return PackedWeights(r.multiplier, width, units.size(), room, [&](Range some, float* to, Index stride) {
-      pack_rows(weight + some.begin, size, width, some.size(), to, stride);
-    });
-  });
+  const auto pack = [&](Index block, Range some, float* to, Index stride) {
+    const float* const weight = directions[block / division.blocks].weight + division.units_of(block).begin;
+    pack_rows(weight + some.begin, size, width, some.size(), to, stride);
+  };
+  const auto columns_of = [&](Index block) { return division.units_of(block).size(); };
+  const PackedWeights weights(r.multiplier, r.directions * division.blocks, width, division.units, columns_of, pack);
   division.run(division.steps() + 1, [&](const Share& share, Index turn) {
     const RecurrenceTensors& t = directions[share.direction];
     const RecurrenceGradients& g = gradients[share.direction];
@@ -227,8 +225,8 @@ void recurrence_backward(const Recurrence& r, std::span<const RecurrenceTensors>
     const Rows before = rows_at(turn - 1), rows = rows_at(turn), next = rows_at(turn + 1);
     const Range earlier = before.running(share.samples), samples = rows.running(share.samples), units = share.units;
     if (earlier.size() > 0) {
-      weights.of_block[share.block].apply(earlier.size(), g.recurrent + (before.first + earlier.begin) * width, width,
-                                          g.hidden + earlier.begin * size + units.begin, size, true);
+      weights.apply(share.block, earlier.size(), g.recurrent + (before.first + earlier.begin) * width, width,
+                    g.hidden + earlier.begin * size + units.begin, size, true);
     }
     for (Index sample = samples.begin; sample < samples.end; ++sample) {
       const Index row = rows.first + sample, at = units.begin, state = sample * size + at;

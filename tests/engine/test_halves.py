@@ -120,11 +120,12 @@ def test_a_model_is_at_least_as_close_to_float64_as_in_pytorch(make, half, whole
 
 @HALVES
 @pytest.mark.usefixtures("any_size", "any_size_is_timed")
-def test_a_unit_for_the_format_gets_the_weights_as_they_are(half):
+def test_a_unit_for_the_format_gets_the_products_and_the_attention(half):
     plain, x = transformer(half)
     exact = results(copy.deepcopy(plain).double(), x)
     with timings.adopting(timings_where(half, 1e-6)):
-        assert f"matrix product in {str(half).removeprefix('torch.')}" in ft.explain(plain, x)
+        assert f"matrix product in {str(half).removeprefix('torch.')}" in (table := ft.explain(plain, x))
+        assert "PyTorch: the processor's unit for this type is quicker" in table
         found = results(ft.accelerate(plain), x)
     assert relative_error(joined(found), joined(exact)) < 2 * torch.finfo(half).eps
 

@@ -1,9 +1,11 @@
 """Tensors that change, or turn out to be something else, without a word to autograd."""
 
 import copy
+import sys
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from compare import Call, accelerated_and_exact, assert_close, assert_same_state, logged
@@ -154,3 +156,13 @@ def test_a_counter_counts_as_in_pytorch():
         with torch.no_grad():
             assert_close(model(x), layer(x) * (2 * count - 1))
         assert (int(counter), counter._version, int(other), other._version) == (count, count, 5 + 3 * count, 2 * count)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells what is mapped")
+def test_weights_that_safetensors_has_mapped_are_not_copied(tmp_path):
+    model = nn.Sequential(*(nn.Linear(1500, 1500) for _ in range(5)))
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "weights")
+    model.load_state_dict(safetensors.torch.load_file(tmp_path / "weights"), assign=True)
+    with logged() as log:
+        ft.accelerate(model)(torch.ones(8, 1500))
+    assert log.flushes == 1

@@ -7,6 +7,7 @@ from fulltilt.errors import InputError, describe
 
 NO_KERNEL = "no kernel for it"
 TOO_SMALL = "too small to gain"
+HAS_A_UNIT = "the processor's unit for this type is quicker"
 WRONG_SHAPES = "the shapes do not fit"
 
 STRICT = "FULLTILT_STRICT"  # if it is set, a fault of the engine's own is an error. The tests set it.

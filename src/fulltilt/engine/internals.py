@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fulltilt.engine.fallback import notice
+from fulltilt.engine.mappings import is_privately_mapped
 from fulltilt.errors import FulltiltError
 
 missing: list[str] = []
@@ -148,7 +149,8 @@ def hollow_tensor(dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int
 def may_share_memory(tensor: Tensor, is_borrowed: bool | None = None) -> bool:
     """For one whose storage cannot be resized: whether NumPy, or anything else outside PyTorch, may see its memory.
 
-    `torch.load` makes such storages too. They own their memory, which only a copy-on-write clone tells.
+    `torch.load` makes such storages too. They own their memory, which only a copy-on-write clone tells. The weights that
+    safetensors loads do not, but lie in a private mapping of their file.
     """
     storage = tensor.untyped_storage()
     if is_borrowed is None and (is_borrowed := getattr(storage, "_fulltilt_is_borrowed", None)) is None:
@@ -157,7 +159,7 @@ def may_share_memory(tensor: Tensor, is_borrowed: bool | None = None) -> bool:
             tensor.data_ptr()  # with the clone gone, this takes the memory back as it was
             is_borrowed = False
         except RuntimeError:
-            is_borrowed = True
+            is_borrowed = not (type(tensor) is nn.Parameter and is_privately_mapped(storage.data_ptr()))
         storage._fulltilt_is_borrowed = is_borrowed  # type: ignore[attr-defined]
     return is_borrowed or _storage_use_count(storage._cdata) > 2  # an array holds a tensor of its own
 

@@ -25,6 +25,7 @@ from fulltilt.engine.ops.probing import CONVERSION, PROBES, name_of_trial, ways_
 FEWEST_TO_TIME = 4_000_000  # multiplications. A model of smaller products never waits for the timings.
 # A method must win by so much to take the place of the usual one, since the timings are noisy.
 MARGIN, MARGIN_FOR_ROUNDING = 1.05, 1.12
+FAR_QUICKER = 2.5  # about what Winograd and fusion gain
 # Matrices with up to so many rows are alike, so that a plan serves many batch sizes.
 _ROWS = {16: 12, 64: 40, 256: 160, math.inf: 1024}
 _MOST_PIXELS = 512  # more change nothing but the time
@@ -61,6 +62,15 @@ def choose_multiplier(count: int, rows: int, depth: int, columns: int, rows_at_o
 
     lent = best_for(rows if rows_at_once is None else min(rows, rows_at_once), Multiplier.pytorch)
     return lent if lent != DIRECT else best_for(rows, Multiplier.integers)
+
+
+def is_far_quicker_in(stored: torch.dtype) -> bool:
+    """Whether the processor has such a unit for this type that layers without a plain product are best left to PyTorch."""
+    if stored is torch.float32:
+        return False
+    names = (name_of_trial("large matrices", Goal.targets, DIRECT._replace(half=each)) for each in (None, stored))
+    in_floats, in_halves = (timings.current().seconds.get(name, math.inf) for name in names)
+    return in_floats < math.inf and in_halves * FAR_QUICKER < in_floats
 
 
 def _quickest(problem: Problem, goal: Goal, ways: Sequence[Method], stored: torch.dtype = torch.float32) -> Method:

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fulltilt.engine.fallback import NO_KERNEL, require
+from fulltilt.engine.fallback import HAS_A_UNIT, NO_KERNEL, require
 from fulltilt.engine.graph.values import Value
 from fulltilt.engine.lazy import strides
 from fulltilt.engine.lazy.readers.arguments import Spellings, check_each_time, new_seed, number, require_floats
 from fulltilt.engine.ops.attention import Attention
+from fulltilt.engine.ops.choosing import is_far_quicker_in
 from fulltilt.engine.sharding import shard
 
 FEWEST_QUERIES, MANY_KEY_VALUES = 4, 262_144  # fewer queries do not pay for packing so many
@@ -37,6 +38,7 @@ def _attention(
     drops = dropout_p > 0  # if so, every shard must draw its mask in the same way
     pays = drops or query.shape[-2] >= FEWEST_QUERIES or key.numel() < MANY_KEY_VALUES
     require(pays, "too few queries to pay for packing the keys")
+    require(drops or not is_far_quicker_in(query.stored), HAS_A_UNIT)
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else number(scale)
     op = Attention(scale, dropout_p, is_causal, rows=shard.current_rows() if drops else None)
     op.output_shape(query, key, value, bias, mask)  # before a seed is asked for

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from fulltilt.engine.fallback import WRONG_SHAPES, require
+from fulltilt.engine.fallback import HAS_A_UNIT, WRONG_SHAPES, require
 from fulltilt.engine.graph.symbols import is_integer
 from fulltilt.engine.graph.values import Value
 from fulltilt.engine.lazy import strides
 from fulltilt.engine.lazy.readers.arguments import Spellings, plain_sizes, require_floats
 from fulltilt.engine.ops.base import Op
+from fulltilt.engine.ops.choosing import is_far_quicker_in
 from fulltilt.engine.ops.convolution import Convolve
 from fulltilt.engine.ops.volume import ConvolveVolume, SpreadVolume
 
@@ -19,6 +20,7 @@ from fulltilt.engine.ops.volume import ConvolveVolume, SpreadVolume
 def _apply(op: Op, x: Value, weight: Value, bias: Any) -> Value:
     require_floats(x, bias)
     require_floats(weight)
+    require(not is_far_quicker_in(weight.stored), HAS_A_UNIT)
     result: Value = op(x, weight, bias)
     result.strides = strides.of_convolution(result.shape, x, weight)
     return result

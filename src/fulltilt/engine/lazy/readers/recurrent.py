@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fulltilt._native import Cell
-from fulltilt.engine.fallback import TOO_SMALL, WRONG_SHAPES, require
+from fulltilt.engine.fallback import HAS_A_UNIT, TOO_SMALL, WRONG_SHAPES, require
 from fulltilt.engine.graph.values import Value
 from fulltilt.engine.lazy.readers.arguments import (
     Spellings,
@@ -21,6 +21,7 @@ from fulltilt.engine.lazy.readers.arguments import (
     require_floats,
 )
 from fulltilt.engine.ops import formulas
+from fulltilt.engine.ops.choosing import is_far_quicker_in
 from fulltilt.engine.ops.copies import Concatenate
 from fulltilt.engine.ops.dropout import Dropout
 from fulltilt.engine.ops.indexing import Gather
@@ -29,7 +30,7 @@ from fulltilt.engine.ops.views import Slice, reshape, transpose
 from fulltilt.engine.sharding import shard
 
 FEWEST_STEPS, MANY_WEIGHTS = 4, 65_536  # fewer steps do not pay for packing so many
-MOST_WEIGHTS = 1_100_000  # each thread reads them all at every step
+FEWEST_ROWS, HUGE_WEIGHTS = 64, 1_100_000  # nor do fewer rows, of all steps together, for so many
 
 # The `sorted_indices` of the packed sequence that a recurrent module is running on, which it does not pass on.
 packing_order: ContextVar[Tensor | None] = ContextVar("packing_order", default=None)
@@ -57,7 +58,8 @@ def _recurrent(cell: Cell, input: Value, *arguments: Any) -> tuple[Value, ...]:
     drops = training and dropout > 0 and layers > 1  # if so, a shard of short sequences must draw as the others do
     require(drops or length >= FEWEST_STEPS or width * size < MANY_WEIGHTS, TOO_SMALL)
     require(len(weights) == layers * directions * (4 if biased else 2), "it has projections")
-    require(width * size <= MOST_WEIGHTS, "its weights do not fit the cache")
+    require(drops or length * batch >= FEWEST_ROWS or width * size < HUGE_WEIGHTS, TOO_SMALL)
+    require(drops or not is_far_quicker_in(input.stored), HAS_A_UNIT)
     require(all(state.shape == (layers * directions, batch, size) for state in states), WRONG_SHAPES)
     by_layer = _by_layer(weights, biased, directions, (width, input.shape[-1], size))
     if batch_sizes is None:
