@@ -1,4 +1,4 @@
-"""Times a linear layer's three matrix products against PyTorch's.
+"""Times a linear layer's three matrix products, by our own multiplier in floats, against PyTorch's.
 
 Both write into memory that is already there. They take turns, and the figure is the median of each turn's ratio. Large
 operands change from turn to turn, so that they come from memory, as they do in a model.
@@ -13,10 +13,12 @@ from functools import partial
 import torch
 from machine import describe_machine, print_row
 
-from fulltilt import _native
-from fulltilt.engine import extension
-from fulltilt.engine.ops.geometry import Axis
-from fulltilt.engine.ops.methods import DIRECT
+from fulltilt.engine.graph.symbols import Scope
+from fulltilt.engine.ops.methods import DIRECT, Goal, plain_problem
+from fulltilt.engine.ops.multiplying import multiply
+from fulltilt.engine.plans import steps
+from fulltilt.engine.plans.arrays import empty
+from fulltilt.engine.plans.assembly import assemble
 
 SHAPES = (
     "512x768x3072 512x3072x768 1024x384x1536 1024x256x256 12544x48x192 50x3136x1024 256x256x256 128x128x128 64x64x64"
@@ -30,15 +32,18 @@ Run = Callable[[], object]
 def products(rows: int, inputs: int, outputs: int) -> list[tuple[Run, Run]]:
     """PyTorch's and ours, for the output, the input's gradient and the weight's."""
     x, weight, upstream = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(rows, outputs)
-    layer = _native.Convolution(rows, inputs, outputs, 1, Axis().native(), Axis().native(), False), DIRECT.native()
-    kernels, pairs = extension.kernels, []
-    for kernel, left, right, no_bias in (
-        (kernels.convolve, x, weight.t(), [0]),
-        (kernels.input_gradient, upstream, weight, [0]),
-        (kernels.weight_gradient, upstream.t(), x, []),
+    problem, pairs = plain_problem(rows, inputs, outputs), []
+    for goal, left, right, operands in (
+        (Goal.targets, x, weight.t(), [x, weight]),
+        (Goal.sources, upstream, weight, [upstream, weight]),
+        (Goal.weights, upstream.t(), x, [upstream, x]),
     ):
         out = torch.empty(left.shape[0], right.shape[1])
-        ours = partial(kernel, *layer, left.data_ptr(), right.data_ptr(), *no_bias, out.data_ptr())
+        first, second, result = arrays = [empty(each.shape) for each in (*operands, out)]
+        with Scope([]).active() as scope, steps.collecting() as made:
+            multiply(problem, goal, DIRECT, (first, second), result)
+            plan = assemble(made, arrays, [], problem.multiplications())
+        ours = partial(plan.run, scope.calculation().evaluate([]), [*operands, out], None, None)
         ours()
         torch.testing.assert_close(out, left @ right, rtol=0, atol=1e-5 * float(out.abs().max()))
         pairs.append((partial(torch.mm, left, right, out=out), ours))

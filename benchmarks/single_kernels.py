@@ -14,7 +14,6 @@ from machine import describe_machine, print_row
 from torch import Tensor
 
 from fulltilt._native import Norm, Pool
-from fulltilt.engine import extension
 from fulltilt.engine.graph.shapes import channels_last
 from fulltilt.engine.graph.symbols import Scope
 from fulltilt.engine.graph.values import Graph, Value
@@ -22,11 +21,12 @@ from fulltilt.engine.lazy.attaching import Run, attach
 from fulltilt.engine.lazy.pieces import Piece
 from fulltilt.engine.ops.activations import RELU
 from fulltilt.engine.ops.base import Op
+from fulltilt.engine.ops.choosing import choose_method
 from fulltilt.engine.ops.convolution import Convolve
 from fulltilt.engine.ops.dropout import Dropout
 from fulltilt.engine.ops.epilogue import Epilogue
 from fulltilt.engine.ops.linear import Linear
-from fulltilt.engine.ops.methods import choose_method, count_multiplications
+from fulltilt.engine.ops.methods import Goal, count_multiplications
 from fulltilt.engine.ops.norms import Normalisation
 from fulltilt.engine.ops.pools import WindowPool
 from fulltilt.engine.ops.product import Product
@@ -77,8 +77,8 @@ def backward(output: Tensor, wanted: Tensor) -> Callable[[], object]:
 
 
 def product_cases(name: str, op: Product, x: Tensor, weight: Tensor, first_layer: bool = False) -> Iterator[Case]:
-    problem = op.measure(x.shape, weight.shape, False).problem
-    work = count_multiplications(problem, choose_method(problem, extension.kernels.lanes))
+    problem = op.measure(x.shape, weight.shape).problem
+    work = count_multiplications(problem, choose_method(problem, Goal.targets))
     floats = x.numel() + weight.numel() + checked(op, x, weight, None).numel()
     yield f"{name}: forward", compiled(op, x, weight, None), work, floats
     if not first_layer:

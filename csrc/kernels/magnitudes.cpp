@@ -62,7 +62,7 @@ Magnitudes::Extremes Magnitudes::measure(Range pixels) {
     const Vec sizes = largest < std::bit_cast<std::int32_t>(kInfinity) ? as_floats(largest) : splat(kInfinity);
     store(&of_pixels_[first], sizes, count);
     most = maximum(most, sizes), least = minimum(least, sizes > 0 ? sizes : least);
-    zeros = (sizes == 0) & (lane_numbers() < count) ? splat(1) : zeros;
+    zeros = ((sizes == 0) & (lane_numbers() < count)) ? splat(1) : zeros;
   });
   return {largest_lane(most), reduce_lanes(least, minimum), largest_lane(zeros) > 0};
 }

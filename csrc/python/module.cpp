@@ -7,7 +7,6 @@
 #include "python/tensors.h"
 #include "runtime/arena.h"
 #include "runtime/instruction_sets.h"
-#include "runtime/platform.h"
 #include "runtime/threads.h"
 
 namespace fulltilt {
@@ -107,7 +106,6 @@ NB_MODULE(_native, m) {
   bind_patches(m);
   bind_tickets(m);
   m.def("usable_kernels", usable_kernels, nb::rv_policy::reference);
-  m.def("is_amd", is_amd);
   m.def("arena_resident_bytes", arena_resident_bytes);
   m.def("use_thread_pool",
         [](std::array<std::uintptr_t, 4> functions) { use_thread_pool(std::bit_cast<ThreadPool>(functions)); });

@@ -73,7 +73,7 @@ bool system_saves(unsigned registers) {
 
 // Read once, since a virtual machine takes microseconds to answer.
 struct Processor {
-  const Leaf vendor{0}, basic{1}, extended{7}, further{7, 1};
+  const Leaf basic{1}, extended{7}, further{7, 1};
   const bool avx2 = system_saves(0x6) && has_all(basic.c, bit_AVX | bit_FMA) && has_all(extended.b, bit_AVX2);
   const bool avx512 =
       avx2 && system_saves(0xe6) && has_all(extended.b, bit_AVX512F | bit_AVX512DQ | bit_AVX512VL | bit_AVX512BW);
@@ -90,11 +90,9 @@ bool has_avx2() { return processor().avx2; }
 bool has_avx512() { return processor().avx512; }
 bool has_avx_vnni() { return has_avx2() && has_all(processor().further.a, 1 << 4); }
 bool has_avx512_vnni() { return has_avx512() && has_all(processor().extended.c, bit_AVX512VNNI); }
-bool is_amd() { return processor().vendor.b == signature_AMD_ebx; }
 #else
 bool has_avx_vnni() { return false; }
 bool has_avx512_vnni() { return false; }
-bool is_amd() { return false; }
 bool has_avx2() { return false; }
 bool has_avx512() { return false; }
 #endif

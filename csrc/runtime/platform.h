@@ -27,7 +27,6 @@ bool has_avx2();
 bool has_avx512();
 bool has_avx_vnni();
 bool has_avx512_vnni();
-bool is_amd();
 
 constexpr std::size_t kHugePage = 2 << 20;
 

@@ -21,6 +21,7 @@ HALVES = pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=st
     F.linear(x, w) | x @ q | F.layer_norm(x, (c,), v) | F.rms_norm(x, (c,)) | F.conv1d(h, w[..., None].transpose(0, 1))
     (x * 1).float() * y | (x * 1).to(y) | (x * 1).type_as(y) + s | (x * 1).softmax(-1, dtype=torch.float32) | x * s
     (x * 1).masked_fill(m, -1e9) | (x * 1).add_(y) | torch.cat([x, y]) | (x * 2).new_zeros(3) | F.cross_entropy(r, o)
+    (x * 1).masked_fill(m, 100000) | F.layer_norm(x, (c,), None, v)
     F.scaled_dot_product_attention(x, y, z) | torch.where(m, x, s) | (x * 3).amax(1, True) == x * 3
 """)
 def test_layers_and_conversions(line):
@@ -46,6 +47,31 @@ def test_every_number_is_converted_as_pytorch_does_it(half):
         found = ft.accelerate(convert)(every, floats)
     assert not log.fallbacks
     torch.testing.assert_close(found, convert(every, floats), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.usefixtures("any_size")
+@pytest.mark.parametrize("squash", [torch.sigmoid, lambda x: (x.tanh().view(-1) + 1) / 2, lambda x: x.softmax(0)])
+def test_a_result_that_is_rounded_to_one_has_no_slope(squash):
+    """The loss's slope there is 1e12."""
+    slopes, half = [], torch.bfloat16
+    for wrap in (ft.accelerate, lambda function: function):
+        weight = torch.tensor([[9.0], [-1.0]], dtype=half, requires_grad=True)
+        shares = wrap(lambda weight: squash(F.linear(weight, torch.ones(1, 1, dtype=half))))(weight).float()
+        F.binary_cross_entropy(shares, torch.zeros_like(shares)).backward()
+        slopes.append(weight.grad)
+    torch.testing.assert_close(*slopes, rtol=0.02, atol=1e-4)
+
+
+@HALVES
+def test_a_widened_copy_equals_its_tensor(half):
+    def both(x):
+        product = x @ x.T
+        return product, product.float(), (x * 6e4 * 4).float().isinf()
+
+    x = torch.randn(30, 20).to(half)
+    product, copy, overflows = ft.accelerate(both)(x)
+    assert torch.equal(product.float(), copy)
+    assert overflows.any() == (half is torch.float16)
 
 
 class Block(nn.Module):

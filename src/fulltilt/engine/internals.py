@@ -149,8 +149,8 @@ def hollow_tensor(dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int
 def may_share_memory(tensor: Tensor, is_borrowed: bool | None = None) -> bool:
     """For one whose storage cannot be resized: whether NumPy, or anything else outside PyTorch, may see its memory.
 
-    `torch.load` makes such storages too. They own their memory, which only a copy-on-write clone tells. The weights that
-    safetensors loads do not, but lie in a private mapping of their file.
+    `torch.load` makes such storages too. They own their memory, which only a copy-on-write clone tells. The
+    weights that safetensors loads do not, but lie in a private mapping of their file.
     """
     storage = tensor.untyped_storage()
     if is_borrowed is None and (is_borrowed := getattr(storage, "_fulltilt_is_borrowed", None)) is None:

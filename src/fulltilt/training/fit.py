@@ -63,7 +63,7 @@ def fit(
 ) -> History:
     """Train `model` in place and return its history.
 
-    On the CPU, the same starting weights, seed, worker count and thread count give the same bits.
+    On one machine's CPU, the same starting weights, seed, worker count and thread count give the same bits.
 
     Args:
         model: Any module. It is moved to `device`. Layers that are in `eval()` stay so, unless all are.

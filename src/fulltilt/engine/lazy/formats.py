@@ -1,9 +1,9 @@
 """The type that PyTorch gives a call's result, where some of its tensors are 16-bit floats.
 
-The readers see all floats as float32, and a plan computes them so. They are rounded only as they become tensors.
+The readers see all floats as float32, and a plan computes them so. Most are rounded only as they become tensors.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any
 
@@ -13,10 +13,12 @@ import torch.nn.functional as F
 from fulltilt.engine.extension import HALVES
 from fulltilt.engine.fallback import require
 from fulltilt.engine.graph.symbols import is_integer, is_number
-from fulltilt.engine.graph.values import Value
+from fulltilt.engine.graph.values import Node, Value
 from fulltilt.engine.lazy.calls import spellings
 from fulltilt.engine.lazy.readers.arguments import Reading
-from fulltilt.engine.ops.formulas import rounded
+from fulltilt.engine.ops.formulas import Formula
+from fulltilt.engine.ops.reductions import Softmax, Sum
+from fulltilt.engine.ops.rounding import Rounded
 
 # The calls that take floats of several types. All others are left to PyTorch then, which mostly refuses them.
 _PROMOTING = frozenset(
@@ -24,7 +26,10 @@ _PROMOTING = frozenset(
     + spellings("add_ sub_ mul_ div_ copy_")
 )
 _NORMS = F.batch_norm, F.layer_norm  # which take float32 parameters
-_SUMS = frozenset(spellings("sum"))
+# A loss can have a huge slope at a result that is rounded to 1, which only this call's slope of exactly 0 cancels.
+# And models compare sums with whole numbers, as `Categorical` does with its probabilities.
+_ROUNDED = frozenset([*spellings("sigmoid sigmoid_ tanh tanh_ softmax sum"), torch.special.expit])
+_FILLING = frozenset(spellings("masked_fill masked_fill_ fill_ clamp clamp_ clip where"))  # their numbers are no sizes
 # Their defaults depend on the type.
 _OF_FLOAT32_ONLY = frozenset(spellings("nan_to_num nan_to_num_"))
 
@@ -43,9 +48,11 @@ def of_results(func: Any, arguments: list[Any], result: Any, reading: Reading) -
         return reading.stored
     largest = min(torch.finfo(each).max for each in types)
     for number in filter(is_number, given):
-        is_size = is_integer(number) and number > 0
+        is_size = is_integer(number) and number > 0 and func not in _FILLING
         require(is_size or abs(number) <= largest or abs(number) == float("inf"), "a number is too large for its type")
-    has_wide_parameters = func in _NORMS and all(each.stored is torch.float32 for each in floats[1:])
+    has_wide_parameters = (
+        func in _NORMS and len(floats) > 2 and all(each.stored is torch.float32 for each in floats[1:])
+    )
     require(len(types) == 1 or func in _PROMOTING or has_wide_parameters, "its tensors differ in type")
     if reading.overwritten is not None:
         return reading.overwritten[0].stored
@@ -55,9 +62,11 @@ def of_results(func: Any, arguments: list[Any], result: Any, reading: Reading) -
     return reduce(torch.promote_types, (each.stored for each in ruling))
 
 
-def rounded_if_a_sum(func: Any, result: Any, stored: torch.dtype) -> Any:
-    """Models compare sums with whole numbers, as `Categorical` does with its probabilities."""
-    return rounded(result, stored) if func in _SUMS and stored in HALVES else result
+def round_where_it_shows(func: Any, nodes: Sequence[Node], stored: torch.dtype) -> None:
+    """Changes the nodes of one call."""
+    for node in nodes if func in _ROUNDED and stored in HALVES else ():
+        if type(node.op) in (Formula, Softmax, Sum):
+            node.op = Rounded(node.op, stored)
 
 
 def _leaves(nested: Any) -> Iterator[Any]:

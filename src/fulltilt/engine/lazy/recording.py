@@ -96,7 +96,7 @@ class Recorder:
                 args, kwargs = arguments.of_call()
                 result = _read(reader, args, kwargs)
                 stored = formats.of_results(func, [*args, *kwargs.values()], result, reading)
-                result = formats.rounded_if_a_sum(func, result, stored)
+                formats.round_where_it_shows(func, graph.nodes, stored)
                 call = Call(last, graph.nodes, arguments.new, path)
                 deferral = _deferral(call, result, reading, history, stored, aliases=func in readers.ALIASING)
                 # A checkpoint's second run may find in a cache what its first computed, and must still save the same.

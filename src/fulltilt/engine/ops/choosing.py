@@ -24,7 +24,7 @@ from fulltilt.engine.ops.probing import CONVERSION, PROBES, name_of_trial, ways_
 
 FEWEST_TO_TIME = 4_000_000  # multiplications. A model of smaller products never waits for the timings.
 # A method must win by so much to take the place of the usual one, since the timings are noisy.
-MARGIN, MARGIN_FOR_ROUNDING = 1.05, 1.12
+MARGIN, MARGIN_FOR_ROUNDING = 1.08, 1.12
 FAR_QUICKER = 2.5  # about what Winograd and fusion gain
 # Matrices with up to so many rows are alike, so that a plan serves many batch sizes.
 _ROWS = {16: 12, 64: 40, 256: 160, math.inf: 1024}
@@ -65,7 +65,7 @@ def choose_multiplier(count: int, rows: int, depth: int, columns: int, rows_at_o
 
 
 def is_far_quicker_in(stored: torch.dtype) -> bool:
-    """Whether the processor has such a unit for this type that layers without a plain product are best left to PyTorch."""
+    """Whether the processor's unit for this type is so quick that PyTorch should run all but the plain products."""
     if stored is torch.float32:
         return False
     names = (name_of_trial("large matrices", Goal.targets, DIRECT._replace(half=each)) for each in (None, stored))

@@ -106,12 +106,6 @@ def each(write: Callable[..., Term], *inputs: Value, dtype: torch.dtype = torch.
     return Formula(write, dtype=dtype)(*inputs)
 
 
-def rounded(x: Value, half: torch.dtype) -> Value:
-    """To a format of 16-bit floats. The gradient passes as it is."""
-    opcode = Opcode.round_to_bfloat16 if half is torch.bfloat16 else Opcode.round_to_float16
-    return each(lambda x: Term(opcode, (x,)), x)
-
-
 SUM, DIFFERENCE = Formula(Term.__add__, "sum"), Formula(Term.__sub__, "difference")
 PRODUCT, QUOTIENT = Formula(Term.__mul__, "product"), Formula(Term.__truediv__, "quotient")
 SQUARE, CUBE = Formula(lambda x: x * x, "square"), Formula(lambda x: x * x * x, "cube")

@@ -45,8 +45,8 @@ def moments_of(x: Array) -> Array | None:
     if step is None or x.shape[1] != channels or x.numel() != x.buffer.size or not x.is_in(channels_last(x.dim())):
         return None
     if step.words[-1] is None:
-        step.words[-1] = empty((channels, 4))  # two doubles each
-        step.writes.append(step.words[-1].buffer)
+        step.words[-1] = doubles = empty((channels, 4))
+        step.writes.append(doubles.buffer)
     moments: Array = step.words[-1]
     return moments
 

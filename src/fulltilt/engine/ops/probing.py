@@ -24,7 +24,7 @@ from fulltilt.engine.plans.steps import Call
 MOST_SECONDS, MOST_ROUNDS = 0.75, 6
 CONVERSION = "converting a value"
 
-# Without one of these, PyTorch only imitates the format, and far too slowly to be worth a trial.
+# Without oneDNN and one of these, PyTorch only imitates the format, and far too slowly to be worth a trial.
 _UNITS = {torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"), torch.float16: ("amx_fp16",)}
 
 
@@ -92,7 +92,8 @@ class _Series:
             target = _filled((batch, targets, y.output, x.output))
             weight = steps.store(0.01, empty((targets, sources, y.taps, x.taps)))
         self._add(None, made)
-        halves = [half for half, units in _UNITS.items() if any(map(extension.cpu_features().get, units))]
+        features = extension.cpu_features() if torch.backends.mkldnn.is_available() else {}
+        halves = [half for half, units in _UNITS.items() if any(map(features.get, units))]
         weights = {None: weight} | {half: self._narrowed(weight, half, probe == "few rows") for half in halves}
         for goal, out in zip(Goal, (target, source, weight), strict=True):
             for algorithm in best_of_each_algorithm(problem, goal):

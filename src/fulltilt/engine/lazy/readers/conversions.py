@@ -31,8 +31,9 @@ from fulltilt.engine.lazy.readers.arguments import (
 )
 from fulltilt.engine.lazy.readers.views import compact
 from fulltilt.engine.ops.dropout import Dropout
-from fulltilt.engine.ops.formulas import MOST_FILLED, Fill, each, rounded
-from fulltilt.engine.ops.views import Reshape, expand, reshape, unsqueeze
+from fulltilt.engine.ops.formulas import MOST_FILLED, Fill, each
+from fulltilt.engine.ops.rounding import rounding
+from fulltilt.engine.ops.views import expand, reshape, unsqueeze
 from fulltilt.engine.sharding import shard
 
 
@@ -45,10 +46,10 @@ def _converted(x: Value, dtype: torch.dtype) -> Value:
 
 
 def _in_format(x: Value, dtype: torch.dtype) -> Value:
-    """From one type of floats to another. Only rounding that the model asks for by name takes place within a plan."""
+    """From one type of floats to another. Widening rounds too, so that the copy equals the tensor."""
     require_floats(x)
-    result = rounded(x, dtype) if dtype in HALVES else Reshape(x.shape)(x)
-    result.base, result.offset, result.strides = None, 0, strides.like_input(x.shape, x)
+    result = rounding(dtype if dtype in HALVES else x.stored)(x)
+    result.strides = strides.like_input(x.shape, x)
     return result
 
 
