@@ -7,10 +7,13 @@ namespace fulltilt::FULLTILT_ISA {
 
 inline Index count_gates(Cell cell) { return cell == Cell::lstm ? 4 : cell == Cell::gru ? 3 : 1; }
 
-inline void fetch_units(const float* row, Index gates, Index size, Range units) {
-  for (Index gate = 0; gate < gates; ++gate) {
-    for (Index at = units.begin; at < units.end; at += 16) prefetch(row + gate * size + at);
-  }
+// Calls use.operator()<cell>(), so that each kind gets a loop of its own.
+template <class Use>
+FULLTILT_INLINE void with_cell(Cell cell, Use use) {
+  using enum Cell;
+  if (cell == lstm) return use.template operator()<lstm>();
+  if (cell == gru) return use.template operator()<gru>();
+  cell == relu ? use.template operator()<relu>() : use.template operator()<Cell::tanh>();
 }
 
 // For some units of one sample. Each pointer is at the first of them, and a row's gates lie `size` apart.
@@ -22,9 +25,9 @@ struct StepTensors {
   float *after, *kept, *memory;
 };
 
-inline void advance(Cell cell, Index size, Index units, const StepTensors t) {
-  for (Index at = 0; at < units; at += kLanes) {
-    const int lanes = static_cast<int>(std::min<Index>(kLanes, units - at));
+template <Cell cell>
+void advance(Index size, Index units, const StepTensors t) {
+  for_each_vector(units, [=](Index at, int lanes) FULLTILT_INLINE_LAMBDA {
     const auto of_input = [&](int gate) FULLTILT_INLINE_LAMBDA { return load(t.gates + gate * size + at, lanes); };
     const auto of_hidden = [&](int gate) FULLTILT_INLINE_LAMBDA {
       const Vec product = load(t.recurrent + gate * t.recurrent_stride + at);
@@ -42,7 +45,7 @@ inline void advance(Cell cell, Index size, Index units, const StepTensors t) {
       const Vec before = load(t.memory + at, lanes), after = forget * before + admit * news;
       store(t.kept + at, before, lanes);
       store(t.memory + at, after, lanes);
-      result = emit * tanh(after);
+      result = emit;  // which a loop of its own multiplies, since so long a chain would keep few vectors in flight
     } else if (cell == Cell::gru) {
       const Vec reset = keep(0, sigmoid(first)), update = keep(1, sigmoid(of_input(1) + of_hidden(1)));
       const Vec news = keep(2, tanh(of_input(2) + reset * of_hidden(2)));
@@ -52,7 +55,11 @@ inline void advance(Cell cell, Index size, Index units, const StepTensors t) {
       result = keep(0, cell == Cell::tanh ? tanh(first) : first < 0 ? Vec{} : first);
     }
     store(t.after + at, result, lanes);
-  }
+  });
+  if (cell != Cell::lstm) return;
+  for_each_vector(units, [=](Index at, int lanes) FULLTILT_INLINE_LAMBDA {
+    store(t.after + at, load(t.after + at, lanes) * tanh(load(t.memory + at, lanes)), lanes);
+  });
 }
 
 struct StepGradients {
@@ -61,10 +68,9 @@ struct StepGradients {
 };
 
 // The reverse. `g.hidden` leaves with only the part that does not pass through the weights.
-inline void retreat(Cell cell, Index size, Index units, const float* gates, const float* kept, const float* previous,
-                    StepGradients g) {
-  for (Index at = 0; at < units; at += kLanes) {
-    const int lanes = static_cast<int>(std::min<Index>(kLanes, units - at));
+template <Cell cell>
+void retreat(Index size, Index units, const float* gates, const float* kept, const float* previous, StepGradients g) {
+  for_each_vector(units, [=](Index at, int lanes) FULLTILT_INLINE_LAMBDA {
     const auto gate = [&](int index) FULLTILT_INLINE_LAMBDA { return load(gates + index * size + at, lanes); };
     const auto put = [&](float* row, int index, Vec value)
                          FULLTILT_INLINE_LAMBDA { store(row + index * size + at, value, lanes); };
@@ -92,7 +98,7 @@ inline void retreat(Cell cell, Index size, Index units, const float* gates, cons
       put(g.gates, 0, cell == Cell::tanh ? upstream * (1.f - first * first) : first <= 0 ? Vec{} : upstream);
     }
     put(g.hidden, 0, direct);
-  }
+  });
 }
 
 }  // namespace fulltilt::FULLTILT_ISA

@@ -42,12 +42,13 @@ class PackedWeights {
   }
 
   void apply(Index block, Index rows, const float* left, Index left_stride, float* out, Index out_stride,
-             bool accumulate) const {
+             bool accumulate, Lookahead& lookahead) const {
     const Block& own = blocks_[block];
+    lookahead.spread_over(rows * own.columns * depth_);
     Range{0, own.columns}.for_each_block(stride_, [&](Range panel) {
       multiply({rows, panel.size(), depth_, left, left_stride, 1, own.data + panel.begin * depth_, stride_,
                 out + panel.begin, out_stride, accumulate, nullptr, true},
-               own.right);
+               own.right, lookahead);
     });
   }
 
@@ -189,17 +190,26 @@ void recurrence_forward(const Recurrence& r, std::span<const RecurrenceTensors> 
     const Rows rows = division.rows(share.direction, turn), next = division.rows(share.direction, turn + 1);
     const Range samples = rows.running(share.samples), units = share.units;
     if (samples.size() == 0) return;
+    // What the gates will touch is fetched during the product.
+    Lookahead lookahead;
+    const Index first = rows.first + samples.begin, count = samples.size();
+    lookahead.add(t.gates + first * gates * size + units.begin, count * gates, size, units.size());
+    lookahead.add(output + (first * r.directions + share.direction) * size + units.begin, count, r.directions * size,
+                  units.size());
+    lookahead.add(t.kept + first * size + units.begin, count, size, units.size());
+    if (t.previous) lookahead.add(t.previous + first * size + units.begin, count, size, units.size());
     float* product = &products[(share.block * batch + samples.begin) * stride];
     weights.apply(share.block, samples.size(), state(share.direction, turn, samples.begin), state_stride, product,
-                  stride, false);
+                  stride, false, lookahead);
     for (Index sample = samples.begin; sample < samples.end; ++sample, product += stride) {
       const Index row = rows.first + sample, at = units.begin;
       float *const before = state(share.direction, turn, sample), *const after =
                                                                       state(share.direction, turn + 1, sample);
-      if (sample < next.count) fetch_units(t.gates + (next.first + sample) * gates * size, gates, size, units);
-      advance(r.cell, size, units.size(),
-              {t.gates + row * gates * size + at, product, gate_stride, t.bias ? t.bias + at : nullptr, before + at,
-               after + at, t.kept + row * size + at, t.memory + sample * size + at});
+      with_cell(r.cell, [&]<Cell Kind>() {
+        advance<Kind>(size, units.size(),
+                      {t.gates + row * gates * size + at, product, gate_stride, t.bias ? t.bias + at : nullptr,
+                       before + at, after + at, t.kept + row * size + at, t.memory + sample * size + at});
+      });
       if (t.previous) copy_units(before, units, t.previous + row * size);
       copy_units(after, units, output + (row * r.directions + share.direction) * size);
       if (sample >= next.count) copy_units(after, units, t.hidden + sample * size);
@@ -222,19 +232,27 @@ void recurrence_backward(const Recurrence& r, std::span<const RecurrenceTensors>
     const RecurrenceTensors& t = directions[share.direction];
     const RecurrenceGradients& g = gradients[share.direction];
     const auto rows_at = [&](Index turn) { return division.rows(1 - share.direction, turn); };
-    const Rows before = rows_at(turn - 1), rows = rows_at(turn), next = rows_at(turn + 1);
+    const Rows before = rows_at(turn - 1), rows = rows_at(turn);
     const Range earlier = before.running(share.samples), samples = rows.running(share.samples), units = share.units;
     if (earlier.size() > 0) {
+      Lookahead lookahead;
+      const Index first = rows.first + samples.begin, count = samples.size();
+      lookahead.add(t.gates + first * width + units.begin, count * gates, size, units.size());
+      lookahead.add(upstream + (first * r.directions + share.direction) * size + units.begin, count,
+                    r.directions * size, units.size());
+      lookahead.add(t.kept + first * size + units.begin, count, size, units.size());
+      if (g.gates != t.gates) lookahead.add(g.gates + first * width + units.begin, count * gates, size, units.size());
       weights.apply(share.block, earlier.size(), g.recurrent + (before.first + earlier.begin) * width, width,
-                    g.hidden + earlier.begin * size + units.begin, size, true);
+                    g.hidden + earlier.begin * size + units.begin, size, true, lookahead);
     }
     for (Index sample = samples.begin; sample < samples.end; ++sample) {
       const Index row = rows.first + sample, at = units.begin, state = sample * size + at;
-      if (sample < next.count) fetch_units(t.gates + (next.first + sample) * width, gates, size, units);
-      retreat(r.cell, size, units.size(), t.gates + row * width + at, t.kept + row * size + at,
-              t.previous + row * size + at,
-              {upstream + (row * r.directions + share.direction) * size + at, g.gates + row * width + at,
-               g.recurrent + row * width + at, g.hidden + state, g.memory + state});
+      with_cell(r.cell, [&]<Cell Kind>() {
+        retreat<Kind>(size, units.size(), t.gates + row * width + at, t.kept + row * size + at,
+                      t.previous + row * size + at,
+                      {upstream + (row * r.directions + share.direction) * size + at, g.gates + row * width + at,
+                       g.recurrent + row * width + at, g.hidden + state, g.memory + state});
+      });
     }
   });
 }

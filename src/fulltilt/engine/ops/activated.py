@@ -52,8 +52,9 @@ class Activated(Layer):
         gated, of_bias = work.empty_result(), empty((channels,)) if ctx.needs_input_grad[2] else None
         gate = pixels, channels, Norm.none, channels, 0.0, 0.0, activation.fields(), Pool.none, Axis(), Axis(), False
         tensors = kept, [None] * 6, kept if activation.keeps_output else None, None, None, False, None
-        gradients = steps.arranged(upstream[0], work.sizes.order), Written(gated), None, None, Written(of_bias)
-        steps.call(Kernel.epilogue_backward, gate, tensors, gradients)
+        of_output = steps.arranged(upstream[0], work.sizes.order)
+        gradients = of_output, Written(gated), None, None, Written(of_bias)
+        steps.may_overwrite(steps.call(Kernel.epilogue_backward, gate, tensors, gradients), of_output, gated)
         return work.gradients(ctx.needs_input_grad, gated, of_bias)
 
     def in_primitives(self, *inputs: Any) -> Any:

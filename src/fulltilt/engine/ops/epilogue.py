@@ -92,7 +92,9 @@ class Epilogue(Layer):
         gated = empty(shape, order) if wants_residual and self.activation else None
         of_weight, of_bias = (empty(shape[1:2]) if wanted else None for wanted in (wants_weight, wants_bias))
         results = [Written(each) for each in (of_x, gated, of_weight, of_bias)]
-        steps.call(Kernel.epilogue_backward, fields, kept, has_peers and wants_x, None, of_output, results)
+        step = steps.call(Kernel.epilogue_backward, fields, kept, has_peers and wants_x, None, of_output, results)
+        if self.pool is None:
+            steps.may_overwrite(step, of_output, gated or of_x)
         return of_x, of_weight, of_bias, None, None, (gated or of_output) if wants_residual else None
 
     def reference(self, *inputs: Any) -> Any:

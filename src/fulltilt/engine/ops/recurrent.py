@@ -91,7 +91,9 @@ class RecurrentLayer(Layer):
             (Written(of_gates[d]), Written(of_recurrent[d]), _parts(of_states, d)) for d in range(len(directions))
         ]
         both = [*tensors, _NO_TENSORS][:2], [*gradients, _NO_GRADIENTS][:2]
-        steps.call(Kernel.recurrence_backward, sequences, both, of_output)
+        step = steps.call(Kernel.recurrence_backward, sequences, both, of_output)
+        for direction, gradient in zip(directions, of_gates, strict=True):
+            steps.may_overwrite(step, direction.gates, gradient)
         shares, of_weights = [], []
         for d, direction in enumerate(directions):
             wanted = needed[4 + 4 * d : 8 + 4 * d]

@@ -16,7 +16,7 @@ from fulltilt.engine.graph.terms import Term
 from fulltilt.engine.graph.values import Value
 from fulltilt.engine.plans.arrays import Array, Buffer
 from fulltilt.engine.plans.scheduling import Loop
-from fulltilt.engine.plans.steps import Call
+from fulltilt.engine.plans.steps import Call, Pass
 
 _ELEMENTS = "", "_mask", "_integer", "_bfloat16", "_float16"
 _LOADS = {dtype: Opcode[f"load{name}"] for dtype, name in zip(extension.DTYPES, _ELEMENTS, strict=True)}
@@ -63,6 +63,7 @@ def assemble(
         return place, line_of(start + word.offset * buffer.dtype.itemsize)
 
     work: object
+    last_use = {buffer: step for step in steps for part in _parts(step) for buffer in (*part.reads, *part.writes)}
     for step in steps:
         if isinstance(step, Loop):
             for buffer in (each.writes[0] for each in step.passes if each.writes[0].narrow):
@@ -70,10 +71,17 @@ def assemble(
             program = _Program(step)
             work, words = program.lines(), program.operands
         else:
+            for written, read in step.in_place.items():
+                if written not in places and last_use[read] is step and places[read][0] >= first_block:
+                    places[written] = places[read]
             work, words = step.kernel.value, step.words
         assembled.append((work, list(map(operand, words))))
     tensors = list(map(port_of, inputs)), list(map(port_of, outputs))
     return _native.Plan(extension.kernels, *tensors, blocks, assembled, _conformed, line_of(cost), gradients)
+
+
+def _parts(step: Call | Loop) -> Sequence[Call | Pass]:
+    return step.passes if isinstance(step, Loop) else [step]
 
 
 class _Program:

@@ -44,6 +44,8 @@ class Call:
     reads: list[Buffer]
     writes: list[Buffer]
     works: list[object] = field(default_factory=list)  # what it is a part of, for an observer
+    # For a buffer that it writes, one that it reads and whose memory it may take. That saves fetching other memory.
+    in_place: dict[Buffer, Buffer] = field(default_factory=dict)
 
 
 class Result(NamedTuple):
@@ -104,6 +106,12 @@ def call(kernel: Kernel, *arguments: Any) -> Call:
     add(arguments)
     _steps.get().append(step)
     return step
+
+
+def may_overwrite(step: Call, read: Array, written: Array | None) -> None:
+    """For a kernel that reads each value only before it writes the result at the same place."""
+    if written is not None and read.fills_buffer() and step.reads.count(read.buffer) == 1:
+        step.in_place[written.buffer] = read.buffer
 
 
 def store(term: Term | float, target: Array, order: Order | None = None) -> Array:
