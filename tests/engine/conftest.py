@@ -38,6 +38,7 @@ def any_size_is_timed():
     """Lets the timings choose for products that are too small to wait for them."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(choosing, "FEWEST_TO_TIME", 1)
+        patch.setattr(choosing, "NARROWEST_ROUNDED", 1)
         patch.setattr(matmul, "FEWEST_FOR_PYTORCH", 1)
         yield
 

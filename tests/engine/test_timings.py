@@ -12,7 +12,7 @@ from compare import Call, accelerated_and_exact, check_pass, timings_where
 from torch import nn
 
 import fulltilt as ft
-from fulltilt.engine import extension, timings
+from fulltilt.engine import arithmetic, extension, timings
 from fulltilt.engine.ops import choosing, methods, probing
 from fulltilt.engine.ops.methods import Goal
 from fulltilt.errors import InputError
@@ -54,6 +54,13 @@ def test_a_method_has_to_win_by_a_margin(factor, wins):
     with timings.adopting(timings_where("floats in other blocks", factor)):
         method = choosing.choose_method(methods.plain_problem(2000, 700, 900), Goal.sources)
     assert method.cached_floats == methods.block_sizes()[wins]
+
+
+@pytest.mark.parametrize(("targets", "rounds"), [(32, False), (64, True)])
+def test_fast_precision_leaves_a_narrow_product_in_floats(targets, rounds):
+    with timings.adopting(timings_where("integers")), arithmetic.fast():
+        method = choosing.choose_method(methods.plain_problem(20_000, 784, targets), Goal.targets)
+    assert ("integers" in method.arithmetic()) == (rounds and extension.kernels.has_integers())
 
 
 def test_winograd_gives_way_where_it_is_slow():

@@ -262,7 +262,8 @@ def _compare_in_types(line, types):
     assert not isinstance(found, Exception), found
     found, wanted = list(tensors_in(found)), list(tensors_in(wanted))
     assert _described(found, given) == _described(wanted, given) or "grad(" in line
-    if log.fallbacks or len(set(types)) > 1:  # PyTorch has rounded on the way
+    # Where PyTorch has run a call, or a derivative is taken from a rounded result, there is rounding on the way.
+    if log.fallbacks or len(set(types)) > 1 or re.search(r"grad\(.*(tanh|sigmoid|softmax)", line):
         return
     twins = {
         name: _in_type(each, torch.float32) if getattr(each, "dtype", None) in types else each

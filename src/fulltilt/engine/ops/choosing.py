@@ -25,6 +25,7 @@ from fulltilt.engine.ops.probing import CONVERSION, PROBES, name_of_trial, ways_
 FEWEST_TO_TIME = 4_000_000  # multiplications. A model of smaller products never waits for the timings.
 # A method must win by so much to take the place of the usual one, since the timings are noisy.
 MARGIN, MARGIN_FOR_ROUNDING = 1.08, 1.12
+NARROWEST_ROUNDED = 48  # a narrower product waits for memory, which a probe in the cache cannot show
 FAR_QUICKER = 2.5  # about what Winograd and fusion gain
 # Matrices with up to so many rows are alike, so that a plan serves many batch sizes.
 _ROWS = {16: 12, 64: 40, 256: 160, math.inf: 1024}
@@ -75,7 +76,8 @@ def is_far_quicker_in(stored: torch.dtype) -> bool:
 
 def _quickest(problem: Problem, goal: Goal, ways: Sequence[Method], stored: torch.dtype = torch.float32) -> Method:
     """The first is the usual one."""
-    may_round = arithmetic.is_fast.get() and extension.kernels.has_integers()
+    is_wide = min(problem.sources * problem.y.taps * problem.x.taps, problem.targets) >= NARROWEST_ROUNDED
+    may_round = arithmetic.is_fast.get() and extension.kernels.has_integers() and is_wide
     ways = [way for way in ways if way.multiplier is not Multiplier.integers or may_round]
     seconds, probe = timings.current().seconds, min(PROBES, key=lambda name: _distance(problem, PROBES[name]))
     tried = {each.algorithm: each for each in best_of_each_algorithm(PROBES[probe], goal)}
