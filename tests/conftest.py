@@ -38,6 +38,7 @@ SLOW = (
         "doctor/test_command",
         "cli/test_hosts",
         "cli/test_kinds",
+        "tasks/test_information",
     ),
     *("training/test_workers", "training/test_resume", "training/test_strategies", "training/test_sync"),
     *("training/test_loader_processes", "engine/test_internals", "engine/test_extension"),

@@ -24,7 +24,7 @@ from fulltilt.errors import FulltiltError, InputError
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1  # raise it whenever the same files would give other contents
+VERSION = 2  # raise it whenever the same files would give other contents
 DEFAULT_GIB = 10
 MOST_ENTRIES = 1000
 

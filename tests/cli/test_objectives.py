@@ -55,7 +55,7 @@ def test_a_number_comes_back_in_its_own_units(cli):
     assert [each.value for each in ft.load("run").predict(POINTS)] == pytest.approx(values)
     outputs, metadata = exported(cli)
     assert outputs[:, 0] == pytest.approx(values, rel=1e-5)
-    assert (metadata["task"], metadata["metadata_version"]) == ("regression", "2")
+    assert (metadata["task"], metadata["metadata_version"]) == ("regression", "3")
 
 
 def test_tags_are_predicted_each_by_itself(cli):

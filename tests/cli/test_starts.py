@@ -13,7 +13,9 @@ from example_data import write_pictures, write_table
 from media import write_picture
 
 import fulltilt as ft
+from fulltilt.kinds.image import learning
 from fulltilt.kinds.image.resnet import resnet18
+from fulltilt.kinds.recipe import Recipe
 from fulltilt.tasks import time_budget
 
 
@@ -22,18 +24,23 @@ def settings(run):
 
 
 def odds(run, given, first, second):
+    """Before calibration, which each run does for itself."""
     probabilities = ft.load(run).predict(given)[0].probabilities
-    return np.log(probabilities[first] / probabilities[second])
+    return np.log(probabilities[first] / probabilities[second]) * settings(run)["task"]["objective"]["temperature"]
 
 
-def test_from_keeps_the_head_of_the_classes_that_stay(cli):
+@pytest.mark.parametrize(("model", "tolerance"), [("table-ensemble", 1e-4), ("table-net", 0.1)])
+def test_from_keeps_the_head_of_the_classes_that_stay(cli, model, tolerance):
+    """table-net averages its members' probabilities, on which a new class has some effect."""
     write_table()
-    assert cli("train", "birds.csv", "--steps", 40, "--out", "old").status == 0
+    assert cli("train", "birds.csv", "--model", model, "--steps", 40, "--out", "old").status == 0
     rows = (f"{20 + index % 30};North;{['AAA', 'gentoo', 'Adélie'][index % 3]}" for index in range(45))
     Path("more.csv").write_text("\n".join(["Length;island;species", *rows]), encoding="utf-8")
     result = cli("train", "more.csv", "--from", "old", "--steps", 1, "--lr", 1e-12, "--out", "new")
     assert "its head is kept for Adélie, gentoo; new: AAA" in result.err
-    assert odds("new", "new.csv", "gentoo", "Adélie") == pytest.approx(odds("old", "new.csv", "Gentoo", "Adélie"), 1e-4)
+    assert odds("new", "new.csv", "gentoo", "Adélie") == pytest.approx(
+        odds("old", "new.csv", "Gentoo", "Adélie"), tolerance
+    )
 
 
 def test_from_reads_pictures_as_the_earlier_run_did_and_refuses_another_kind(cli):
@@ -88,17 +95,36 @@ def test_an_unknown_backbone_is_refused_before_the_data_is_read(cli):
     cli("train", "absent", "--pretrained", "--model", "timm:resnet19").assert_refused("timm")
 
 
-def test_a_stopped_run_of_the_first_recipes_keeps_them(cli, weights):
-    """A start that fails to match leaves the run's identity in its message."""
+def stop_after_a_checkpoint(cli, *command):
+    """Leaves the run as one that was killed before its last steps, and returns the weights that those gave."""
+    assert cli(*command, "--checkpoint-every", 4).status == 0
+    max(Path("run/checkpoints").iterdir()).unlink()
+    weights = Path("run/weights.safetensors").read_bytes()
+    Path("run/weights.safetensors").unlink()
+    return weights
+
+
+def test_a_stopped_run_goes_on_with_its_own_network_and_recipe(cli, monkeypatch):
     write_pictures()
-    Path("run").mkdir()
-    identity = {"steps": "36", "precision": "float32", "learning rate of group 1": "other"}
-    stored = {"format_version": 1, "task": {}, "model": {"network": "resnet18"}, "identity": identity}
-    Path("run/run.json").write_text(json.dumps(stored))
-    result = cli("train", "pets", "--weights", weights, "--out", "run", "--resume")
-    assert "3x160x160" in result.err
-    assert "36 steps of 16, AdamW rising to 0.001" in result.err
-    result.assert_refused("learning rate of group 1", "0.03")
+    weights = stop_after_a_checkpoint(cli, "train", "pets", "--steps", 7, "--out", "run")
+    monkeypatch.setattr(learning, "_COLOUR_WIDTHS", (8, 8))
+    monkeypatch.setattr(learning, "shifts_for", lambda shape: None)
+    monkeypatch.setattr(learning, "with_muon", lambda *_: Recipe(rate=1, batch_size=3))
+    assert cli("train", "pets", "--out", "run", "--resume").status == 0
+    assert Path("run/weights.safetensors").read_bytes() == weights
+    cli("train", "pets", "--out", "run", "--resume", "--lr", 0.5).assert_refused("learning rate")
+    cli("train", "pets", "--out", "run", "--resume", "--size", 5).assert_refused("cannot be resumed", "--size is 5")
+
+
+@pytest.mark.parametrize("flags", [("--lr", 0.01), ("--pretrained",)])
+def test_a_stopped_run_without_a_recipe_goes_on_from_its_identity(cli, weights, flags):
+    write_pictures()
+    flags = ("--weights", weights) if flags == ("--pretrained",) else ("--model", "mlp", *flags)
+    finished = stop_after_a_checkpoint(cli, "train", "pets", *flags, "--steps", 7, "--out", "run")
+    stored = {key: value for key, value in settings("run").items() if key != "recipe"}
+    Path("run/run.json").write_text(json.dumps(stored | {"format_version": 2, "recipe_version": 2}))
+    assert cli("train", "pets", *flags[:2], "--out", "run", "--resume").status == 0
+    assert Path("run/weights.safetensors").read_bytes() == finished
 
 
 def test_minutes_shortens_the_schedule_and_a_resumed_run_keeps_its_length(cli, stripes, monkeypatch):
@@ -111,7 +137,7 @@ def test_minutes_shortens_the_schedule_and_a_resumed_run_keeps_its_length(cli, s
     stored = settings("run")
     assert 60 < stored["steps_done"] == stored["training"]["steps"] < 30 / 0.25
     assert (stored["status"], stored["stop_reason"]) == ("finished", None)
-    assert float(Path("run/metrics.csv").read_text().splitlines()[-1].split(",")[2]) < 1e-5
+    assert float(Path("run/metrics.csv").read_text().splitlines()[-1].split(",")[2]) < stored["recipe"]["rate"] / 50
     shutil.copytree("run", "copy")
     assert cli("train", stripes, "--minutes", 9, "--out", "copy", "--resume").status == 0
     assert settings("copy")["steps_done"] == stored["steps_done"]

@@ -61,19 +61,19 @@ def test_silent_and_tiny_clips_give_finite_features(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("clips", "rate", "frames", "seconds"),
+    ("clips", "rate", "sides", "seconds"),
     [
-        ([(8000, 0.5, 1)] * 2, 8000, 56, 0.575),
-        ([(48000, 0.01, 2)] * 2, 22050, 16, 0.175),
-        ([(44100, 0.1, 2), (8000, 30, 6), (16000, 1, 1)], 8000, 128, 10.117),
+        ([(8000, 0.5, 1)] * 2, 8000, (40, 56), 0.575),
+        ([(48000, 0.01, 2)] * 2, 48000, (80, 16), 0.175),
+        ([(44100, 0.1, 2), (8000, 30, 6), (16000, 1, 1)], 8000, (40, 256), 27.26),
     ],
 )
-def test_the_rate_and_length_follow_the_training_clips(tmp_path, clips, rate, frames, seconds):
+def test_the_rate_and_length_follow_the_training_clips(tmp_path, clips, rate, sides, seconds):
     files = [write_tone(tmp_path / f"{label}/1.wav", 440, *clip) for label, clip in enumerate(clips)]
     splits = read_splits(tmp_path)
     stored = reloaded(splits.encoding)
-    assert (stored.sample_rate, inputs_of(splits.train).shape) == (rate, (len(clips), 1, 40, frames))
-    assert stored.length / rate == pytest.approx(seconds, abs=0.002)
+    assert (stored.sample_rate, inputs_of(splits.train).shape) == (rate, (len(clips), 1, *sides))
+    assert stored.length / rate == pytest.approx(seconds, rel=0.002)
     np.testing.assert_array_equal(inputs_of(read_to_predict(files[1], stored))[0], inputs_of(splits.train)[1])
     np.testing.assert_array_equal(inputs_of(read_to_score(tmp_path, stored)), inputs_of(splits.train))
 

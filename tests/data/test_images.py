@@ -100,8 +100,8 @@ def test_floats_that_bytes_cannot_hold_are_refused(tmp_path, value, cause):
         ([(28, 28)] * 3, "L", None, (1, 28, 28)),
         ([(28, 28)] * 3, "P", None, (1, 28, 28)),
         ([(20, 30), (20, 30), (900, 900)], "RGB", None, (3, 30, 20)),
-        ([(640, 480), (640, 480), (1, 1)], "RGB", None, (3, 48, 64)),
-        ([(2000, 30)] * 3, "1", None, (1, 16, 64)),
+        ([(640, 480), (640, 480), (1, 1)], "RGB", None, (3, 55, 74)),
+        ([(2000, 30)] * 3, "1", None, (1, 16, 523)),
         ([(20, 30)] * 3, "L", 96, (3, 96, 96)),
     ],
 )
@@ -111,7 +111,8 @@ def test_the_stored_size_follows_the_training_images(tmp_path, sizes, mode, side
         write_picture(tmp_path / f"test/{label}/1.png", 51, (5, 70), "RGB")
     splits = read_splits(tmp_path, squares=side and Squares(side, side))
     assert inputs_of(splits.train).shape == inputs_of(splits.test).shape == (3, *shape)
-    assert (inputs_of(splits.test) == 51).all()
+    assert splits.encoding.pad == (len(set(sizes)) > 1)
+    assert set(np.unique(inputs_of(splits.test))) == ({51, 128} if splits.encoding.pad else {51})
     assert reloaded(splits.encoding) == splits.encoding
 
 

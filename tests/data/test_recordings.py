@@ -89,7 +89,7 @@ def test_a_window_longer_than_any_label_lasts_is_refused(tmp_path):
         read_splits(write_recording(tmp_path / "a.csv"), window=201)
 
 
-@pytest.mark.parametrize(("window", "shape"), [(None, (6, 2, 62)), (20, (30, 2, 20))])
+@pytest.mark.parametrize(("window", "shape"), [(None, (6, 3, 62)), (20, (30, 2, 20))])
 def test_a_file_for_each_recording_in_class_folders(tmp_path, caplog, window, shape):
     caplog.set_level(logging.INFO, "fulltilt")
     for label in ("sit", "run"):

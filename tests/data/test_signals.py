@@ -63,7 +63,8 @@ def test_short_signals_are_stretched_and_gaps_filled(save, caplog, padding):
     assert "2 to 5 steps" in caplog.text
     assert "1 gaps" in caplog.text
     for row in ("2\t0.5\t4.5", "0.5\t4.5"):
-        assert inputs_of(read_to_predict(save(row), stored(splits))).tolist() == [[[0.5, 1.5, 2.5, 3.5, 4.5]]]
+        (values, stretch), *_ = inputs_of(read_to_predict(save(row), stored(splits))).tolist()
+        assert (values, stretch) == ([0.5, 1.5, 2.5, 3.5, 4.5], pytest.approx([np.log(2 / 5)] * 5))
 
 
 @pytest.mark.parametrize("labels", [LABELS, [None] * 8, ["?"] * 8])

@@ -25,7 +25,8 @@ def table(path, header, rows):
 
 
 def firsts(samples):
-    return inputs_of(samples)[:, 0].tolist()
+    """The first column that is no date."""
+    return inputs_of(samples)[:, len(samples.manifest.origin.features[0].parts)].tolist()
 
 
 def test_repeated_rows_stay_on_one_side_whatever_their_ids(tmp_path):

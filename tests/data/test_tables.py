@@ -220,12 +220,12 @@ def test_a_missing_column_is_named(trained, save):
 def test_ids_are_left_out_and_name_the_predictions(read, save, caplog):
     random = np.random.default_rng(0)
     weights = random.choice(5000, 40, replace=False)
-    rows = [[i, f"P{i}", 900 + 3 * i, weights[i], 7, f"2020-01-{i % 28 + 1:02}", i // 20] for i in range(40)]
-    content = as_csv([["", "patient", "record_id", "weight", "fixed", "seen", "label"], *rows])
+    rows = [[i, f"P{i}", 900 + 3 * i, weights[i], 7, i // 20] for i in range(40)]
+    content = as_csv([["", "patient", "record_id", "weight", "fixed", "label"], *rows])
     splits = read(content)
     assert inputs_of(splits.train)[:, 0].tolist() == weights.tolist()
     assert splits.encoding.input_shape == (1,)
-    assert "'record_id' (an id), 'fixed' (constant), 'seen' (dates)" in caplog.text
+    assert "'record_id' (an id), 'fixed' (constant)" in caplog.text
     assert names_of(read_to_predict(save(content), splits.encoding))[:2] == ["900", "903"]
     assert inputs_of(read(content, use=("Record ID",), ignore=("weight",)).train)[:2].tolist() == [[900], [903]]
 
@@ -311,7 +311,7 @@ def test_any_text_is_read_or_refused(tmp_path_factory, content):
 
 @pytest.mark.parametrize(
     ("name", "shape", "classes"),
-    [("penguins", (344, 10), 3), ("penguins-raw", (344, 16), 3), ("winequality-red", (1599, 11), 6)],
+    [("penguins", (344, 10), 3), ("penguins-raw", (344, 30), 3), ("winequality-red", (1599, 11), 6)],
 )
 def test_real_tables_need_no_flags(shared_data, name, shape, classes):
     train = read_splits(shared_data / "tables" / f"{name}.csv").train
@@ -347,9 +347,13 @@ def test_a_header_of_only_the_needed_categories_is_a_header(read, save):
 
 
 @pytest.mark.parametrize("offset", [0, 1_700_000_000])
-def test_a_spread_lost_in_float32_is_named(read, caplog, offset):
-    read("a,b,label\n" + "".join(f"{offset + i % 2 * 20 + i % 3},{i / 7},{i % 2}\n" for i in range(24)))
-    assert ("column 'a': the values differ too little" in caplog.text) == bool(offset)
+def test_a_large_offset_is_taken_off_before_float32(read, save, offset):
+    content = "a,b,label\n" + "".join(f"{offset + i % 2 * 20 + i % 3},{i / 7},{i % 2}\n" for i in range(24))
+    splits = read(content)
+    taken_off = splits.encoding.origin.features[0].offset
+    assert bool(taken_off) == bool(offset)
+    for samples in (splits.train, read_to_predict(save(content), splits.encoding)):
+        assert (inputs_of(samples)[:4, 0].astype(float) + taken_off - offset).tolist() == [0, 21, 2, 20]
 
 
 def test_fractions_may_be_labels_and_a_late_slip_is_found(save):

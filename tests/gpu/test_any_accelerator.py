@@ -18,7 +18,7 @@ from waits import noting_waits, steps_that_wait
 
 import fulltilt as ft
 from fulltilt.errors import DivergedError
-from fulltilt.kinds.image.learning import Displacement
+from fulltilt.kinds.augmentation import Displacement
 from fulltilt.tasks import batches
 from fulltilt.tasks.batches import SampleSource
 from fulltilt.tasks.task import Task

@@ -15,7 +15,7 @@ from fulltilt.errors import InputError
 from fulltilt.kinds.image.resnet import HUB_MODEL, resnet18
 from fulltilt.tasks.pretrained import head
 from fulltilt.tasks.pretrained.backbones import backbone_named, build_timm, head_of, load_backbone
-from fulltilt.tasks.pretrained.fine_tuning import plan_fine_tuning
+from fulltilt.tasks.pretrained.fine_tuning import freeze, plan_fine_tuning
 from fulltilt.tasks.pretrained.head import fit_head
 
 # Heads that are linear, nested, doubled, behind a norm layer, or a convolution; and models of a fixed size.
@@ -57,8 +57,8 @@ def plain(colours):
     return colours[:, :, None, None].expand(-1, -1, 4, 4).contiguous()
 
 
-def fit(model, pictures, targets, loss=F.cross_entropy, mirror=True, seed=0):
-    fit_head(model, lambda rows: pictures[rows], targets, loss, mirror=mirror, seed=seed, device=torch.device("cpu"))
+def fit(model, pictures, targets, loss=F.cross_entropy, seed=0):
+    fit_head(model, lambda rows: pictures[rows], targets, loss, seed=seed, device=torch.device("cpu"))
     with model_mode(model, training=False), torch.no_grad():
         return model(pictures)
 
@@ -206,12 +206,11 @@ def test_class_weights_reach_the_head():
     assert fit(colour_reader(2), pictures, labels, balanced).softmax(1)[0, 1] == pytest.approx(0.5, abs=0.01)
 
 
-def test_pictures_are_mirrored_only_if_allowed():
+def test_a_head_can_tell_a_picture_from_its_mirror_image():
     ramp = torch.linspace(-1, 1, 8).expand(1, 1, 8, 8)
     pictures, labels = torch.cat([ramp, -ramp] * 3), torch.arange(6) % 2
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 2))
-    assert fit(model, pictures, labels, mirror=False).softmax(1)[0, 0] > 0.9
-    assert fit(model, pictures, labels, mirror=True).softmax(1)[0, 0] < 0.7
+    assert fit(model, pictures, labels).softmax(1)[0, 0] > 0.9
 
 
 def test_a_large_set_is_sampled_without_losing_a_class(monkeypatch):
@@ -224,7 +223,7 @@ def test_a_large_set_is_sampled_without_losing_a_class(monkeypatch):
         asked.extend(rows)
         return plain(F.one_hot(labels[rows], 4)[:, :3].float())
 
-    fit_head(colour_reader(4), inputs, labels, F.cross_entropy, mirror=True, seed=0, device=torch.device("cpu"))
+    fit_head(colour_reader(4), inputs, labels, F.cross_entropy, seed=0, device=torch.device("cpu"))
     assert len(asked) <= 702
     assert np.bincount(labels[asked]).tolist() == pytest.approx([350, 350, 1, 1], abs=0.5)
 
@@ -250,18 +249,17 @@ def test_a_model_of_a_fixed_size_keeps_it_for_tiny_pictures(timm):
 @pytest.mark.parametrize(("samples", "trains_body"), [(20, False), (300, True), (50_000, True)])
 def test_the_body_trains_only_on_enough_photos_and_keeps_its_statistics(samples, trains_body):
     model = resnet18((3, 64, 64), 2).eval()
-    plan = plan_fine_tuning(model, samples, (3, 224, 224))
+    freeze(model, plan := plan_fine_tuning(model, samples, (3, 224, 224)))
     with model_mode(model, training=True):
         model(torch.randn(2, 3, 64, 64)).sum().backward()
     trained = {name for name, weight in model.named_parameters() if weight.grad is not None}
     assert trained == (set(dict(model.named_parameters())) if trains_body else {"fc.weight", "fc.bias"})
     assert not any(value.any() for name, value in model.named_buffers() if name.endswith("running_mean"))
     assert 1 <= plan.epochs <= 4
-    assert ("all layers" in plan.note) == trains_body
 
 
 def test_the_rate_follows_the_size_of_the_weights():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(8, 2))
-    rate = plan_fine_tuning(model, 1000, (3, 5, 5)).peak_rate
+    rate = plan_fine_tuning(model, 1000, (3, 5, 5)).rate
     model.load_state_dict({name: 10 * value for name, value in model.state_dict().items()})
-    assert plan_fine_tuning(model, 1000, (3, 5, 5)).peak_rate == pytest.approx(10 * rate)
+    assert plan_fine_tuning(model, 1000, (3, 5, 5)).rate == pytest.approx(10 * rate)

@@ -17,7 +17,7 @@ def _seed():
 def trained(inputs, targets, steps, *, calibrate=True):
     model = TableEnsemble(inputs.shape[1:], 1)
     if calibrate:
-        model.calibrate(inputs)
+        model.start_from(inputs)
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)
     for _ in range(steps):
         optimizer.zero_grad()
@@ -30,7 +30,7 @@ def trained(inputs, targets, steps, *, calibrate=True):
 @pytest.mark.parametrize("shape", [(1,), (13,), (256,), (257,), (2, 5)])
 def test_the_answer_is_the_mean_of_members_that_differ(shape):
     model, inputs = TableEnsemble(shape, 3), torch.randn(7, *shape)
-    model.calibrate(inputs)
+    model.start_from(inputs)
     members = model(inputs)
     assert members.shape[:2] == (7, 3)
     assert members.std(2).min() > 0

@@ -17,7 +17,7 @@ Task = Annotated[
 ]
 Label = Annotated[
     list[str] | None,
-    Option(metavar="COLUMN", help="The column or array to predict, `folder`, or columns of 0 and 1 as A,B,C."),
+    Option(metavar="COLUMN", help="The column or array to predict, `folder`, or several columns as A,B,C."),
 ]
 LabelFrom = Annotated[
     str | None,
@@ -49,6 +49,7 @@ Use = Annotated[
     list[str] | None, Option(metavar="COLUMN", help="Keep a column that would be left out, or join a sensor's file.")
 ]
 Ignore = Annotated[list[str] | None, Option(metavar="COLUMN", help="Leave a column or a sensor's file out.")]
+Category = Annotated[list[str] | None, Option(metavar="COLUMN", help="Read a column as categories, even of numbers.")]
 Separator = Annotated[str | None, Option(metavar="CHAR", help="What divides a text file's cells.")]
 Decimal = Annotated[str | None, Option(metavar="CHAR", help="A text file's decimal mark.")]
 Header = Annotated[bool | None, Option(help="Whether a table's first row names its columns.")]
@@ -58,8 +59,10 @@ Sheet = Annotated[str | None, Option(metavar="NAME", help="The sheet of a workbo
 
 def options_from(arguments: dict[str, Any]) -> Options:
     """From a command's arguments, by their names."""
-    if len(labels := arguments["label"] or []) > 1 and arguments["task"] != "multi-label":
-        logger.warning(f"Only the last --label counts, {labels[-1]!r}. For several tags, give --task multi-label.")
+    if len(labels := arguments["label"] or []) > 1 and arguments["task"] not in ("multi-label", "regression"):
+        logger.warning(
+            f"Only the last --label counts, {labels[-1]!r}. For several, give --task multi-label or regression."
+        )
         labels = labels[-1:]
     arguments["label"] = labels or None
     return Options.of(**arguments)

@@ -38,6 +38,7 @@ def inspect(
     window: flags.Window = None,
     use: flags.Use = None,
     ignore: flags.Ignore = None,
+    category: flags.Category = None,
     separator: flags.Separator = None,
     decimal: flags.Decimal = None,
     header: flags.Header = None,
@@ -110,7 +111,9 @@ def _labels(train: "Manifest") -> dict[str, list[str]]:
 
     task, labels = train.origin.label_format.task, train.labels
     if task == "regression":
-        return {"Target": [f"a number from {labels.min():g} to {labels.max():g}"]}
+        ranges = (f"from {each.min():g} to {each.max():g}" for each in labels.reshape(len(labels), -1).T)
+        names = train.origin.label_columns if labels.ndim > 1 else ["a number"]
+        return {"Target": [f"{name} {each}" for name, each in zip(names, ranges, strict=True)]}
     counts = Counter(
         labels.tolist() if task == "classification" else (tag for label in labels for tag in tags_in(label))
     )

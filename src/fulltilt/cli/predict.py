@@ -37,9 +37,9 @@ def predict(
     with thread_count(), redirect_stdout(sys.stderr):  # a model file may print
         trained = load_trained(run, trust_code=trust_code)
         is_number, labels = trained.task.objective.name == "regression", trained.task.labels
-        header = ["input", "value"] if is_number else ["input", "label", "probability", *labels * every_label]
+        header = ["input", *labels] if is_number else ["input", "label", "probability", *labels * every_label]
         parts = in_batches(read_to_predict(path, trained.task.encoding) for path in inputs)
-        rows = [row[: len(header)] for samples in parts for row in _rows(trained, samples, every_label)]
+        rows = [row for samples in parts for row in _rows(trained, samples, every_label)]
     csv.writer(sys.stdout, lineterminator="\n").writerows([list(map(as_plain_cell, header)), *rows])
     sys.stdout.flush()  # here, where a pipe that was closed early is handled quietly
 
@@ -49,9 +49,6 @@ def _rows(trained: "TrainedModel", samples: "Samples", every_label: bool) -> Ite
     objective = trained.task.objective
     answers = objective.answers(objective.condense(outputs) if every_label else outputs)
     for row, (label, probability) in enumerate(zip(*answers, strict=True)):
-        probabilities = [probability, *outputs[row]] if every_label else [probability]
-        yield [
-            as_plain_cell(samples.manifest.name_of(row)),
-            as_plain_cell(label),
-            *(f"{each:.6f}" for each in probabilities),
-        ]
+        name, probabilities = samples.manifest.name_of(row), [probability, *outputs[row][: None if every_label else 0]]
+        cells = label.split("|") if objective.name == "regression" else [label, *map("{:.6f}".format, probabilities)]
+        yield list(map(as_plain_cell, [name, *cells]))

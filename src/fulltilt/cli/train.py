@@ -86,6 +86,7 @@ def train(
     window: flags.Window = None,
     use: flags.Use = None,
     ignore: flags.Ignore = None,
+    category: flags.Category = None,
     separator: flags.Separator = None,
     decimal: flags.Decimal = None,
     header: flags.Header = None,

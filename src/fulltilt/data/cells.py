@@ -26,9 +26,10 @@ _PROGRAM_NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:e[+-]\d\d)?", re.ASCII)  # the 
 _CURRENCY = "[$\u20ac\u00a3\u00a5\u20b9]"
 _WITH_UNIT = re.compile(rf"([+-]?)({_CURRENCY}?) ?([+-]?[\d.,' ]*\d) ?({_CURRENCY}|%|(?:\u00b0|[^\W\d_])[\w/]{{0,7}})?")
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_TIME = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[ap]m|z|utc|[+-]\d\d:?(?:\d\d)?)?"
+_TIME = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[ap]m|z|utc|gmt|[a-z]{1,2}[sde]t|[+-]\d\d:?(?:\d\d)?)?"
 _DATE = re.compile(
-    rf"(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(?:\d\d)?|\d\d?\.?[- ]{_MONTH}[- ]\d{{2,4}}"
+    rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+    rf"(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.] ?\d\d?[-/.] ?\d\d(?:\d\d)?|\d\d?\.?[- ]?{_MONTH}[- ]?\d{{2,4}}"
     rf"|{_MONTH} \d\d?,? \d{{4}})(?:[t, ]+{_TIME})?|{_TIME}"
 )
 
@@ -42,13 +43,14 @@ def _plain(text: str) -> str:
     return text if text.isascii() else unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)
 
 
-def value_key(text: str) -> str:
+def value_key(text: str, *, keep_case: bool = False) -> str:
     """Equal for two spellings of one label or category, such as "Yes" and "yes.", or 1 and 1.0."""
-    key = tidy(_plain(text).replace("\u200b", "")).casefold()
+    key = (cased := tidy(_plain(text).replace("\u200b", ""))).casefold()
     if _PLAIN_NUMBER.fullmatch(key) and not re.fullmatch(r"[1-9]\d{0,2},000", key):
         digits = f"{Decimal(key.replace(',', '.')):f}"
         digits = digits.rstrip("0").rstrip(".") if "." in digits else digits
         return "0" if digits == "-0" else digits
+    key = cased if keep_case else key
     return key.rstrip(".") or key
 
 

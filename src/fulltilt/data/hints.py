@@ -26,6 +26,7 @@ class Hints:
     size: Annotated[int, Meta(ge=4, le=2048)] | None = None  # of a picture's longer side
     use: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
+    category: tuple[str, ...] = ()
     separator: str | None = None
     decimal: str | None = None
     header: bool | None = None

@@ -23,7 +23,7 @@ def at_random(labels: Array, count: int, seed: int, groups: Array | None = None)
 
 def latest(manifest: Manifest, count: int) -> tuple[Array, Array]:
     """About `count` samples, and a gap beside them. Where the classes follow each other, each gives its latest."""
-    times, classes = manifest.times, np.unique(strata_of(manifest.labels), return_inverse=True)[1]
+    times, classes = manifest.times, np.unique(strata_of(manifest.main_labels), return_inverse=True)[1]
     assert times is not None
     are_classes, share = manifest.origin.label_format.task == "classification", count / len(times)
     series = np.zeros(len(times), int) if manifest.series is None else manifest.series

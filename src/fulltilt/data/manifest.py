@@ -76,7 +76,7 @@ class Manifest:
     origin: Origin
     inputs: tuple[Inputs, ...]
     rows: Array  # among the inputs, laid end to end
-    labels: Array  # a class, a float or joined tags. Zeros where the inputs are only to be predicted
+    labels: Array  # a class, a float, a row of floats or joined tags. Zeros where the inputs are only to be predicted
     splits: Array  # places in SPLITS
     groups: Array | None = None  # the speaker, patient or device. A group is held out whole
     blocks: Array | None = None  # windows that may overlap share a block
@@ -103,6 +103,11 @@ class Manifest:
         """Names the samples in messages."""
         inputs = self._locate(0)[0] if len(self) else self.inputs[0]
         return shown(inputs.folder) if isinstance(inputs, Files) else inputs.source
+
+    @property
+    def main_labels(self) -> Array:
+        """Of several numbers, the first."""
+        return self.labels[:, 0] if self.labels.ndim > 1 else self.labels
 
     def select(self, which: Array) -> Self:
         if which.dtype == bool and which.all():

@@ -11,10 +11,12 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from fulltilt.data.cells import is_gap, is_gap_among_numbers, is_quantity, listed, parse_number, split_unit, value_key
+from fulltilt.data.dates import parts_of, seconds_of
 from fulltilt.data.origin import Feature
 from fulltilt.data.parallel import in_parallel
 from fulltilt.data.table import Column, Table
 from fulltilt.data.terms import Array
+from fulltilt.data.tokens import tokens_of
 from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -65,10 +67,10 @@ class NumberReader:
         return parse_numbers(column, self.decimal, unit or "", forced=self.forced)
 
     def values(self, features: Sequence[Feature]) -> Array:
-        """(rows, features) in float32: a number, with NaN for a gap, or a category's place, with -1 for none."""
-        columns = [self._values_of(self.table.chosen(feature.name, "--use"), feature) for feature in features]
-        values = np.empty((len(self.table), len(features)), np.float32)
-        step = max(_FEWEST_ROWS_AT_ONCE, _VALUES_IN_CACHE // len(features))
+        """(rows, slots) in float32. NaN is a gap among numbers, -1 among categories, and 0 among tokens."""
+        columns = [slot for each in features for slot in self._slots_of(self.table.chosen(each.name, "--use"), each)]
+        values = np.empty((len(self.table), len(columns)), np.float32)
+        step = max(_FEWEST_ROWS_AT_ONCE, _VALUES_IN_CACHE // len(columns))
 
         def fill(start: int) -> int:
             rows = slice(start, start + step)
@@ -80,25 +82,50 @@ class NumberReader:
             finite_or_nan(values, self.table.source) if sum(in_parallel(fill, range(0, len(values), step))) else values
         )
 
-    def _values_of(self, column: Column, feature: Feature) -> Any:
-        if feature.categories is None and column.is_measured:
+    def _slots_of(self, column: Column, feature: Feature) -> list[Any]:
+        if feature.tokens:
+            texts = ["" if column.is_gap(value) else value for value in column.values]
+            return list(tokens_of(texts, feature.buckets, feature.tokens)[column.codes].T)
+        if feature.parts:
+            return self._date_parts(column, feature)
+        numbers = [self._numbers(column, feature)] if feature.is_number else []
+        return numbers if feature.categories is None else [*numbers, self._places(column, feature)]
+
+    def _numbers(self, column: Column, feature: Feature) -> Any:
+        if column.is_measured and not feature.offset:
             return column.cells
-        if feature.categories is None:
-            numbers, strays = self.parse(column, feature.unit)
-            if strays:
-                raise InputError(
-                    f"{self.table.where_is(column, strays[0])}: expected a number, but found {strays[0]!r}. Correct or "
-                    f"empty that cell, or train with the right --decimal or with --ignore {column.name!r}."
-                )
-            return numbers
-        place_of = {category: place for place, category in enumerate(feature.categories)}
-        places = np.array([place_of.get(value_key(value), -1) for value in column.values], np.int16)
-        if unseen := [value for value, at in zip(column.values, places, strict=True) if at < 0 and not is_gap(value)]:
+        numbers, strays = self.parse(column, feature.unit)
+        if strays:
+            raise InputError(
+                f"{self.table.where_is(column, strays[0])}: expected a number, but found {strays[0]!r}. Correct or "
+                f"empty that cell, or train with the right --decimal or with --ignore {column.name!r}."
+            )
+        return numbers - feature.offset if feature.offset else numbers
+
+    def _places(self, column: Column, feature: Feature) -> Array:
+        place_of = {category: place for place, category in enumerate(feature.categories or ())}
+        keys = (value_key(value, keep_case=True) for value in column.values)
+        places = np.array([place_of.get(key, place_of.get(key.casefold(), -1)) for key in keys], np.int32)
+        unseen = [value for value, at in zip(column.values, places, strict=True) if at < 0 and not is_gap(value)]
+        if unseen and not feature.is_number:
             logger.warning(
                 f"{self.table.source}, column {column.name!r}: the model lacks these categories, so they count as "
                 f"gaps: {listed(unseen)}."
             )
         return places[column.codes]
+
+    def _date_parts(self, column: Column, feature: Feature) -> list[Array]:
+        seconds = seconds_of(column, month_first=feature.month_first)
+        unread = (column.values[code] for code in np.unique(column.codes[np.isnan(seconds)]).tolist())
+        if strays := [value for value in unread if not is_gap_among_numbers(value)]:
+            order = "month" if feature.month_first else "day"
+            logger.warning(
+                f"{self.table.source}, column {column.name!r}: these are no dates with the year or the {order} first, "
+                f"so they count as gaps: {listed(strays, 5)}."
+            )
+        parts = parts_of(seconds)
+        parts["days"] -= feature.offset
+        return [parts[name] for name in feature.parts]
 
 
 def parse_numbers(column: Column, decimal: Mark, unit: str = "", *, forced: bool = False) -> tuple[Array, list[str]]:

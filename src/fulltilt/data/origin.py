@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from fulltilt.data.dates import Part
 from fulltilt.data.formats.endings import Kind
 from fulltilt.data.hints import TaskName
 from fulltilt.data.table import Dialect
@@ -13,15 +14,25 @@ Shape = tuple[Annotated[int, Meta(gt=0)], ...]
 
 
 class Feature(Struct, frozen=True, omit_defaults=True):
-    """A column that the model reads: numbers, which may be written with a unit, or categories."""
+    """A column that the model reads: numbers, categories, both of those, dates or text."""
 
     name: str
-    unit: str | None = None
+    unit: str | None = None  # that may be written beside a number
     categories: tuple[str, ...] | None = None
+    offset: float = 0  # is subtracted from a number, or from a date's days, before that becomes float32
+    parts: tuple[Part, ...] = ()  # of a date
+    month_first: bool = False
+    tokens: Annotated[int, Meta(ge=0)] = 0  # the most that a text gives
+    buckets: Annotated[int, Meta(ge=0, le=1 << 24)] = 0  # that they are hashed into
 
     @property
-    def width(self) -> int:
-        return 1 if self.categories is None else len(self.categories)
+    def is_number(self) -> bool:
+        return self.unit is not None or (self.categories is None and not self.parts and not self.tokens)
+
+    @property
+    def slots(self) -> int:
+        """How many values a cell is read as: its numbers, and then a category's place or a text's tokens."""
+        return self.is_number + len(self.parts) + (self.categories is not None) + self.tokens
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,7 @@ class LabelFormat:
     decimal: Literal[".", ","] = "."
     separator: Annotated[str, Meta(min_length=1, max_length=1)] = "|"  # between tags
     flags: tuple[str, ...] = ()  # the columns of 0 and 1, if each tag or class has one
+    numbers: tuple[tuple[str, str], ...] = ()  # the name and the unit of each column, if several are predicted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +75,8 @@ class Origin:
 
     @property
     def label_columns(self) -> tuple[str, ...]:
-        return self.label_format.flags or ((self.label_column,) if self.label_column else ())
+        several = self.label_format.flags or tuple(name for name, _ in self.label_format.numbers)
+        return several or ((self.label_column,) if self.label_column else ())
 
     @property
     def is_recording(self) -> bool:

@@ -19,7 +19,6 @@ from fulltilt.errors import InputError
 logger = logging.getLogger(__name__)
 
 _MOST_FOR_VALIDATION = 2000  # these measure an accuracy of 98% to within 0.3 points
-_ROWS_THAT_A_TABLE_CAN_SPARE = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +26,6 @@ class Splitting:
     method: SplitMethod | None = None  # None: by time if the data has an order, and else at random
     seed: int = 0
     holds_out: bool = True
-    spares_small_tables: bool = True  # the usual network for tables loses accuracy with every row
     seen: Array | None = None  # the hashes of what the starting weights were trained on
     separates_copies: bool = True
 
@@ -73,7 +71,7 @@ def divide(given: Mapping[Split, Samples], how: Splitting) -> Division:
     for split in held_out if how.separates_copies else ():
         train, hashes, held_out[split] = _apart(train, hashes, held_out[split], own_hashes(held_out[split]), split)
     if "val" not in held_out and not how.holds_out:
-        logger.info("The batch covers the data, so every step trains on all of it and none is held out.")
+        logger.info("No samples are held out for validation, so all of them are trained on.")
     elif "val" not in held_out:
         trained, held = _hold_out(train, hashes, method, how, has_test="test" in held_out)
         train, val, hashes, val_hashes = train.select(trained), train.select(held), hashes[trained], hashes[held]
@@ -95,7 +93,7 @@ def _hold_out(
     in_order = manifest if manifest.times is not None else replace(manifest, times=manifest.rows)
     groups = manifest.blocks if manifest.groups is None else manifest.groups
     # The data's own test split may share groups with the training split.
-    count = _validation_size(manifest, how, has_test and groups is None) or len(train) // 5 * (groups is not None)
+    count = _validation_size(manifest, has_test and groups is None) or len(train) // 5 * (groups is not None)
     if how.seen is not None and not (is_new := ~are_among(train, how.seen)).all():
         is_new = is_new if groups is None else ~np.isin(groups, groups[~is_new])
         is_new = is_new if method == "random" else is_new & ~next_to(~is_new, in_order)
@@ -104,7 +102,7 @@ def _hold_out(
     held, gap = np.zeros(len(train), bool), np.zeros(len(train), bool)
     if count and method == "random":
         together = hashes if groups is None and how.separates_copies else groups
-        labels, together = manifest.labels[is_new], None if together is None else together[is_new]
+        labels, together = manifest.main_labels[is_new], None if together is None else together[is_new]
         held[is_new] = at_random(labels, count, how.seed, together)
     elif count:
         if method == "time" and manifest.times is None:
@@ -121,11 +119,9 @@ def _hold_out(
     return ~held & ~gap, held
 
 
-def _validation_size(manifest: Manifest, how: Splitting, has_test: bool) -> int:
+def _validation_size(manifest: Manifest, has_test: bool) -> int:
     """Without a test split they give the only honest score, so more are taken."""
     fewest, share = (500, 10) if has_test else (50, 5)
-    if has_test and manifest.origin.kind == "table" and how.spares_small_tables:
-        fewest = _ROWS_THAT_A_TABLE_CAN_SPARE
     return min(len(manifest) // share, _MOST_FOR_VALIDATION) if len(manifest) >= fewest else 0
 
 
@@ -138,7 +134,7 @@ def _apart(
         is_copy |= are_copies(train, hashes_of(held)) & are_telling(hashes)
     if not is_copy.any():
         return train, hashes, held
-    strata = strata_of(train.labels)
+    strata = strata_of(train.manifest.main_labels)
     is_needed = ~np.isin(strata, strata[~is_copy])
     train = _without(train, is_dropped := is_copy & ~is_needed, "train", f"that equal a {SPLIT_NOUNS[split]} sample")
     is_seen = np.isin(held_hashes, hashes[is_needed])
@@ -159,7 +155,7 @@ def _report_contradictions(manifest: Manifest, hashes: Array) -> None:
     rows = np.flatnonzero(np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]]))
     rows = rows[np.argsort(hashes[rows], kind="stable")]
     earlier, later = rows[:-1], rows[1:]
-    differ = (hashes[earlier] == hashes[later]) & (manifest.labels[earlier] != manifest.labels[later])
+    differ = (hashes[earlier] == hashes[later]) & (manifest.main_labels[earlier] != manifest.main_labels[later])
     if differ.any() and not manifest.origin.windowed:
         pairs = zip(earlier[differ][:3], later[differ][:3], strict=True)
         names = "; ".join(" = ".join(map(manifest.name_of, pair)) for pair in pairs)

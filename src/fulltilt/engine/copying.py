@@ -6,7 +6,7 @@ import operator
 import pickle
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import Any, BinaryIO
 
@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
+from fulltilt.engine.internals import is_compiler_loaded
 from fulltilt.engine.modes import model_mode
 
 _LOCKS = type(threading.Lock()) | type(threading.RLock())
@@ -29,7 +30,8 @@ def frozen_copy(model: nn.Module, training: bool = True) -> Iterator[nn.Module]:
     twin: nn.Module = copy_of(model)
     for parameter in twin.parameters():
         parameter.requires_grad = False
-    with model_mode(twin, training=training), set_stance("force_eager"), torch.enable_grad():
+    eagerly = set_stance("force_eager") if is_compiler_loaded() else nullcontext()
+    with model_mode(twin, training=training), eagerly, torch.enable_grad():
         yield twin
     made = dict([*twin.named_parameters(), *twin.named_buffers()])
     for name, each in [*model.named_parameters(), *model.named_buffers()]:

@@ -9,9 +9,10 @@ import importlib
 import operator
 import pkgutil
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -99,6 +100,8 @@ foreach_norm: Callable[..., list[Tensor]] = _find("torch:_foreach_norm", _each(t
 tree_flatten = _find("torch.utils._pytree:tree_flatten")
 tree_unflatten = _find("torch.utils._pytree:tree_unflatten")
 tree_map_only = _find("torch.utils._pytree:tree_map_only")
+
+_HIDDEN_VERSION = "__dynamo_disable"  # where a function keeps the version of itself that the compiler skips
 
 # Checkpointing. The first two are looked up in their module at each use, so they can be replaced there.
 CHECKPOINT_FRAME, CHECKPOINT_HOOKS = "_CheckpointFrame", "_checkpoint_hook"
@@ -244,6 +247,20 @@ def load_compiler() -> None:
     """The first optimizer would load it, and it is half of torch's start-up."""
     with suppress(ImportError):
         importlib.import_module("torch._dynamo")
+
+
+@contextmanager
+def without_loading_the_compiler() -> Iterator[None]:
+    """An optimizer's methods load it only to hide from it."""
+    methods = [] if is_compiler_loaded() else [getattr(each, "__wrapped__", None) for each in vars(Optimizer).values()]
+    plain = [each for each in methods if isinstance(each, FunctionType) and not hasattr(each, _HIDDEN_VERSION)]
+    for function in plain:
+        setattr(function, _HIDDEN_VERSION, function)
+    try:
+        yield
+    finally:
+        for function in plain:
+            vars(function).pop(_HIDDEN_VERSION, None)
 
 
 def captured_checkpoint() -> object:

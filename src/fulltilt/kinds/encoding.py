@@ -25,7 +25,6 @@ class Squares:
 
     smallest: int
     largest: int
-    crop: bool = True
     for_few: tuple[int, int] = (0, 0)  # with fewer pictures than the first, the second is the largest side
 
     def shape_for(self, sides: tuple[int, ...], pictures: int) -> tuple[int, ...]:
@@ -51,12 +50,13 @@ class Encoding(ABC):
             raise ValueError(f"the input shape is {self.input_shape}")
 
     @classmethod
-    def learn(cls, train: Manifest, size: Size) -> Self:
+    def learn(cls, train: Manifest, size: Size, network: str | None = None) -> Self:
+        """`network` is the one that the user asked for."""
         return cls(input_shape=train.origin.shape, origin=train.origin)
 
     def for_more_data(self, train: Manifest) -> Self:
         """For a model that is trained further."""
-        return self.learn(train, None)
+        return replace(self, origin=train.origin)
 
     @property
     def kind(self) -> Kind:

@@ -4,13 +4,37 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fulltilt.errors import InputError
 
 MAX_LAYER_WEIGHTS = 1 << 28  # 4 GiB, with the gradient and Adam's two moments
 
-Network = Callable[[tuple[int, ...], int], nn.Module]  # takes the input shape and the number of outputs
+Network = Callable[..., nn.Module]  # takes the input shape, the number of outputs, and any settings as keywords
+
+
+class FromData(nn.Module):
+    """A network that takes some of its starting weights from the data."""
+
+    def start_from(self, inputs: Tensor) -> None:
+        """Called once, without gradients, with a sample of the standardised training inputs."""
+
+
+class FixedBody(FromData):
+    """A network of fixed features, whose head is solved for and not trained."""
+
+    def __init__(self, features: int, outputs: int) -> None:
+        super().__init__()
+        self.centre, self.scale = nn.Buffer(torch.zeros(features)), nn.Buffer(torch.ones(features))
+        self.head = dense(features, outputs)
+
+    def features(self, inputs: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        scores: Tensor = self.head((self.features(inputs) - self.centre) * self.scale)
+        return scores
 
 
 def mlp(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
@@ -38,7 +62,7 @@ def sequence(**layers: nn.Module) -> nn.Module:
     return nn.Sequential(OrderedDict(layers))
 
 
-def dense(inputs: int, outputs: int) -> nn.Module:
+def dense(inputs: int, outputs: int) -> nn.Linear:
     if inputs * outputs > MAX_LAYER_WEIGHTS:
         raise InputError(
             f"Inputs of this size need a layer of {inputs * outputs:,} weights, over the limit of "

@@ -28,7 +28,9 @@ class DataSet:
     splits: dict[Split, Samples]
 
 
-def read_to_train(data: Any, hints: Hints, earlier: Encoding | None = None, squares: Squares | None = None) -> DataSet:
+def read_to_train(
+    data: Any, hints: Hints, earlier: Encoding | None = None, squares: Squares | None = None, network: str | None = None
+) -> DataSet:
     """`earlier` is that of a model that is to be trained further."""
     if earlier and hints.task is None and hints.label is None and earlier.origin.label_format.task != "classification":
         hints = replace(hints, task=earlier.origin.label_format.task)
@@ -37,7 +39,7 @@ def read_to_train(data: Any, hints: Hints, earlier: Encoding | None = None, squa
     if earlier and earlier.kind == kind:
         encoding = earlier.for_more_data(train)
     else:
-        encoding = encoding_class(kind).learn(train, squares or hints.size)
+        encoding = encoding_class(kind).learn(train, squares or hints.size, network)
     reader = _Reader(encoding)
     return DataSet(
         encoding, {split: reader.samples(part, split) for split in SPLITS if (part := manifest.of_split(split))}

@@ -1,68 +1,111 @@
-"""How to train, where the user has not said: chosen from the kind and the size of the data alone."""
+"""How to train. A run stores its recipe, so that it can go on whatever a later release would have chosen."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
+import torch
 from torch import nn
-from torch.optim import AdamW, Optimizer
+from torch.optim import Adam, AdamW, Optimizer
 
-RECIPE_VERSION = 2  # raise it with any change that a stopped run must not see, and keep the earlier recipe for those
+from fulltilt.kinds.augmentation import Augmentation
+from fulltilt.training.muon import Muon
+from fulltilt.training.schedule import NamedSchedule
 
 _WARM_UP_SHARE = 0.1
 _STEPS_FOR_A_NEW_HEAD = 60
+_RATE_FOR_A_FITTED_HEAD = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """AdamW, warming up to `peak_rate` and then decaying."""
+    """docs/runs.md describes the stored keys."""
 
-    peak_rate: float
-    epochs: int
-    most_epochs: int  # given the time for them
+    rate: float  # at its peak
     batch_size: int
+    epochs: int = 1
+    most_epochs: int = 1  # given the time for them
+    steps: int | None = None  # in place of the epochs
+    optimizer: Literal["AdamW", "Adam"] = "AdamW"
+    schedule: Literal["warm_up_then_cosine", "warm_up_then_linear", "constant"] = "warm_up_then_cosine"
     weight_decay: float = 0.05
     betas: tuple[float, float] = (0.9, 0.999)
-    label_smoothing: float = 0
+    muon_speedup: float = 0  # Muon trains the filters at this multiple of the rate, if there is one
+    muon_momentum: float = 0.6
     last_layer_speedup: float = 1  # a new layer on trained ones has further to go
-    augments: bool = True
-    note: str = ""
+    label_smoothing: float = 0
+    augmentation: Augmentation | None = None
+    precision: str | None = None
+    trains_body: bool = True  # otherwise only the head, which has been fitted
+    trains_norms: bool = True  # otherwise batch norm keeps its statistics
+
+    @classmethod
+    def for_a_fitted_head(cls, samples: int) -> Self:
+        """Nothing is left to learn. One slight step makes a run like any other."""
+        rate, batch_size = _RATE_FOR_A_FITTED_HEAD, min(samples, 16)
+        return cls(rate=rate, batch_size=batch_size, steps=1, trains_body=False, trains_norms=False)
 
     def gentler(self) -> Self:
         """For weights that have been trained already."""
-        return replace(self, peak_rate=self.peak_rate / 3)
+        return replace(self, rate=self.rate / 3)
+
+    def plain(self) -> Self:
+        """Adam at a constant rate, with nothing added."""
+        bare: dict[str, Any] = {"muon_speedup": 0, "last_layer_speedup": 1, "label_smoothing": 0, "augmentation": None}
+        return replace(self, optimizer="Adam", schedule="constant", weight_decay=0, betas=(0.9, 0.999), **bare)
 
     def with_a_new_head(self, samples: int) -> Self:
         """For fine-tuning that must train the head too."""
         epochs = max(self.epochs, math.ceil(_STEPS_FOR_A_NEW_HEAD * self.batch_size / max(samples, self.batch_size)))
-        return replace(self, epochs=epochs, most_epochs=epochs, last_layer_speedup=max(1, 0.03 / self.peak_rate))
+        return replace(self, epochs=epochs, most_epochs=epochs, steps=None, last_layer_speedup=max(1, 0.03 / self.rate))
 
-    def optimizer(self, parameters: list[nn.Parameter], rate: float) -> Optimizer:
-        groups: list[dict[str, Any]] = [{"params": parameters}]
+    def describe(self) -> str:
+        if self.steps == 1 and not self.trains_body:
+            return "the fitted head needs no training"
+        pace = f"at {self.rate:.3g}" if self.schedule == "constant" else f"rising to {self.rate:.3g}, then falling"
+        steps = f"{self.steps:,} steps of {self.batch_size:,}"
+        parts = [f"{steps}, {'Muon and ' * bool(self.muon_speedup)}{self.optimizer} {pace}, precision {self.precision}"]
+        parts += ["only the head trains"] * (not self.trains_body)
+        parts += ["all layers are fine-tuned"] * (self.trains_body and not self.trains_norms)
+        return "; ".join(parts + ([f"augmentation: {self.augmentation.describe()}"] if self.augmentation else []))
+
+    def scheduler(self) -> NamedSchedule | None:
+        factors = {each.__name__: each for each in (warm_up_then_cosine, warm_up_then_linear)}
+        return NamedSchedule(factors[self.schedule]) if self.schedule in factors else None
+
+    def optimizers(self, parameters: list[nn.Parameter]) -> list[Optimizer]:
+        filters = [each for each in parameters if self.muon_speedup and each.dim() > 2 and each.requires_grad]
+        others = [each for each in parameters if not any(each is other for other in filters)]
+        groups: list[dict[str, Any]] = [{"params": others}]
         if self.last_layer_speedup != 1:
-            groups = [{"params": parameters[:-2]}, {"params": parameters[-2:], "lr": rate * self.last_layer_speedup}]
-        return AdamW(groups, rate, self.betas, weight_decay=self.weight_decay)
+            groups = [{"params": others[:-2]}, {"params": others[-2:], "lr": self.rate * self.last_layer_speedup}]
+        adam = (AdamW if self.optimizer == "AdamW" else Adam)(
+            groups, self.rate, self.betas, weight_decay=self.weight_decay
+        )
+        for each in others:
+            if each.requires_grad and each.is_cpu:  # otherwise PyTorch takes the first step, and loads its compiler
+                moments = {name: torch.zeros_like(each) for name in ("exp_avg", "exp_avg_sq")}
+                adam.state[each] = {"step": torch.zeros(()), **moments}
+        return [adam, Muon(filters, self.rate * self.muon_speedup, self.muon_momentum)] if filters else [adam]
 
 
 @dataclass(frozen=True)
 class FixedWork:
     """Training lasts until it has seen this many pixels, time steps or rows, within the bounds on the epochs."""
 
-    peak_rate: float
     positions: float
     fewest_epochs: int
     most_epochs: int
-    last_layer_speedup: float = 1
 
-    def for_data(self, input_shape: tuple[int, ...], samples: int) -> Recipe:
+    def recipe(self, input_shape: tuple[int, ...], samples: int, **settings: Any) -> Recipe:
         epochs = round(self.positions / (samples * math.prod(input_shape[1:])))
-        return Recipe(
-            peak_rate=self.peak_rate,
-            epochs=min(self.most_epochs, max(self.fewest_epochs, epochs)),
-            most_epochs=self.most_epochs,
-            batch_size=batch_size_for(samples),
-            last_layer_speedup=self.last_layer_speedup,
-        )
+        epochs = min(self.most_epochs, max(self.fewest_epochs, epochs))
+        usual: dict[str, Any] = {
+            "epochs": epochs,
+            "most_epochs": self.most_epochs,
+            "batch_size": batch_size_for(samples),
+        }
+        return Recipe(**usual | settings)
 
 
 def batch_size_for(samples: int) -> int:
@@ -75,3 +118,8 @@ def warm_up_then_cosine(step: int, steps: int) -> float:
     if step <= warm_up:
         return step / warm_up
     return (1 + math.cos(math.pi * (step - warm_up) / (steps - warm_up + 1))) / 2
+
+
+def warm_up_then_linear(step: int, steps: int) -> float:
+    warm_up = math.ceil(_WARM_UP_SHARE * steps / 4)
+    return min(step / warm_up, (steps + 1 - step) / (steps + 1 - warm_up))

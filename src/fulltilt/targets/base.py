@@ -91,6 +91,14 @@ class Objective(ABC):
     def decode(self, scores: Tensor) -> Tensor:
         """From the model's scores to probabilities, or to the label's own units."""
 
+    def smoothing_for(self, train: Samples, most: float) -> float:
+        """How far these labels may be smoothed."""
+        return 0
+
+    def calibrated(self, scores: Tensor, targets: Tensor, loss: Loss) -> Self:
+        """So that the probabilities which it decodes from these held-out scores mean what they say."""
+        return self
+
     def condense(self, outputs: Array) -> Array:
         """As much of the decoded outputs as `answers` and `score` need."""
         return outputs

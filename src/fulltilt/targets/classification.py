@@ -1,19 +1,21 @@
 """One class for each sample."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from msgspec import Meta
 from torch import Tensor
 
 from fulltilt.data.samples import Samples
 from fulltilt.data.terms import MAX_CLASSES, Array
 from fulltilt.errors import InputError
 from fulltilt.targets.base import Mistake, Objective, Scores, in_order
+from fulltilt.targets.calibration import best_temperature, calibration_error, doubt
 from fulltilt.targets.figures import Interval, LabelScore, label_table, printable, wilson_interval
 from fulltilt.targets.plots import draw_confusion
 from fulltilt.training.step.losses import Loss
@@ -30,6 +32,8 @@ _SKEWED = 3  # times as many samples in one class as in another
 @dataclass(frozen=True)
 class Classification(Objective):
     name = "classification"
+
+    temperature: Annotated[float, Meta(gt=0)] = 1  # divides the scores
 
     @classmethod
     def learn(cls, train: Samples) -> Self:
@@ -62,7 +66,15 @@ class Classification(Objective):
         return partial(F.cross_entropy, weight=torch.tensor(weights, dtype=torch.float32))
 
     def decode(self, scores: Tensor) -> Tensor:
-        return scores.softmax(1)
+        return (scores / self.temperature).softmax(1)
+
+    def smoothing_for(self, train: Samples, most: float) -> float:
+        """In proportion to the rarest class, which would otherwise get more from the smoothing than from the data."""
+        return round(float(most * len(self.labels) * self._counts(train).min() / len(train)), 4)
+
+    def calibrated(self, scores: Tensor, targets: Tensor, loss: Loss) -> Self:
+        doubting = partial(loss, label_smoothing=doubt(len(targets)))  # type: ignore[call-arg]
+        return replace(self, temperature=best_temperature(scores, lambda scaled: doubting(scaled, targets)))
 
     def condense(self, outputs: Array) -> Array:
         """The highest probability and its class, since there may be thousands."""
@@ -106,6 +118,7 @@ class ClassScores(Scores):
             "interval": wilson_interval(accuracy, samples),
             "baseline": float(self._sizes_and_recalls[0].max() / samples),
             "balanced_accuracy": float(self._sizes_and_recalls[1].mean()),
+            "calibration_error": calibration_error(self.probabilities, self.true == self.predicted),
         }
 
     def details(self) -> dict[str, Any]:

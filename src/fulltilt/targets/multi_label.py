@@ -1,14 +1,15 @@
 """Any number of tags for each sample."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import compress
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from msgspec import Meta
 from torch import Tensor
 
 from fulltilt.data.cells import listed
@@ -17,6 +18,7 @@ from fulltilt.data.tags import distinct_tags, tags_in
 from fulltilt.data.terms import Array
 from fulltilt.errors import InputError
 from fulltilt.targets.base import Mistake, Objective, Scores, in_order
+from fulltilt.targets.calibration import best_temperature, doubt
 from fulltilt.targets.figures import LabelScore, bootstrap_interval, label_table
 from fulltilt.training.step.losses import Loss
 from fulltilt.training.step.metrics import Metric
@@ -30,6 +32,8 @@ _THRESHOLD = 0.5
 @dataclass(frozen=True)
 class MultiLabel(Objective):
     name = "multi-label"
+
+    temperature: Annotated[float, Meta(gt=0)] = 1  # divides the scores
 
     @classmethod
     def learn(cls, train: Samples) -> Self:
@@ -57,7 +61,11 @@ class MultiLabel(Objective):
         return {"f1": _f1_of_scores}
 
     def decode(self, scores: Tensor) -> Tensor:
-        return scores.sigmoid()
+        return (scores / self.temperature).sigmoid()
+
+    def calibrated(self, scores: Tensor, targets: Tensor, loss: Loss) -> Self:
+        doubted = targets.lerp(1 - targets, doubt(targets.numel()))
+        return replace(self, temperature=best_temperature(scores, lambda scaled: loss(scaled, doubted)))
 
     def answers(self, condensed: Array) -> tuple[list[str], list[float]]:
         labels = [_SEPARATOR.join(compress(self.labels, row)) for row in (condensed >= _THRESHOLD).tolist()]

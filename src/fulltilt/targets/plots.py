@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from io import BytesIO
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 PICTURES_IN_SHEET = 24
 
 _MAX_CLASSES_WITH_COUNTS, _MAX_CLASSES_WITH_NAMES = 20, 60
-_MOST_POINTS = 20_000
+_MOST_POINTS, _MOST_PANELS = 20_000, 12
 _SHEET_COLUMNS = 6
 
 
@@ -38,13 +38,21 @@ def draw_confusion(labels: tuple[str, ...], counts: Array) -> bytes:
     return _png(figure)
 
 
-def draw_predicted_against_true(true: Array, predicted: Array) -> bytes:
-    axes = (figure := _figure(5.5, 5.5)).subplots()
-    some = slice(None, None, math.ceil(len(true) / _MOST_POINTS))
-    ends = min(true.min(), predicted.min()), max(true.max(), predicted.max())
-    axes.plot(ends, ends, color="grey", linewidth=1)
-    axes.scatter(true[some], predicted[some], s=12, alpha=np.clip(15 / math.sqrt(len(true[some])), 0, 1), linewidths=0)
-    axes.set(xlabel="True", ylabel="Predicted", aspect="equal")
+def draw_predicted_against_true(panels: Mapping[str, tuple[Array, Array]]) -> bytes:
+    """`panels` has the true and the predicted values of each number, by its name."""
+    shown = list(panels.items())[:_MOST_PANELS]
+    rows, columns = math.ceil(len(shown) / 3), min(len(shown), 3)
+    figure = _figure(1.5 + 4 * columns, 1.5 + 4 * rows)
+    for place, (name, (true, predicted)) in enumerate(shown, start=1):
+        axes, some = figure.add_subplot(rows, columns, place), slice(None, None, math.ceil(len(true) / _MOST_POINTS))
+        ends, opacity = (
+            (min(true.min(), predicted.min()), max(true.max(), predicted.max())),
+            15 / len(true[some]) ** 0.5,
+        )
+        axes.plot(ends, ends, color="grey", linewidth=1)
+        axes.scatter(true[some], predicted[some], s=12, alpha=min(opacity, 1), linewidths=0)
+        axes.set(xlabel="True", ylabel="Predicted", aspect="equal")
+        axes.set_title(_shortened(name, 40), parse_math=False)
     return _png(figure)
 
 

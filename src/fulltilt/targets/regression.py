@@ -1,6 +1,7 @@
-"""One number for each sample. The model predicts it standardised."""
+"""One number or several for each sample. The model predicts them standardised."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from fulltilt.data.samples import Samples
 from fulltilt.data.terms import Array
 from fulltilt.errors import InputError
 from fulltilt.targets.base import Mistake, Objective, Scores
-from fulltilt.targets.figures import bootstrap_interval
+from fulltilt.targets.figures import bootstrap_interval, printable
 from fulltilt.targets.plots import draw_predicted_against_true
 from fulltilt.training.step.losses import Loss
 from fulltilt.training.step.metrics import Metric
@@ -23,27 +24,33 @@ class Regression(Objective):
     name = "regression"
     output_name = "value"
 
-    mean: float
-    std: float
+    mean: float | tuple[float, ...]  # one for each number, if there are several
+    std: float | tuple[float, ...]
 
     def __post_init__(self) -> None:
-        if len(self.labels) != 1 or not math.isfinite(self.mean) or not 0 < self.std < math.inf:
-            raise ValueError("a regression needs one output, a mean and a deviation")
+        mean, std = np.atleast_1d(self.mean, self.std)
+        if not (len(self.labels) == len(mean) == len(std) and np.isfinite([mean, std]).all() and std.min() > 0):
+            raise ValueError("a regression needs a mean and a deviation for each output")
 
     @classmethod
     def learn(cls, train: Samples) -> Self:
-        return cls(("value",), float(train.labels.mean()), float(train.labels.std()) or 1.0)
+        mean, std = train.labels.mean(0), np.where(train.labels.std(0), train.labels.std(0), 1)
+        if train.labels.ndim == 1:
+            return cls(("value",), float(mean), float(std))
+        return cls(train.manifest.origin.label_columns, tuple(mean.tolist()), tuple(std.tolist()))
 
     def describe(self) -> str:
-        return "a number to predict"
+        return "a number to predict" if len(self.labels) == 1 else f"{len(self.labels)} numbers to predict"
 
     def describe_labels(self, train: Samples) -> str:
-        low, median, high = map(as_text, np.quantile(train.labels, [0, 0.5, 1]))
-        return f"Target: from {low} to {high}, with a median of {median}"
+        quantiles = np.quantile(_columns(train.labels), [0, 0.5, 1], axis=0).T
+        ranges = ["from {0} to {2}, with a median of {1}".format(*map(as_text, each)) for each in quantiles]
+        named = map(" ".join, zip(self.labels, ranges, strict=True))
+        return f"Target: {ranges[0] if len(ranges) == 1 else '; '.join(named)}"
 
     def targets_of(self, samples: Samples) -> Array:
-        targets: Array = ((samples.labels - self.mean) / self.std).astype(np.float32)
-        return targets[:, np.newaxis]
+        targets: Array = ((_columns(samples.labels) - self.mean) / self.std).astype(np.float32)
+        return targets
 
     def loss(self, balance: Samples | None = None) -> Loss:
         if balance is not None:
@@ -54,13 +61,14 @@ class Regression(Objective):
         return {"r2": _r2_of_scores}
 
     def decode(self, scores: Tensor) -> Tensor:
-        return scores * self.std + self.mean
+        return scores * scores.new_tensor(self.std) + scores.new_tensor(self.mean)
 
     def answers(self, condensed: Array) -> tuple[list[str], list[float]]:
-        return list(map(as_text, condensed[:, 0].tolist())), [math.nan] * len(condensed)
+        return list(map(_joined, condensed.tolist())), [math.nan] * len(condensed)
 
-    def score(self, condensed: Array, samples: Samples) -> "ValueScores":
-        return ValueScores(samples.labels, condensed[:, 0])
+    def score(self, condensed: Array, samples: Samples) -> Scores:
+        each = list(map(ValueScores, _columns(samples.labels).T, condensed.T))
+        return each[0] if len(each) == 1 else SeveralScores(dict(zip(self.labels, each, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -92,7 +100,7 @@ class ValueScores(Scores):
         ]
 
     def plot(self) -> tuple[str, bytes]:
-        return "predicted.png", draw_predicted_against_true(self.true, self.predicted)
+        return "predicted.png", draw_predicted_against_true({"": (self.true, self.predicted)})
 
     def mistakes(self) -> list[Mistake]:
         errors = self.predicted - self.true
@@ -102,9 +110,61 @@ class ValueScores(Scores):
         ]
 
 
+@dataclass(frozen=True)
+class SeveralScores(Scores):
+    """Each number counts the same, whatever its units."""
+
+    title = "R2"
+    mistake_size = "error"
+
+    each: dict[str, ValueScores]
+
+    def figures(self) -> dict[str, Any]:
+        terms = np.concatenate([_terms(each.true, each.predicted) for each in self.each.values()], 1)
+        return {
+            "r2": float(_mean_r2(terms.sum(0))),
+            "samples": len(terms),
+            "interval": bootstrap_interval(terms, _mean_r2),
+            "baseline": 0.0,
+            "numbers": {name: each.figures() for name, each in self.each.items()},
+        }
+
+    def summary(self) -> list[str]:
+        found = self.figures()
+        return [
+            f"{found['r2']:.4f} on {found['samples']:,} samples, as the mean over {len(self.each)} numbers",
+            "95% interval {:.3f} to {:.3f}".format(*found["interval"]),
+            *(
+                f"{printable(name)}: {own['r2']:.4f}, with a mean absolute error of {as_text(own['mae'], 4)}"
+                for name, own in found["numbers"].items()
+            ),
+        ]
+
+    def plot(self) -> tuple[str, bytes]:
+        panels = {name: (each.true, each.predicted) for name, each in self.each.items()}
+        return "predicted.png", draw_predicted_against_true(panels)
+
+    def mistakes(self) -> list[Mistake]:
+        """The error is the largest of a sample's, in deviations."""
+        true, predicted = np.stack([(each.true, each.predicted) for each in self.each.values()], 2)
+        errors = (np.abs(predicted - true) / np.where(true.std(0), true.std(0), 1)).max(1)
+        return [
+            Mistake(row, _joined(true[row], 15), _joined(predicted[row]), float(errors[row]))
+            for row in np.argsort(-errors, kind="stable").tolist()
+        ]
+
+
 def as_text(value: float, digits: int = 7) -> str:
     """A large number keeps all its whole digits, since its differences may lie in the last ones."""
     return f"{value:.0f}" if 10**digits <= abs(value) < 1e15 else f"{value:.{digits}g}"
+
+
+def _joined(values: Iterable[float], digits: int = 7) -> str:
+    return "|".join(as_text(value, digits) for value in values)
+
+
+def _columns(labels: Array) -> Array:
+    return labels.reshape(len(labels), -1)
 
 
 def _terms(true: Array, predicted: Array) -> Array:
@@ -120,5 +180,10 @@ def _r2(sums: Array) -> Array:
     return np.where(varies, 1 - errors / np.where(varies, spread, 1), 0)
 
 
+def _mean_r2(sums: Array) -> Array:
+    return np.asarray(np.mean(list(map(_r2, np.split(sums, len(sums) // 4))), axis=0))
+
+
 def _r2_of_scores(scores: Tensor, targets: Tensor) -> float:
-    return float(_r2(_terms(targets.double().numpy().ravel(), scores.double().numpy().ravel()).sum(0)))
+    pairs = zip(targets.double().numpy().T, scores.double().numpy().T, strict=True)
+    return float(np.mean([_r2(_terms(*pair).sum(0)) for pair in pairs]))

@@ -1,7 +1,7 @@
 """Which network a run uses: how it is named on the command line, built, stored and found again."""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -20,17 +20,26 @@ from fulltilt.training.step.calling import blaming_the_inputs
 
 logger = logging.getLogger(__name__)
 
-Architecture = str | UserModel  # a string names a built-in network, or one of timm's
-
 _MODEL_FILE = "model.py"
 _NETWORKS = list(dict.fromkeys(name for kind in get_args(Kind) for name in learning_for(kind).networks))
 
 
+@dataclass(frozen=True)
+class Named:
+    """A built-in network, or one of timm's."""
+
+    name: str
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+Architecture = Named | UserModel
+
+
 def parse_architecture(option: str) -> Architecture:
     if option in _NETWORKS:
-        return option
+        return Named(option)
     if option.startswith(TIMM_PREFIX):
-        return backbone_named(option).name
+        return Named(backbone_named(option).name)
     file, _, function = option.rpartition(":")
     if not (file.lower().endswith(".py") and function.isidentifier()):
         raise InputError(f"There is no model {option!r}. Choose {', '.join(_NETWORKS)}, timm:NAME or FILE.py:FUNCTION.")
@@ -39,15 +48,15 @@ def parse_architecture(option: str) -> Architecture:
 
 def build_model(architecture: Architecture, task: Task, outputs: int | None = None) -> nn.Module:
     outputs = outputs or len(task.labels)
-    if not isinstance(architecture, str):
+    if not isinstance(architecture, Named):
         return architecture.build(task.input_shape, outputs)
-    if architecture.startswith(TIMM_PREFIX) and len(task.input_shape) == 3:
-        return build_timm(architecture, task.input_shape, outputs)
-    if architecture not in (networks := task.learning.networks):
+    if (name := architecture.name).startswith(TIMM_PREFIX) and len(task.input_shape) == 3:
+        return build_timm(name, task.input_shape, outputs)
+    if name not in (networks := task.learning.networks):
         raise InputError(
-            f"The model {architecture} cannot take {task.kind} data. Choose {', '.join(networks)}, or FILE.py:FUNCTION."
+            f"The model {name} cannot take {task.kind} data. Choose {', '.join(networks)}, or FILE.py:FUNCTION."
         )
-    return networks[architecture](task.input_shape, outputs)
+    return networks[name](task.input_shape, outputs, **architecture.settings)
 
 
 def trial_output(model: nn.Module, inputs: Tensor, name: str = "The model", *, training: bool = True) -> Any:
@@ -57,8 +66,9 @@ def trial_output(model: nn.Module, inputs: Tensor, name: str = "The model", *, t
 
 
 def store_architecture(architecture: Architecture, run: RunFolder) -> None:
-    if isinstance(architecture, str):
-        run.update(model={"network": architecture})
+    if isinstance(architecture, Named):
+        settings = {"settings": architecture.settings} if architecture.settings else {}
+        run.update(model={"network": architecture.name, **settings})
     else:
         architecture = architecture.with_imports()
         run.write(_MODEL_FILE, architecture.source)
@@ -74,13 +84,13 @@ def stored_architecture(run: RunFolder) -> Architecture:
         return replace(UserModel.read(run.path / _MODEL_FILE, str(stored["function"])), imports=imports)
     if stored["network"] not in _NETWORKS and not str(stored["network"]).startswith(TIMM_PREFIX):
         raise InputError(f"{run.path} uses {stored['network']!r}, a network unknown to this version. Upgrade fulltilt.")
-    return str(stored["network"])
+    return Named(str(stored["network"]), dict(stored.get("settings", {})))
 
 
 def rebuild_model(architecture: Architecture, task: Task, *, trust_code: bool) -> nn.Module:
     """Build a stored run's network, running its code only if that is trusted."""
     model = build_model(architecture := trusted(architecture, trust_code=trust_code), task)
-    if not isinstance(architecture, str) and (changed := architecture.changed_imports()):
+    if not isinstance(architecture, Named) and (changed := architecture.changed_imports()):
         logger.warning(
             f"{architecture.file} imports {', '.join(changed)}, which has changed since training. If its layers have, "
             "the predictions are wrong: restore it, or train again."
@@ -90,7 +100,7 @@ def rebuild_model(architecture: Architecture, task: Task, *, trust_code: bool) -
 
 def trusted(architecture: Architecture, *, trust_code: bool) -> Architecture:
     """A stored run's network, if it may be built."""
-    if isinstance(architecture, str):
+    if isinstance(architecture, Named):
         return architecture
     origin = trusted_origin(architecture)
     if origin is None and not trust_code:

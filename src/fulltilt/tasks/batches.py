@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fulltilt.data.samples import Samples
-from fulltilt.kinds.learning import Augmentation
+from fulltilt.kinds.augmentation import Augmentation
 from fulltilt.tasks.task import Task
 from fulltilt.training.batches.batch import Batch
 from fulltilt.training.batches.fingerprints import Fingerprint, checksum, checksum_of_rows, rough_sums

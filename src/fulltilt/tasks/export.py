@@ -13,7 +13,7 @@ from fulltilt.errors import InputError, describe
 from fulltilt.tasks.trained_model import TrainedModel
 from fulltilt.training.runs.folder import write_whole
 
-METADATA_VERSION = 2
+METADATA_VERSION = 3
 
 
 class _EndToEnd(nn.Module):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor, nn
 
@@ -16,10 +17,10 @@ from fulltilt.data.splits import Division
 from fulltilt.data.terms import Split
 from fulltilt.errors import FulltiltError, InputError, describe
 from fulltilt.kinds.encoding import Encoding
-from fulltilt.kinds.recipe import RECIPE_VERSION, Recipe, warm_up_then_cosine
-from fulltilt.kinds.table.ensemble import TableEnsemble
+from fulltilt.kinds.recipe import Recipe
+from fulltilt.kinds.table.ensemble import Members
 from fulltilt.targets.base import Scores
-from fulltilt.tasks.architecture import build_model, store_architecture, trial_output
+from fulltilt.tasks.architecture import Named, build_model, store_architecture, trial_output
 from fulltilt.tasks.batches import SampleSource
 from fulltilt.tasks.starts import Start
 from fulltilt.tasks.stored_run import destination_of
@@ -30,7 +31,6 @@ from fulltilt.training.batches.order import Shuffled
 from fulltilt.training.fit import fit
 from fulltilt.training.runs.folder import RunFolder, require_unused
 from fulltilt.training.runtime import choose_device, seeded, thread_count
-from fulltilt.training.schedule import NamedSchedule
 from fulltilt.training.step.losses import Loss, function_of
 from fulltilt.training.strategies import strategy_named
 from fulltilt.training.workers.placement import torchrun_ranks
@@ -43,109 +43,125 @@ def train_model(
 ) -> tuple[RunFolder, dict[Split, Scores]] | None:
     """The test split is only scored, at the end. `deadline` is on the clock of time.perf_counter."""
     options, train, runs = start.options, division.train, list[RunFolder]()
-    architecture = start.architecture(encoding, train.source)
+    architecture = start.architecture(encoding, train)
     if options.out and not options.resume and not torchrun_ranks():
         require_unused(options.out)  # before a head is fitted
     is_cpu_only = options.device == "auto" and strategy_named(options.strategy).needs_shared_memory
     device, task = choose_device("cpu" if is_cpu_only else options.device), start.task(encoding, train)
     loss = task.objective.loss(train if options.balance else None)
-    name = options.model or (architecture if isinstance(architecture, str) else architecture.function)
+    name = options.model or (architecture.name if isinstance(architecture, Named) else architecture.function)
     with thread_count(options.threads), seeded(options.seed, torch.device("cpu")):
-        _check_scores(model := build_model(architecture, task), name, task, train)
+        model = build_model(architecture, task)
+        if not isinstance(architecture, Named):
+            _check_scores(model, name, task, train)
         logger.info(f"Data:   {encoding.describe()}; {task.objective.describe()}; {division.describe()}")
         logger.info(task.objective.describe_labels(train))
         logger.info(f"Model:  {name}, {sum(parameter.numel() for parameter in model.parameters()):,} weights")
-        recipe = start.prepare(model, task, train, device)
+        started = time.perf_counter()
+        recipe = _settled(start.prepare(model, task, train, device), task, division, start, device)
+        head_seconds = (time.perf_counter() - started) * (not recipe.trains_norms)
 
     def annotate(run: RunFolder) -> None:
-        version = start.stopped.recipe_version if start.stopped else RECIPE_VERSION
         split = {"method": division.method, "separates_copies": division.separates_copies}
         run.write(SEEN_FILE, seen_as_bytes(division.seen))
-        run.update(task=task.stored(), split=split, recipe_version=version, pretrained=start.is_pretrained)
+        run.update(task=task.stored(), split=split, recipe=msgspec.to_builtins(recipe), pretrained=start.is_pretrained)
         store_architecture(architecture, run)
         runs.append(run)
 
     try:
-        planned = _planned_fit(model, task, division, loss, recipe, start, device, deadline)
-        planned(model, out=replace(destination_of(options), annotate=annotate))
+        on_training_data = _planned_fit(model, task, train, loss, recipe, start)
+        recipe = replace(recipe, steps=_steps(recipe, on_training_data, model, task, division, start, deadline))
+        logger.info(f"Recipe: {recipe.describe()}{'; labels balanced' * options.balance}")
+        val = division.held_out.get("val")
+        on_training_data(
+            model,
+            val=SampleSource(task, val) if val else None,
+            steps=recipe.steps,
+            metrics=task.objective.metrics() if val else {},
+            checkpoint_every=options.checkpoint_every,
+            out=replace(destination_of(options), annotate=annotate),
+        )
     except Exception as error:
-        if isinstance(architecture, str) or isinstance(error, FulltiltError | OSError):
+        if isinstance(architecture, Named) or isinstance(error, FulltiltError | OSError):
             raise
         raise FulltiltError(
             f"{architecture.place_of(error)}: the model failed in training ({describe(error)}). "
             "To get a traceback, train it with fulltilt.fit()."
         ) from error
+    if not runs:
+        return None
+    runs[0].settings["timing"]["seconds"]["head"] = head_seconds
     with thread_count(options.threads):
-        return (runs[0], _scored(runs[0], model, task, division)) if runs else None
+        return runs[0], _scored(runs[0], model, task, division, loss)
+
+
+def _settled(recipe: Recipe, task: Task, division: Division, start: Start, device: torch.device) -> Recipe:
+    """With the user's flags, and all but its length."""
+    options = start.options
+    if not start.stopped:
+        # Smoothing dims the probabilities, and only held-out samples can show how to restore them.
+        may_smooth = "val" in division.held_out and not options.balance
+        smoothing = task.objective.smoothing_for(division.train, recipe.label_smoothing) * may_smooth
+        recipe = replace(recipe, label_smoothing=smoothing, precision="fast" if device.type == "cpu" else "float32")
+        if recipe.precision == "fast" and not options.precision and recipe.steps != 1:
+            logger.info("Precision: fast, the default on a CPU. For exact float32 products, give --precision float32.")
+    given = {"rate": options.lr, "batch_size": options.batch_size, "precision": options.precision}
+    chosen: dict[str, Any] = {name: value for name, value in given.items() if value}
+    return replace(recipe.plain() if options.plain_adam else recipe, **chosen)
 
 
 def _planned_fit(
-    model: nn.Module,
-    task: Task,
-    division: Division,
-    loss: Loss,
-    recipe: Recipe,
-    start: Start,
-    device: torch.device,
-    deadline: float | None,
+    model: nn.Module, task: Task, train: Samples, loss: Loss, recipe: Recipe, start: Start
 ) -> Callable[..., object]:
-    """`fit`, with all but the model and the folder."""
-    options, train, val, stopped = start.options, division.train, division.held_out.get("val"), start.stopped
-    order = Shuffled(len(train), options.batch_size or recipe.batch_size, options.seed)
-    epochs = options.epochs or (recipe.epochs if deadline is None else recipe.most_epochs)
-    steps = options.steps or epochs * order.steps_per_epoch
-    rate, is_plain = options.lr or recipe.peak_rate, options.plain_adam
-    augmentation = task.learning.augmentation(train, task.labels) if recipe.augments and not is_plain else None
-    precision = options.precision or (stopped and stopped.precision) or ("fast" if device.type == "cpu" else "float32")
-    if precision == "fast" and not options.precision and not stopped:
-        logger.info("Precision: fast, the default on a CPU. For exact float32 products, give --precision float32.")
-    if recipe.label_smoothing and not is_plain:
+    """`fit` on the training data, for any copy of the model and any length."""
+    options = start.options
+    if recipe.label_smoothing:
         loss = partial(loss, label_smoothing=recipe.label_smoothing)  # type: ignore[call-arg]
-    if isinstance(model, TableEnsemble):
+    if isinstance(model, Members):
         loss = partial(_mean_over_members, function_of(loss), **getattr(loss, "keywords", {}))
-    on_training_data = partial(
+    return partial(
         fit,
-        train=SampleSource(task, train, augmentation, options.seed),
+        train=SampleSource(task, train, recipe.augmentation, options.seed),
         loss=loss,
-        optimizer=partial(torch.optim.Adam, lr=rate) if is_plain else partial(recipe.optimizer, rate=rate),
-        scheduler=None if is_plain else NamedSchedule(warm_up_then_cosine),
-        batch_size=order.batch_size,
+        optimizer=recipe.optimizers,
+        scheduler=recipe.scheduler(),
+        batch_size=recipe.batch_size,
         seed=options.seed,
         device=options.device,
-        precision=precision,
+        precision=str(recipe.precision),
         workers=options.workers,
         threads=options.threads,
         strategy=options.strategy,
     )
-    if deadline is not None:
-        in_time = stopped.steps if stopped else steps_before(deadline, on_training_data, model, task, division, order)
-        steps = in_time if stopped else min(steps, in_time)
-    pace = f"Adam at {rate:g}" if is_plain else f"AdamW rising to {rate:g}, then falling"
-    notes = [
-        recipe.note,
-        "labels balanced" * options.balance,
-        f"augmentation: {augmentation.describe()}" if augmentation else "",
-    ]
-    logger.info(
-        "; ".join(
-            [f"Recipe: {steps:,} steps of {order.batch_size:,}, {pace}, precision {precision}", *filter(None, notes)]
-        )
-    )
-    return partial(
-        on_training_data,
-        val=SampleSource(task, val) if val else None,
-        steps=steps,
-        metrics=task.objective.metrics() if val else {},
-        checkpoint_every=options.checkpoint_every,
-    )
 
 
-def _scored(run: RunFolder, model: nn.Module, task: Task, division: Division) -> dict[Split, Scores]:
+def _steps(
+    recipe: Recipe,
+    on_training_data: Callable[..., object],
+    model: nn.Module,
+    task: Task,
+    division: Division,
+    start: Start,
+    deadline: float | None,
+) -> int:
+    options, order = start.options, Shuffled(len(division.train), recipe.batch_size, start.options.seed)
+    asked = options.steps or (options.epochs or 0) * order.steps_per_epoch
+    if recipe.steps and (not asked or (start.stopped and deadline is not None)):
+        return recipe.steps
+    if deadline is None:
+        return asked or recipe.epochs * order.steps_per_epoch
+    in_time = steps_before(deadline, on_training_data, model, task, division, order)
+    return min(in_time, asked or recipe.most_epochs * order.steps_per_epoch)
+
+
+def _scored(run: RunFolder, model: nn.Module, task: Task, division: Division, loss: Loss) -> dict[Split, Scores]:
     started, timing = time.perf_counter(), run.settings["timing"]
     trained = TrainedModel(model, task, run.settings["training"]["batch_size"])
+    if (val := division.held_out.get("val")) and task.objective.name != "regression":
+        trained = trained.calibrated(val, loss)
     scores = {split: trained.score(samples) for split, samples in division.held_out.items()}
     timing["seconds"]["evaluation"] = timing["seconds"].get("evaluation", 0) + time.perf_counter() - started
-    run.update(scores={split: each.figures() for split, each in scores.items()})
+    run.update(task=trained.task.stored(), scores={split: each.figures() for split, each in scores.items()})
     if scores and task.objective.name == "regression" and (plot := [*scores.values()][-1].plot()):
         run.write(*plot)
     return scores
@@ -153,9 +169,7 @@ def _scored(run: RunFolder, model: nn.Module, task: Task, division: Division) ->
 
 def _check_scores(model: nn.Module, name: str, task: Task, train: Samples) -> None:
     inputs, subject = task.prepare(train.take(slice(2))), f"The model {name}"
-    output = trial_output(
-        model, inputs.to(next(model.parameters(), inputs)), subject, training=not isinstance(model, TableEnsemble)
-    )
+    output = trial_output(model, inputs.to(next(model.parameters(), inputs)), subject)
     needed = (len(inputs), len(task.labels))
     if not isinstance(output, Tensor) or output.shape != needed:
         found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"type {type(output).__name__}"

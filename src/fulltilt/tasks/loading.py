@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from fulltilt.errors import InputError
+from fulltilt.errors import FulltiltError, InputError
 from fulltilt.tasks.architecture import rebuild_model, stored_architecture
 from fulltilt.tasks.predictor import Predictor, StrPath
 from fulltilt.tasks.stored_run import open_run
@@ -36,12 +36,12 @@ def load_trained(run: Path, *, trust_code: bool) -> TrainedModel:
     try:
         task = Task.from_stored(folder.settings["task"])
         architecture = stored_architecture(folder)
-    except InputError:
+        with seeded(0, torch.device("cpu")):  # initialising the layers must not move the caller's generators
+            model = rebuild_model(architecture, task, trust_code=trust_code)
+    except FulltiltError:
         raise
     except (ValueError, TypeError, LookupError, OverflowError) as error:
         raise damaged(folder.settings_file, error) from None
-    with seeded(0, torch.device("cpu")):  # initialising the layers must not move the caller's generators
-        model = rebuild_model(architecture, task, trust_code=trust_code)
     folder.load_weights(model)
     if (status := folder.settings.get("status")) != "finished":
         logger.warning("%s did not finish training (its status is %r), so it may predict poorly.", run, status)

@@ -83,6 +83,11 @@ class Options(Hints):
         return self.model is not None and self.lr is not None
 
     @property
+    def takes_steps(self) -> bool:
+        """Whether a flag has a meaning only for a network that is trained step by step."""
+        return any([self.epochs, self.steps, self.batch_size, self.lr, self.checkpoint_every, (self.workers or 1) > 1])
+
+    @property
     def shapes_the_data(self) -> bool:
         """Whether a model or a run has a say in how the data is read."""
         return bool(self.pretrained or self.weights or self.resume or self.from_) or "timm:" in (self.model or "")
@@ -96,4 +101,4 @@ def _plain(name: str, value: Any) -> Any:
         raise InputError("group takes a column's name. Give the data as a data frame, with the groups in a column.")
     if name in ("label", "group", "sheet", "device"):
         return ",".join(several)
-    return several if name in ("use", "ignore") else value.item() if hasattr(value, "item") else value
+    return several if name in ("use", "ignore", "category") else value.item() if hasattr(value, "item") else value

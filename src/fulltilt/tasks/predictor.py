@@ -20,13 +20,14 @@ StrPath = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Prediction:
-    """For tags, `label` joins them with |. For a regression, it is the value as text, and `probability` is NaN."""
+    """For tags, `label` joins them with |. For a regression, it is the values as text, and `probability` is NaN."""
 
     input: str
     label: str
     probability: float
     probabilities: dict[str, float] = field(repr=False, hash=False)  # of every class or tag. Empty for a regression
-    value: float | None = None  # what a regression predicts, in the label's own units
+    value: float | None = None  # what a regression predicts, in the label's own units. Of several, the first
+    values: dict[str, float] = field(default_factory=dict, repr=False, hash=False)  # each of those, by its name
 
 
 class Predictor:
@@ -64,6 +65,6 @@ def _predictions(objective: Objective, samples: Samples, outputs: Array) -> Iter
     for row, (label, probability) in enumerate(zip(*answers, strict=True)):
         name, values = samples.manifest.name_of(row), outputs[row].tolist()
         if objective.name == "regression":
-            yield Prediction(name, label, probability, {}, values[0])
+            yield Prediction(name, label, probability, {}, values[0], dict(zip(objective.labels, values, strict=True)))
         else:
             yield Prediction(name, label, probability, dict(zip(objective.labels, values, strict=True)))

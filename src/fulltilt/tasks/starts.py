@@ -13,13 +13,12 @@ from fulltilt.data.seen import read_seen
 from fulltilt.data.terms import Array, format_shape
 from fulltilt.errors import InputError
 from fulltilt.kinds.encoding import Encoding, Squares
-from fulltilt.kinds.image.learning import can_mirror
-from fulltilt.kinds.image.resnet import load_pretrained
 from fulltilt.kinds.learning import learning_for, spread_sample
-from fulltilt.kinds.recipe import FixedWork, Recipe
-from fulltilt.kinds.table.ensemble import TableEnsemble
+from fulltilt.kinds.networks import FixedBody, FromData
+from fulltilt.kinds.recipe import Recipe
 from fulltilt.tasks.architecture import (
     Architecture,
+    Named,
     build_model,
     parse_architecture,
     stored_architecture,
@@ -29,19 +28,24 @@ from fulltilt.tasks.architecture import (
 from fulltilt.tasks.loading import load_trained
 from fulltilt.tasks.options import Options
 from fulltilt.tasks.pretrained.backbones import RESNET18, TIMM_PREFIX, backbone_named, load_backbone
-from fulltilt.tasks.pretrained.fine_tuning import FEWEST_SAMPLES_FOR_THE_BODY, plan_fine_tuning
+from fulltilt.tasks.pretrained.fine_tuning import FEWEST_SAMPLES_FOR_THE_BODY, freeze, plan_fine_tuning
 from fulltilt.tasks.pretrained.head import fit_head
+from fulltilt.tasks.ridge import fit_ridge
 from fulltilt.tasks.stored_run import StoppedRun
 from fulltilt.tasks.task import Task
 from fulltilt.training.runs.folder import RunFolder
+from fulltilt.training.workers.placement import torchrun_ranks
 
 logger = logging.getLogger(__name__)
 
-_VALUES_TO_CALIBRATE = 1_000_000
+_VALUES_TO_START_FROM = 2_000_000
 
 
 class Start:
-    """From random weights. Making one refuses what is wrong with the options, before any data is read."""
+    """From random weights. Making one refuses what is wrong with the options, before any data is read.
+
+    A run that is resumed keeps its own network, preprocessing and recipe, however it started.
+    """
 
     is_pretrained = False
     squares: Squares | None = None  # that pictures must become
@@ -50,29 +54,63 @@ class Start:
 
     def __init__(self, options: Options, stopped: StoppedRun | None) -> None:
         self.options, self.stopped = options, stopped
-        name = options.model or (stopped and stopped.network)
-        self._architecture = parse_architecture(name) if name else None
+        self._chosen = parse_architecture(options.model) if options.model else None
+        if stopped:
+            self.earlier, self.is_pretrained = stopped.task.encoding, self.is_pretrained or stopped.is_pretrained
+            if options.size and options.size != max(self.earlier.input_shape[1:], default=0):
+                raise self._started_otherwise(f"it takes {self.earlier.describe()}, and --size is {options.size}")
 
     @staticmethod
     def of(options: Options) -> "Start":
         stopped = StoppedRun.of(options)
         if options.from_ is not None:
             return EarlierRun(options, stopped, options.from_)
-        if options.pretrained or options.weights:
-            return (FirstFineTuning if stopped and stopped.recipe_version == 1 else Pretrained)(options, stopped)
-        return Start(options, stopped)
+        return (Pretrained if options.pretrained or options.weights else Start)(options, stopped)
 
-    def architecture(self, encoding: Encoding, source: str) -> Architecture:
-        return self._architecture or next(iter(learning_for(encoding.kind).networks))
+    def architecture(self, encoding: Encoding, train: Samples) -> Architecture:
+        chosen, stored, learning = self._chosen, self.stopped and self.stopped.network, learning_for(encoding.kind)
+        if stored and chosen in (None, Named(stored.name)):
+            return stored
+        takes_steps = self.options.takes_steps or bool(torchrun_ranks())
+        chosen = chosen or Named(learning.usual_network(train, takes_steps=takes_steps))
+        if isinstance(chosen, Named) and not chosen.settings:
+            return Named(chosen.name, learning.settings(chosen.name, encoding, train))
+        return chosen
 
     def task(self, encoding: Encoding, train: Samples) -> Task:
-        return Task.learn(encoding, train)
+        if not self.stopped:
+            return self._new_task(encoding, train)
+        stored = self.stopped.task
+        labels = Task.learn(encoding, train).labels
+        if (encoding.kind, encoding.input_shape, labels) != (stored.kind, stored.input_shape, stored.labels):
+            raise self._started_otherwise(f"it takes {stored.encoding.describe()}, with {listed(stored.labels)}")
+        return replace(stored, encoding=encoding)
 
     def prepare(self, model: nn.Module, task: Task, train: Samples, device: torch.device) -> Recipe:
         """Gives the model its starting weights, and returns how to train them."""
-        if isinstance(model, TableEnsemble):
-            model.calibrate(task.prepare(train.take(spread_sample(train, _VALUES_TO_CALIBRATE))))
-        return task.learning.recipe(model, train, balance=self.options.balance)
+        recipe = self._initialise(model, task, train, device)
+        recipe = self.stopped.recipe(recipe) if self.stopped else recipe
+        if self.is_pretrained:
+            freeze(model, recipe)
+        elif isinstance(model, FixedBody):
+            fit_ridge(model, task, train, task.objective.loss(train if self.options.balance else None))
+        return recipe
+
+    def _new_task(self, encoding: Encoding, train: Samples) -> Task:
+        return Task.learn(encoding, train)
+
+    def _initialise(self, model: nn.Module, task: Task, train: Samples, device: torch.device) -> Recipe:
+        if isinstance(model, FromData):
+            with torch.no_grad():
+                model.start_from(task.prepare(train.take(spread_sample(train, _VALUES_TO_START_FROM))))
+        return task.learning.recipe(model, task.encoding, train, balance=self.options.balance)
+
+    def _started_otherwise(self, difference: str) -> InputError:
+        assert self.stopped is not None
+        return InputError(
+            f"{self.stopped.path} cannot be resumed, as it was started with other data or settings: {difference}. "
+            "Give the same ones, or start a new run in another folder."
+        )
 
 
 class Pretrained(Start):
@@ -95,40 +133,24 @@ class Pretrained(Start):
                 f"To keep them, give --from {options.weights.parent}."
             )
 
-    def architecture(self, encoding: Encoding, source: str) -> Architecture:
+    def architecture(self, encoding: Encoding, train: Samples) -> Architecture:
         if encoding.kind != "image":
-            raise InputError(f"--pretrained is for images, but {source} is {encoding.kind} data. Drop it.")
-        return self._backbone.name
+            raise InputError(f"--pretrained is for images, but {train.source} is {encoding.kind} data. Drop it.")
+        return Named(self._backbone.name)
 
-    def task(self, encoding: Encoding, train: Samples) -> Task:
+    def _new_task(self, encoding: Encoding, train: Samples) -> Task:
         return replace(Task.learn(encoding, train), mean=self._backbone.mean, std=self._backbone.std)
 
-    def prepare(self, model: nn.Module, task: Task, train: Samples, device: torch.device) -> Recipe:
+    def _initialise(self, model: nn.Module, task: Task, train: Samples, device: torch.device) -> Recipe:
         load_backbone(self._backbone.name, model, self.options.weights)
         if self.options.weights:
             logger.info(f"Weights: {self.options.weights}, without its last layer")
         targets = torch.from_numpy(task.objective.targets_of(train))
         loss = task.objective.loss(train if self.options.balance else None)
-        mirror, seed = can_mirror(train, task.labels), self.options.seed
         fit_head(
-            model, lambda rows: task.prepare(train.take(rows)), targets, loss, mirror=mirror, seed=seed, device=device
+            model, lambda rows: task.prepare(train.take(rows)), targets, loss, seed=self.options.seed, device=device
         )
         return plan_fine_tuning(model, len(train), task.input_shape)
-
-
-class FirstFineTuning(Pretrained):
-    """As --pretrained was in the first version of the recipes, for the stopped runs that began with it."""
-
-    def __init__(self, options: Options, stopped: StoppedRun | None) -> None:
-        super().__init__(options, stopped)
-        self.squares = Squares(160, 160, crop=False)
-
-    def task(self, encoding: Encoding, train: Samples) -> Task:
-        return Task.learn(encoding, train)
-
-    def prepare(self, model: nn.Module, task: Task, train: Samples, device: torch.device) -> Recipe:
-        load_pretrained(model, self.options.weights)
-        return FixedWork(1e-3, 1.2e8, 2, 12, last_layer_speedup=30).for_data(task.input_shape, len(train))
 
 
 class EarlierRun(Start):
@@ -138,11 +160,11 @@ class EarlierRun(Start):
         super().__init__(options, stopped)
         self._run, self._earlier = run, load_trained(run, trust_code=options.trust_code)
         folder = RunFolder.open(run)
-        self._architecture = trusted(stored_architecture(folder), trust_code=options.trust_code)
+        self._chosen = trusted(stored_architecture(folder), trust_code=options.trust_code)
         self.is_pretrained = bool(folder.settings.get("pretrained"))
-        self.earlier, self.seen = self._earlier.task.encoding, read_seen(run)
+        self.earlier, self.seen = self.earlier or self._earlier.task.encoding, read_seen(run)
 
-    def task(self, encoding: Encoding, train: Samples) -> Task:
+    def _new_task(self, encoding: Encoding, train: Samples) -> Task:
         earlier = self._earlier.task
         if (encoding.kind, encoding.input_shape) != (earlier.kind, earlier.input_shape):
             raise InputError(
@@ -151,10 +173,10 @@ class EarlierRun(Start):
                 "Give a run of the same kind, or drop --from."
             )
         task = replace(Task.learn(encoding, train), mean=earlier.mean, std=earlier.std)
-        is_regression = task.objective.name == earlier.objective.name == "regression"
+        is_regression = task.objective.name == earlier.objective.name == "regression" and task.labels == earlier.labels
         return replace(task, objective=earlier.objective) if is_regression else task  # the head's own scale
 
-    def prepare(self, model: nn.Module, task: Task, train: Samples, device: torch.device) -> Recipe:
+    def _initialise(self, model: nn.Module, task: Task, train: Samples, device: torch.device) -> Recipe:
         earlier = self._earlier.task.objective
         is_alike = earlier.name == task.objective.name
         places = [place if is_alike else None for place in earlier.places_of(task.labels)]
@@ -171,12 +193,12 @@ class EarlierRun(Start):
         )
         if self.is_pretrained:
             return plan_fine_tuning(model, len(train), task.input_shape).with_a_new_head(len(train))
-        return task.learning.recipe(model, train, balance=self.options.balance).gentler()
+        return task.learning.recipe(model, task.encoding, train, balance=self.options.balance).gentler()
 
     def _take_weights(self, model: nn.Module, task: Task, places: list[int | None], example: Tensor) -> None:
         """The head is whatever grows with the number of outputs, in any network."""
-        assert self._architecture is not None
-        larger = build_model(self._architecture, task, len(places) + 1)
+        assert self._chosen is not None
+        larger = build_model(self._chosen, task, len(places) + 1)
         trial_output(larger, example.to(next(larger.parameters())))  # which gives lazy layers their sizes
         state, earlier = model.state_dict(), self._earlier.model.state_dict()
         head = {

@@ -3,13 +3,18 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from fulltilt.data.hints import SplitMethod, TaskName
+import msgspec
+
+from fulltilt.data.hints import SplitMethod
 from fulltilt.errors import InputError
+from fulltilt.kinds.recipe import Recipe
+from fulltilt.tasks.architecture import Named
 from fulltilt.tasks.options import Options
+from fulltilt.tasks.task import Task
 from fulltilt.training.runs.claims import Destination
-from fulltilt.training.runs.folder import RunFolder
+from fulltilt.training.runs.folder import RunFolder, damaged
 
 
 def open_run(path: Path) -> RunFolder:
@@ -17,20 +22,41 @@ def open_run(path: Path) -> RunFolder:
     folder = RunFolder.open(path)
     if isinstance(task := folder.settings.get("task"), dict):
         task.setdefault("objective", {"name": "classification"})
-        folder.settings.setdefault("recipe_version", 1)
         folder.settings.setdefault("split", {"method": "random", "separates_copies": False})
     return folder
 
 
+def _recipe_in(settings: dict[str, Any]) -> dict[str, Any]:
+    """Runs before version 3 stored no recipe, but their identity has all of it besides the augmentation."""
+    identity = settings["identity"]
+    rate, is_plain = float(identity["learning rate"]), identity["optimizer"] == "Adam"
+    was_fine_tuned = bool(settings.get("pretrained")) and settings.get("recipe_version") != 1
+    return {
+        "rate": rate,
+        "batch_size": int(identity["batch size"]),
+        "steps": int(identity["steps"]),
+        "optimizer": identity["optimizer"],
+        "schedule": identity["schedule"],
+        "weight_decay": float(identity["weight_decay"]),
+        "betas": [float(each) for each in identity["betas"].strip("()").split(",")],
+        "last_layer_speedup": float(identity.get("learning rate of group 1", rate)) / rate,
+        "label_smoothing": float(identity.get("loss label_smoothing", 0)),
+        "precision": identity["precision"],
+        "trains_body": not was_fine_tuned or int(identity["training samples"]) >= 200,
+        "trains_norms": not was_fine_tuned,
+    } | ({"augmentation": None} if is_plain else {})
+
+
 @dataclass(frozen=True)
 class StoppedRun:
-    task: TaskName
-    network: str | None  # None for the user's own
-    recipe_version: int
+    path: Path
+    task: Task
+    network: Named | None  # None for the user's own
+    is_pretrained: bool
     method: SplitMethod
+    holds_out: bool
     separates_copies: bool
-    steps: int
-    precision: str
+    _recipe: dict[str, Any]
 
     @classmethod
     def of(cls, options: Options) -> Self | None:
@@ -38,13 +64,20 @@ class StoppedRun:
         with suppress(InputError, LookupError, TypeError, ValueError, AttributeError):
             if path := destination_of(options).to_resume():
                 stored = open_run(path).settings
-                task, split, identity = stored["task"], stored["split"], stored["identity"]
-                recipe = stored["model"].get("network"), int(stored["recipe_version"])
-                splitting = split["method"], bool(split["separates_copies"])
-                return cls(
-                    task["objective"]["name"], *recipe, *splitting, int(identity["steps"]), identity["precision"]
-                )
+                model, split, recipe = stored["model"], stored["split"], stored.get("recipe") or _recipe_in(stored)
+                network = Named(model["network"], model.get("settings", {})) if "network" in model else None
+                holds_out = int(stored["identity"]["validation samples"]) > 0
+                splitting = split["method"], holds_out, bool(split["separates_copies"])
+                task, is_pretrained = Task.from_stored(stored["task"]), bool(stored.get("pretrained"))
+                return cls(path, task, network, is_pretrained, *splitting, dict(recipe))
         return None
+
+    def recipe(self, usual: Recipe) -> Recipe:
+        """With today's augmentation, if it stored none."""
+        try:
+            return msgspec.convert({"augmentation": usual.augmentation} | self._recipe, Recipe)
+        except msgspec.ValidationError as error:
+            raise damaged(self.path / "run.json", error) from None
 
 
 def destination_of(options: Options) -> Destination:

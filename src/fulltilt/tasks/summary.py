@@ -3,12 +3,16 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
+from fulltilt.data.samples import Samples
 from fulltilt.data.splits import Division
 from fulltilt.data.terms import SPLIT_NOUNS, Split
 from fulltilt.hardware.cores import available_cores
 from fulltilt.targets.base import Scores
 from fulltilt.text_layout import aligned
 from fulltilt.training.runs.folder import RunFolder
+
+_FEW_PHOTOS = 3000
+_TIP = "with so few photos, --pretrained usually scores far higher"
 
 
 def summary(
@@ -17,7 +21,7 @@ def summary(
     seconds = defaultdict(float, run.settings["timing"]["seconds"])
     spent = {
         "data": reading_seconds + seconds["data"],
-        "compute": seconds["training"] - seconds["data"],
+        "compute": seconds["head"] + seconds["training"] - seconds["data"],
         "evaluation": seconds["evaluation"],
     }
     spent["start-up and saving"] = elapsed - sum(spent.values())
@@ -28,14 +32,21 @@ def summary(
             caveat if not any(caveats) else ["the same holds here"] * bool(caveat)
         )
         caveats.append(caveat)
+    has_trained = seconds["training"] and (run.settings["recipe"]["trains_body"] or run.settings["steps_done"] > 1)
     others = {
         "Elapsed": f"{elapsed:.1f} s",
         **{f"  {activity}": f"{time:.1f} s ({time / elapsed:.0%})" for activity, time in spent.items()},
-        **(_speed(run, seconds["training"]) if seconds["training"] else {}),  # a resumed run may have finished
+        **(_speed(run, seconds["training"]) if has_trained else {}),
         "Run": str(run.path),
+        **({"Tip": _TIP} if _are_few_photos(run, division.train) else {}),
     }
     rows = rows or {"Accuracy": ["not measured: there is no test or validation data"]}
     return aligned(rows | {name: [value] for name, value in others.items()})
+
+
+def _are_few_photos(run: RunFolder, train: Samples) -> bool:
+    is_in_colour = train.manifest.origin.takes_any_size and train.shape[0] == 3
+    return is_in_colour and len(train) < _FEW_PHOTOS and not run.settings["pretrained"]
 
 
 def _speed(run: RunFolder, seconds: float) -> dict[str, str]:

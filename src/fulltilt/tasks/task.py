@@ -1,7 +1,8 @@
 """What a model is for: how inputs are prepared and what its outputs mean. Stored with the run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self, get_args
 
 import msgspec
@@ -23,10 +24,10 @@ from fulltilt.targets.base import Objective
 class Standardiser:
     mean: Tensor
     std: Tensor
-    learning: Learning
+    finish: Callable[[Tensor], Tensor]
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        return self.learning.finish((inputs - self.mean) / self.std)
+        return self.finish((inputs - self.mean) / self.std)
 
     def to(self, device: torch.device) -> Self:
         return replace(self, mean=self.mean.to(device), std=self.std.to(device))
@@ -60,7 +61,7 @@ class Task:
     @classmethod
     def learn(cls, encoding: Encoding, train: Samples) -> Self:
         objective = OBJECTIVES[encoding.origin.label_format.task].learn(train)
-        mean, std = learning_for(encoding.kind).statistics(train)
+        mean, std = learning_for(encoding.kind).statistics(encoding, train)
         return cls(encoding, tuple(mean.tolist()), tuple(std.tolist()), objective)
 
     def stored(self) -> dict[str, Any]:
@@ -101,4 +102,4 @@ class Task:
     def standardise(self) -> Standardiser:
         per_channel = (-1,) + (1,) * (len(self.input_shape) - 1)
         mean, std = (torch.tensor(values, dtype=torch.float32).view(per_channel) for values in (self.mean, self.std))
-        return Standardiser(mean, std, self.learning)
+        return Standardiser(mean, std, partial(self.learning.finish, self.encoding))

@@ -58,28 +58,27 @@ def train_run(data: Any, options: Options, importing: Importing = nullcontext) -
     start = _start(options, importing) if options.shapes_the_data else None
     reading_started, stopped = time.perf_counter(), start and start.stopped
     if stopped:
-        options = replace(options, task=options.task or stopped.task)
+        options = replace(options, task=options.task or stopped.task.objective.name)
         options = options if stopped.separates_copies else replace(options, split=stopped.method)
-    given = read_to_train(data, options, start.earlier, start.squares) if start else read_to_train(data, options)
-    covers_the_data = (options.batch_size or 0) >= len(given.splits["train"])
+    earlier, squares = (start.earlier, start.squares) if start else (None, None)
+    given = read_to_train(data, options, earlier, squares, options.model)
     splitting = Splitting(
         method=options.split,
         seed=options.seed,
-        holds_out=not covers_the_data,
-        spares_small_tables=(options.model or (stopped and stopped.network)) in (None, "table-ensemble"),
+        holds_out=stopped.holds_out if stopped else (options.batch_size or 0) < len(given.splits["train"]),
         seen=start.seen if start else None,
         separates_copies=not stopped or stopped.separates_copies,
     )
     division = divide(given.splits, splitting)
     reading_seconds = time.perf_counter() - reading_started
     with importing():
-        from fulltilt.engine.internals import load_compiler
+        from fulltilt.engine.internals import without_loading_the_compiler
         from fulltilt.tasks.job import train_model
         from fulltilt.tasks.summary import summary
-
-        load_compiler()
     deadline = options.minutes and started + 60 * options.minutes
-    if (outcome := train_model(given.encoding, division, start or _start(options, importing), deadline)) is None:
+    with without_loading_the_compiler():
+        outcome = train_model(given.encoding, division, start or _start(options, importing), deadline)
+    if outcome is None:
         return None
     run, scores = outcome
     return run.path, summary(

@@ -1,6 +1,7 @@
 """A trained model with its preprocessing and its objective."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,8 +13,10 @@ from fulltilt.engine.accelerate import on_engine
 from fulltilt.errors import FulltiltError, InputError, describe
 from fulltilt.targets.base import Scores
 from fulltilt.tasks.task import Task
+from fulltilt.training.step.losses import Loss
 
 _BATCH_SIZE, _MOST_VALUES_IN_BATCH = 100, 4_000_000
+_MOST_TO_CALIBRATE = 2000
 
 
 class TrainedModel:
@@ -36,6 +39,14 @@ class TrainedModel:
             outputs = outputs if start else np.empty((len(samples), rows.shape[1]))
             outputs[part] = rows
         return outputs
+
+    def calibrated(self, held_out: Samples, loss: Loss) -> "TrainedModel":
+        objective, count = self.task.objective, min(_MOST_TO_CALIBRATE, len(held_out))
+        some = held_out.select(np.random.default_rng(0).permutation(len(held_out)) < count)
+        parts = (slice(start, start + self._batch_size) for start in range(0, count, self._batch_size))
+        scores, targets = torch.cat([self._scores(some, part) for part in parts]), objective.targets_of(some)
+        objective = objective.calibrated(scores.float(), torch.from_numpy(targets), loss)
+        return TrainedModel(self.model, replace(self.task, objective=objective), self._batch_size)
 
     def score(self, samples: Samples) -> Scores:
         return self.task.objective.score(self.outputs(samples, condensed=True), samples)

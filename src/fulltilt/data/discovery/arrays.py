@@ -6,9 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+from msgspec.structs import replace as replace_field
 
 from fulltilt.data.discovery.array_roles import Axis, Pair, contents_of, find_pairs
-from fulltilt.data.discovery.features import report_lost_spread
+from fulltilt.data.discovery.features import offset_for
 from fulltilt.data.discovery.labels import format_of, with_labels
 from fulltilt.data.discovery.names import most_held_out
 from fulltilt.data.discovery.request import NoLabelsError, Request
@@ -17,9 +19,9 @@ from fulltilt.data.formats.archives import shown
 from fulltilt.data.formats.arrays import Arrays
 from fulltilt.data.formats.ts import read_ts
 from fulltilt.data.manifest import Manifest, Values
-from fulltilt.data.numbers import finite_or_nan
+from fulltilt.data.numbers import NumberReader, finite_or_nan
 from fulltilt.data.origin import Feature, Origin
-from fulltilt.data.table import Column, Dialect, numbered
+from fulltilt.data.table import Column, Dialect, Table, numbered
 from fulltilt.data.terms import Array
 from fulltilt.errors import InputError
 
@@ -55,13 +57,13 @@ def read_arrays(arrays: Arrays, source: str, request: Request) -> Manifest:
 
 def read_pair(pair: Pair, request: Request, axis: Axis | None = None) -> Manifest:
     known = request.known
-    if known and any(feature.categories is not None for feature in known.features):
-        raise InputError(f"{pair.source} holds arrays, but the model was trained on categories. Give a table.")
+    if known and not all(feature.is_number for feature in known.features):
+        raise InputError(f"{pair.source} holds arrays, but the model was trained on categories or text. Give a table.")
     if known and not request.needs_labels:
-        return Manifest.of(known, _in_shape(pair, known.shape, known.sample_axis, is_counted=False))
+        return Manifest.of(known, _in_shape(pair, known, known.sample_axis, is_counted=False))
     labels = pair.label_column(axis := pair.sample_axis(known.sample_axis if known else axis))
     origin = known or _origin_of(pair, axis, labels, request)
-    manifest = Manifest.of(origin, _in_shape(pair, origin.shape, axis, is_counted=True))
+    manifest = Manifest.of(origin, _in_shape(pair, origin, axis, is_counted=True))
     manifest = with_labels(manifest, labels, request, f"{pair.source}: the array {pair.label_name!r}")
     return with_signal_length(manifest, request.earlier) if origin.kind == "signal" and not known else manifest
 
@@ -107,22 +109,28 @@ def _origin_of(pair: Pair, axis: Axis, labels: Column, request: Request) -> Orig
     if kind == "image":
         return origin
     names = [numbered(place) for place in range(shape[0])] if kind == "table" else []
-    if names:
-        report_lost_spread(
-            pair.source, [str(place + 1) for place in range(len(names))], inputs.reshape(len(inputs), -1).T
-        )
-    features = tuple(Feature(each, "") for each in names)
+    columns = inputs.reshape(len(inputs), -1).T if inputs.dtype.itemsize > 4 else np.zeros((len(names), 0))
+    features = tuple(Feature(each, "", offset=offset_for(own)) for each, own in zip(names, columns, strict=False))
+    if (earlier := request.earlier) and earlier.kind == kind == "table" and len(earlier.features) == len(names):
+        features = tuple(replace_field(each, name=own) for each, own in zip(earlier.features, names, strict=True))
     return replace(origin, label_column=name, dialect=Dialect(header=False), columns=(*names, name), features=features)
 
 
-def _in_shape(pair: Pair, shape: tuple[int, ...], axis: Axis | None, *, is_counted: bool) -> Values:
-    """Images come back in `shape` and finite. Rows and signals may hold NaN, and signals may have another length."""
+def _in_shape(pair: Pair, origin: Origin, axis: Axis | None, *, is_counted: bool) -> Values:
+    """Images come back in the origin's shape, and finite. Rows may hold NaN, and signals may have any length."""
+    shape = (len(origin.features),) if origin.kind == "table" else origin.shape
     for any_length in (False, True):
         if is_counted:
             fitted = _fitted(np.moveaxis(pair.inputs, axis or 0, 0), shape, pair.matlab, any_length=any_length)
         else:
             fitted = _unlabelled(pair, shape, axis, any_length=any_length)
         if fitted is not None:
+            if origin.kind == "table" and any(each.offset or each.categories for each in origin.features):
+                columns = zip(origin.features, fitted.T, strict=True)
+                table = Table.of_columns(
+                    pair.source, [Column(each.name, pa.chunked_array([own])) for each, own in columns]
+                )
+                return Values(pair.source, NumberReader(table, ".").values(origin.features))
             return Values(pair.source, _values(fitted, pair.source))
     raise InputError(
         f"{pair.source} has shape {pair.inputs.shape}, but the model takes samples of shape {shape}. "

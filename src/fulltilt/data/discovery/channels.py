@@ -32,7 +32,7 @@ _SENSOR = re.compile(r"acc|gyr|mag|grav|orient|baro|pressure|rotation|ecg|emg|ee
 
 def role_of(column: Column, numbers: NumberReader, keep: bool, window: int | None) -> Verdict:
     verdict, words = judge(column, numbers, keep=True), set(words_of(column.name))
-    is_number = isinstance(verdict, Feature) and verdict.categories is None
+    is_number = isinstance(verdict, Feature) and verdict.is_number
     if isinstance(verdict, str) or (keep and is_number) or column.declared == "channel":
         return verdict
     if column.declared == "categories" and column.name in ANNOTATIONS[1:]:

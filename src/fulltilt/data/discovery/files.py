@@ -170,6 +170,6 @@ def _manifest(files: Files, rows: list[Row], reading: Reading, request: Request)
     if manifest.origin.label_format.task == "classification":
         manifest = replace(manifest, labels=manifest.labels.astype(str))
     # Each class's files lie together, as in class folders.
-    keys = list(zip(manifest.splits.tolist(), manifest.labels.tolist(), strict=True))
+    keys = list(zip(manifest.splits.tolist(), manifest.main_labels.tolist(), strict=True))
     first = {key: place for place, key in enumerate(dict.fromkeys(keys))}
     return manifest.select(np.argsort([first[key] for key in keys], kind="stable"))

@@ -60,11 +60,11 @@ def with_likely_groups(manifest: Manifest, columns: Iterable[Column] = (), names
         return manifest
     for column in sorted(columns, key=lambda each: not is_named_as_people(each.name)):
         recurs = may_name_people(column.name) and len(column.cells.unique()) < len(column)  # quick to see
-        if recurs and _could_be_groups(groups := groups_in(column), manifest.labels):
+        if recurs and _could_be_groups(groups := groups_in(column), manifest.main_labels):
             return replace(manifest, likely_groups=groups, likely_group_flag=column.name)
     for pattern in _fields_of(names):
         found = found_in_names(names, pattern, "--group")
-        if None not in found and _could_be_groups(groups := np.array(found), manifest.labels):
+        if None not in found and _could_be_groups(groups := np.array(found), manifest.main_labels):
             return replace(manifest, likely_groups=groups, likely_group_flag=pattern)
     return manifest
 

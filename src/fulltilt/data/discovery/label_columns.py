@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from itertools import compress, takewhile
 
 import numpy as np
+import pyarrow.compute as pc
 
 from fulltilt.data import tags
 from fulltilt.data.cells import TRUTHS, listed, name_key, value_key
@@ -14,7 +15,7 @@ from fulltilt.data.discovery.labels import format_of, why_not_classes
 from fulltilt.data.discovery.names import SPLIT_WORDS, split_named, words_in
 from fulltilt.data.discovery.request import NoLabelsError
 from fulltilt.data.hints import Hints, TaskName
-from fulltilt.data.numbers import NumberReader, is_mostly_numbers
+from fulltilt.data.numbers import NumberReader, is_mostly_numbers, unit_of
 from fulltilt.data.origin import LabelFormat, Origin
 from fulltilt.data.table import Column, Table
 from fulltilt.data.terms import Split
@@ -45,18 +46,24 @@ def choose_label(
     if len(chosen) == 1:
         return chosen[0].name, format_of(chosen[0], hints.task, NumberReader.of(table, columns).decimal)
     names = tuple(column.name for column in chosen)
+    are_numbers = all(map(is_mostly_numbers, chosen)) and not any(map(is_flag, chosen))
+    if hints.task == "regression" or (hints.task is None and are_numbers):
+        numbers = tuple((column.name, unit_of(column)) for column in chosen)
+        return names[0], LabelFormat("regression", decimal=NumberReader.of(table, columns).decimal, numbers=numbers)
     is_one_hot = bool((_truths(table, chosen).sum(axis=1) == 1).all())
-    if hints.task == "regression" or (hints.task == "classification" and not is_one_hot):
+    if hints.task == "classification" and not is_one_hot:
         raise InputError(f"--task {hints.task} predicts one column, but --label names {len(names)}. Give it one.")
     return names[0], LabelFormat(hints.task or ("classification" if is_one_hot else "multi-label"), flags=names)
 
 
 def label_column(table: Table, origin: Origin) -> Column:
-    """One column in place of any flags, with a gap where one of them has a gap."""
+    """One column in place of several. Numbers have | between them, and flags give a gap where one has a gap."""
     columns = [column for name in origin.label_columns if (column := table.find(name))]
     if not columns or len(columns) < len(origin.label_columns):
         lacking = listed(repr(name) for name in origin.label_columns if not table.find(name))
         raise NoLabelsError(f"{table.source} has no labels: it lacks the column {lacking}. Add it.")
+    if origin.label_format.numbers:
+        return Column(columns[0].name, pc.binary_join_element_wise(*(each.text for each in columns), "|"))
     if not (names := origin.label_format.flags):
         return columns[0]
     rows, codes = np.unique(_truths(table, columns), axis=0, return_inverse=True)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import pyarrow.compute as pc
 
 from fulltilt.data import tags
 from fulltilt.data.cells import TRUTHS, is_gap_among_numbers, listed, parse_number, split_unit, tidy, value_key
@@ -41,13 +42,8 @@ def read_labels(column: Column, origin: Origin, source: str) -> tuple[Array, Arr
     """A label for each row, in the training data's spelling, and which rows really have one."""
     form, known = origin.label_format, origin.label_spellings
     if form.task == "regression":
-        numbers, strays = parse_numbers(column, form.decimal, form.unit)
-        if strays or np.isinf(numbers).any():
-            raise InputError(
-                f"{source}: the label {column.name!r} must be a number for regression, but holds "
-                f"{listed(map(repr, strays or ['inf']), 3)}. Correct that, or choose another --label or --task."
-            )
-        return numbers, ~np.isnan(numbers)
+        numbers = _several_numbers(column, form, source) if form.numbers else _numbers(column, form, source)
+        return numbers, ~np.isnan(numbers.reshape(len(numbers), -1).sum(axis=1))
     if form.task == "multi-label":  # an empty cell has no tags, unless it stands for a gap among flags
         sets = [tags.split_tags(value, form.separator) for value in column.values]
         spelled = _spellings(Counter(tag for each in sets for tag in each), known, source, bool(form.flags))
@@ -117,6 +113,29 @@ def why_not_classes(counts: Mapping[str, int], *, insist: bool = False, are_decl
     if distinct > MAX_CLASSES:
         return f"has more than the limit of {MAX_CLASSES:,} classes"
     return f"holds values that hardly repeat ({examples})" if distinct > max(_FEW_CLASSES, 0.9 * samples) else None
+
+
+def _numbers(column: Column, form: LabelFormat, source: str) -> Array:
+    numbers, strays = parse_numbers(column, form.decimal, form.unit)
+    if strays or np.isinf(numbers).any():
+        raise InputError(
+            f"{source}: the label {column.name!r} must be a number for regression, but holds "
+            f"{listed(map(repr, strays or ['inf']), 3)}. Correct that, or choose another --label or --task."
+        )
+    return numbers
+
+
+def _several_numbers(column: Column, form: LabelFormat, source: str) -> Array:
+    """With a row for each sample."""
+    cells = pc.split_pattern(column.text, "|", max_splits=len(form.numbers) - 1)
+    if pc.min(pc.list_value_length(cells)).as_py() < len(form.numbers):
+        names = listed(repr(name) for name, _ in form.numbers)
+        raise InputError(f"{source}: each label must hold {names}, with | between them. Correct those that do not.")
+    columns = (
+        _numbers(Column(name, pc.list_element(cells, place)), replace(form, unit=unit), source)
+        for place, (name, unit) in enumerate(form.numbers)
+    )
+    return np.stack(list(columns), axis=1)
 
 
 def _holds_measurements(column: Column) -> bool:

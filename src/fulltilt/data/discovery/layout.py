@@ -75,7 +75,7 @@ class _Expected:
 
     def __init__(self, known: Origin, labelled: bool) -> None:
         self.known, self._needed, task = known, known.input_columns, known.label_format.task
-        words = {feature.name for feature in known.features if feature.categories is not None}
+        words = {feature.name for feature in known.features if not feature.is_number}
         numeric = [*self._needed, *known.label_columns * (labelled and task == "regression")]
         self._numeric = {name_key(name) for name in numeric if name not in words}
         has_classes = labelled and task == "classification" and not known.label_format.flags

@@ -14,8 +14,8 @@ _ROWS = range(30, 5000)  # with fewer it may be chance, and more tell nothing ne
 _FEWEST_ROWS_FOR_A_VALUE = 5
 
 
-def report_leaks(source: str, names: list[str], inputs: Array, labels: Array) -> None:
-    """`inputs` has a column for each name."""
+def report_leaks(source: str, names: list[str | None], inputs: Array, labels: Array) -> None:
+    """`inputs` has a column for each name. One without a name is passed over."""
     count = min(len(labels), _ROWS.stop, max(2 * _ROWS.start, _MOST_VALUES // inputs.shape[1]))
     rows = np.sort(np.random.default_rng(0).permutation(len(labels))[:count])
     is_number = labels.dtype.kind == "f"
@@ -24,9 +24,10 @@ def report_leaks(source: str, names: list[str], inputs: Array, labels: Array) ->
         return
     parts = (inputs[rows, start : start + _COLUMNS_AT_ONCE].T for start in range(0, len(names), _COLUMNS_AT_ONCE))
     decide = _rank_alike if is_number else _decide
-    if leaks := np.flatnonzero(np.concatenate([decide(part, classes) for part in parts])).tolist():
+    places = np.flatnonzero(np.concatenate([decide(part, classes) for part in parts]))
+    if leaks := dict.fromkeys(filter(None, (names[place] for place in places))):
         logger.warning(
-            f"{source}: the label follows from {listed(repr(names[place]) for place in leaks)} alone, so a "
+            f"{source}: the label follows from {listed(map(repr, leaks))} alone, so a "
             "high score may mean nothing. If that is not known when you predict, leave it out with --ignore COLUMN."
         )
 

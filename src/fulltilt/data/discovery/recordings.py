@@ -7,6 +7,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -136,7 +137,8 @@ def _windows_of(table: Table, values: Array, origin: Origin, request: Request, i
             raise NoLabelsError(f"{table.source} has no labels in a column {origin.label_column!r}. Add them.")
         if not has_label.all():
             logger.warning(f"{table.source}: left out {np.count_nonzero(~has_label):,} rows with no label.")
-        classes = np.unique(row_labels, return_inverse=True)[1] * (origin.label_format.task != "regression")
+        is_number = origin.label_format.task == "regression"
+        classes = np.zeros(len(table), int) if is_number else np.unique(row_labels, return_inverse=True)[1]
         keys = np.where(has_label, subjects * (classes.max() + 1) + classes, -1)
         runs = [run for run in windows.stretches(keys) if has_label[run.start]]
     blocks = windows.blocks_of(runs, length) if is_training and has_labels else runs
@@ -144,7 +146,8 @@ def _windows_of(table: Table, values: Array, origin: Origin, request: Request, i
     starts, block_of = windows.starts_in(blocks, length, hop, to_the_end=not request.needs_labels)
     lines, labels = table.lines[order], row_labels[starts]
     if origin.label_format.task == "regression":
-        labels = np.array([row_labels[start : start + length].mean() for start in starts])
+        labels = np.array([row_labels[start : start + length].mean(axis=0) for start in starts])
+        row_labels = row_labels.reshape(len(table), -1)[:, 0]
     kept = Counter[object]()  # by label, how many more rows lie in long stretches than in short ones
     for run in runs:
         kept[row_labels[run.start]] += len(run) if len(run) >= length else -len(run)
@@ -216,9 +219,13 @@ def _of_windows(takes: Manifest, parts: dict[int, _Windows], request: Request) -
             manifest,
             groups=groups if groups[0] or len(set(groups)) > 1 else groups_of_files(names, hints.group, source),
         )
-    labels = [label for part in parts.values() for label in part.labels]
-    is_number = origin.label_format.task == "regression"
-    column = Column("label", pa.chunked_array([labels])) if is_number else Column.of("label", list(map(str, labels)))
+    labels: list[Any] = [label for part in parts.values() for label in part.labels]
+    if origin.label_format.numbers:
+        column = Column.of("label", ["|".join(map(str, numbers)) for numbers in labels])
+    elif origin.label_format.task == "regression":
+        column = Column("label", pa.chunked_array([labels]))
+    else:
+        column = Column.of("label", list(map(str, labels)))
     people = [Column.of(name, groups.tolist()) for name in origin.columns if is_named_as_people(name)][:1]
     manifest = with_likely_groups(replace(manifest, labels=np.array(labels)), people)
     return with_labels(manifest, column, request, f"{source}: column {origin.label_column!r}")

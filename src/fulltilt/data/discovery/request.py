@@ -16,7 +16,7 @@ from fulltilt.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_TABLE_FLAGS = ("label", "separator", "decimal", "header", "encoding", "sheet", "use", "ignore", "window")
+_TABLE_FLAGS = ("label", "separator", "decimal", "header", "encoding", "sheet", "use", "ignore", "category", "window")
 _SEPARATORS = {word: mark for mark, word in SEPARATOR_NAMES.items()} | {"\\t": "\t"}
 _DECIMALS: dict[str | None, Mark | None] = {None: None, ",": ",", "comma": ",", ".": ".", "point": ".", "dot": "."}
 

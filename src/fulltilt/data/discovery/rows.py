@@ -8,7 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 from fulltilt.data.cells import listed
-from fulltilt.data.discovery.features import ID, features_among, is_named_as_id, judge, report_lost_spread
+from fulltilt.data.discovery.features import (
+    ID,
+    Verdict,
+    as_categories,
+    features_among,
+    for_a_table,
+    is_named_as_id,
+    judge,
+    report_readings,
+)
 from fulltilt.data.discovery.groups import groups_in, with_likely_groups
 from fulltilt.data.discovery.label_columns import choose_label, could_be_labels, label_column, split_column
 from fulltilt.data.discovery.labels import learned, read_labels
@@ -168,7 +177,8 @@ def _with_inputs(table: Table, origin: Origin, request: Request) -> Origin:
         ignored.append(found[0])
     columns = [each for each in table.columns if each not in ignored and each.name not in origin.label_columns]
     numbers, kept = NumberReader.of(table, columns), {table.chosen(name, "--use").name for name in hints.use}
-    verdicts = {}
+    declared = {table.chosen(name, "--category") for name in hints.category}
+    verdicts = dict[str, Verdict]()
     for place, column in enumerate(columns):
         is_step = kind == "signal" and table.header is None and place > 0  # only a name or the first place can tell
         is_pixel = (
@@ -177,16 +187,19 @@ def _with_inputs(table: Table, origin: Origin, request: Request) -> Origin:
         verdict = (
             Feature(column.name, "") if is_step else judge(column, numbers, keep=bool(column.name in kept or is_pixel))
         )
+        if kind != "table" and isinstance(verdict, Feature) and (verdict.parts or verdict.tokens):
+            verdict = "dates" if verdict.parts else "free text"
         if kind == "signal" and (verdict in ("constant", "empty") or (table.header is None and verdict != ID)):
             verdict = Feature(column.name, "")
+        if column in declared:
+            verdict = as_categories(column) if column.counts else "empty"
+        elif kind == "table" and isinstance(verdict, Feature):
+            verdict = for_a_table(verdict, column, numbers)
         verdicts[column.name] = verdict
     features = features_among(table, verdicts, request.earlier if kind == "table" else None)
-    if words := [f"{each.name!r} ({each.width})" for each in features if each.categories is not None]:
-        if kind != "table":
-            raise InputError(
-                f"{table.source}: these columns hold words: {listed(words)}. Leave them out with --ignore."
-            )
-        logger.info(f"{table.source}: read as categories: {listed(words)}.")
+    if kind != "table" and (words := [repr(each.name) for each in features if not each.is_number]):
+        raise InputError(f"{table.source}: these columns hold words: {listed(words)}. Leave them out with --ignore.")
+    report_readings(table.source, features)
     ids = [
         column
         for column in table.columns
@@ -210,7 +223,9 @@ def _with_inputs(table: Table, origin: Origin, request: Request) -> Origin:
     if kind == "signal":
         used = {*origin.label_columns, *(feature.name for feature in features)}
         return replace(origin, skipped_columns=tuple(name for name in origin.columns if name not in used))
-    return replace(origin, features=features, shape=shape_as(kind, (len(features),), table.source))
+    return replace(
+        origin, features=features, shape=shape_as(kind, (sum(each.slots for each in features),), table.source)
+    )
 
 
 def _values(table: Table, origin: Origin, training_labels: Array | None) -> Array:
@@ -228,9 +243,8 @@ def _values(table: Table, origin: Origin, training_labels: Array | None) -> Arra
         )
         if not (features := tuple(Feature(name) for name in names if name not in special)):
             raise InputError(f"{table.source} has no values besides the label. Check the separator between them.")
-    numeric = {each: table.chosen(each.name, "--use") for each in features if each.categories is None}
-    numbers = NumberReader.of(table, list(numeric.values()), origin.dialect.decimal or ".")
-    values = numbers.values(features)
+    numeric = [table.chosen(each.name, "--use") for each in features if each.is_number]
+    values = NumberReader.of(table, numeric, origin.dialect.decimal or ".").values(features)
     if origin.kind == "signal":
         return values.reshape(1, 1, -1) if len(table.columns) == 1 < origin.shape[1] else values[:, np.newaxis]
     if origin.kind == "image":
@@ -238,11 +252,9 @@ def _values(table: Table, origin: Origin, training_labels: Array | None) -> Arra
             raise InputError(f"{table.where(int(gaps.argmax()))} lacks some pixels. Fill them in, or remove the row.")
         return values.reshape(-1, *origin.shape)
     if training_labels is not None:
-        exact = {
-            each: numbers.parse(column, each.unit)[0] for each, column in numeric.items() if not column.is_measured
-        }
-        report_lost_spread(table.source, [repr(feature.name) for feature in exact], list(exact.values()))
-        report_leaks(table.source, [feature.name for feature in features], values, training_labels)
+        slots = [None if each.tokens else each.name for each in features for _ in range(each.slots)]
+        for labels in training_labels.reshape(len(values), -1).T:
+            report_leaks(table.source, slots, values, labels)
     return values
 
 

@@ -3,12 +3,11 @@
 import logging
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 
 import numpy as np
-import pyarrow as pa
 
 from fulltilt.data.cells import is_date, listed, name_key, words_of
+from fulltilt.data.dates import CLOCK, MONTHS, fields_of, iso_seconds, may_swap_day_and_month
 from fulltilt.data.hints import Hints
 from fulltilt.data.numbers import is_mostly_numbers, parse_numbers
 from fulltilt.data.table import Column, Table
@@ -20,9 +19,6 @@ TIME_WORDS = {"time", "timestamp", "date", "datetime", "elapsed"}
 TIME_NAMES = {"t", "ts", "sec", "secs", "seconds", "ms", "millis", "frame", "sample", "step", "tick", "index"}
 _COUNT_NAMES = {"t", "ts", "step", "period", "created", "createdat", "updatedat"}
 _PARTS = ("date", "year", "quarter", "month", "week", "day", "hour", "time", "minute")  # from coarse to fine
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_MONTH = re.compile(rf"(?<![a-z])({'|'.join(_MONTHS)})")
-_CLOCK = re.compile(r"(\d\d?):(\d\d)(?::(\d\d(?:\.\d+)?))? ?([ap]m)?(?: ?[+-]\d\d:?\d\d)?")
 _FEWEST_MOMENTS, _FEWEST_CHANGES = 5, 10
 _MOST_RESTARTS = 0.25  # of the changes, as where each shop's years follow another's. In no order, half are
 
@@ -53,7 +49,7 @@ def times_of(table: Table, columns: Iterable[Column], hints: Hints) -> Array | N
 def _part_of(column: Column) -> str | None:
     """Which part of a moment it holds. A date may be the whole, whatever its name."""
     first = next(iter(column.head(100).counts), "").lower()
-    if _CLOCK.fullmatch(first):
+    if CLOCK.fullmatch(first):
         return "time"
     if is_date(first) or "date" in words_of(column.name) or re.search(r"\d{4}\D|\D\d{4}", first):
         return "date"
@@ -74,29 +70,15 @@ def _moments(column: Column, table: Table) -> Array | None:
     if is_mostly_numbers(column) and not (is_named and parse_numbers(column.head(100), ".")[1]):
         return parse_numbers(column, table.dialect.decimal or ".")[0] if is_named else None
     some = [value.lower() for value in column.head(100).counts]
-    if sum(is_date(each) or (is_named and any(_fields(each))) for each in some) <= 0.8 * len(some):
+    if sum(is_date(each) or (is_named and any(fields_of(each))) for each in some) <= 0.8 * len(some):
         return None
-    with suppress(pa.ArrowInvalid):  # ISO's form, which is quick to read
-        moments = column.cells.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
-        return np.asarray(moments.cast(pa.float64(), safe=False))
-    fields = np.array([_fields(value.lower()) for value in column.values])
+    if (seconds := iso_seconds(column)) is not None:
+        return seconds
+    fields = np.array([fields_of(value.lower()) for value in column.values])
     # 03/04/2020 may have the day or the month first. The reading that gives months, and the better order, counts.
-    orders = [fields] if re.search(r"^\d{4}|[a-z]{3}", some[0]) else [fields, fields[:, [0, 2, 1, 3]]]
-    orders = [each for each in orders if each[:, 1].max() <= len(_MONTHS)] or orders
+    orders = [fields, fields[:, [0, 2, 1, 3]]] if may_swap_day_and_month(some[0]) else [fields]
+    orders = [each for each in orders if each[:, 1].max() <= len(MONTHS)] or orders
     return min((np.where(column.gaps(), np.nan, _ranks(each)[column.codes]) for each in orders), key=_disorder)
-
-
-def _fields(text: str) -> list[float]:
-    """The year, the month or quarter, the day and the second of the day. Each is 0 if it is not given."""
-    second = 0.0
-    if clock := _CLOCK.search(text):
-        hour = int(clock[1]) % 12 + 12 * (clock[4] == "pm") if clock[4] else int(clock[1])
-        second, text = 3600 * hour + 60 * int(clock[2]) + float(clock[3] or 0), text.replace(clock[0], " ")
-    numbers = list(map(int, re.findall(r"\d{1,9}", text)))[:3]
-    numbers = numbers if re.match(r"\D*\d{4}", text) else numbers[::-1]
-    if month := _MONTH.search(text):
-        numbers = [*(numbers[:1] or [0]), _MONTHS.index(month[1]) + 1, *numbers[1:]]
-    return [*[*numbers, 0, 0, 0][:3], second]
 
 
 def _ranks(rows: Array) -> Array:

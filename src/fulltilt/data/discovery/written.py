@@ -83,6 +83,8 @@ def read_listed_rows(
 
 
 def _texts(manifest: Manifest) -> list[str]:
+    if manifest.labels.ndim > 1:
+        return ["|".join(map(str, numbers)) for numbers in manifest.labels.tolist()]
     are_tags = manifest.origin.label_format.task == "multi-label"
     return ["|".join(tags.tags_in(label)) if are_tags else str(label) for label in manifest.labels.tolist()]
 

@@ -1,30 +1,30 @@
 """Audio clips as log-mel spectrograms of shape (1, bands, frames)."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 import numpy as np
 from msgspec import Meta
 
-from fulltilt.data.formats.clips import Header, read_clip, read_header
+from fulltilt.data.formats.clips import RATES, Header, read_clip, read_header
 from fulltilt.data.formats.endings import Content
 from fulltilt.data.manifest import Manifest, Values
 from fulltilt.data.terms import Array
 from fulltilt.errors import InputError
-from fulltilt.kinds.audio.log_mel import log_mel, loudest_part
+from fulltilt.kinds.audio.log_mel import centred, decibels, loudest_part, mel_power, mels, squeezed
 from fulltilt.kinds.decoding import survey
 from fulltilt.kinds.encoding import Encoding, Size
 
-MAX_RATE = 22_050
-MAX_STORED_SECONDS = 10
-_BANDS = 40
-_LEAST_FRAMES, _MOST_FRAMES, _FRAME_MULTIPLE = 16, 128, 8
+_MELS_IN_A_BAND, _FEWEST_BANDS = 54, 40
+_FEWEST_FRAMES, _MOST_FRAMES, _MULTIPLE = 16, 256, 8
 _HOP_SECONDS = 0.01
 _WINDOW_IN_HOPS = 2.5
-_LEAST_WINDOW = 200  # a shorter one would leave the lowest bands without a frequency
+_WINDOW_PER_BAND = 5  # with fewer samples, the lowest bands would have no frequency
+_RANGE_DB = 80
 
-_Count = Annotated[int, Meta(gt=0, le=MAX_RATE)]
+_Count = Annotated[int, Meta(gt=0, le=1000)]
+_Samples = Annotated[int, Meta(gt=0, le=10 * RATES[-1])]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,33 +33,34 @@ class AudioEncoding(Encoding):
     origin_keys = ("label_column",)
 
     input_shape: tuple[Annotated[int, Meta(ge=1, le=1)], _Count, _Count]
-    sample_rate: _Count
-    window: _Count  # in samples, as is hop
-    hop: _Count
+    sample_rate: Annotated[int, Meta(gt=0, le=RATES[-1])]
+    window: _Samples
+    hop: _Samples
     range_db: _Count = 60
+    whole: bool = False  # otherwise a clip loses its level, and a long one all but its loudest part
 
     @classmethod
-    def learn(cls, train: Manifest, size: Size) -> Self:
+    def learn(cls, train: Manifest, size: Size, network: str | None = None) -> Self:
         headers = survey(train, read_header, Header)
         # A low rate among the clips wins: above it, a model would learn which recorder made a clip.
-        rate = min(MAX_RATE, int(np.quantile([header.rate for header in headers], 0.1, method="lower")))
-        seconds = min(MAX_STORED_SECONDS, float(np.quantile([header.seconds for header in headers], 0.95)))
+        rate = int(np.quantile([header.rate for header in headers], 0.1, method="lower"))
+        seconds = float(np.quantile([header.seconds for header in headers], 0.95))
         hop = math.ceil(rate * max(_HOP_SECONDS, seconds / _MOST_FRAMES))
-        frames = math.ceil(seconds * rate / hop / _FRAME_MULTIPLE) * _FRAME_MULTIPLE
-        shape, window = (1, _BANDS, min(max(frames, _LEAST_FRAMES), _MOST_FRAMES)), round(_WINDOW_IN_HOPS * hop)
-        return cls(input_shape=shape, origin=train.origin, sample_rate=rate, window=max(_LEAST_WINDOW, window), hop=hop)
-
-    def for_more_data(self, train: Manifest) -> Self:
-        return replace(self, origin=train.origin)
+        frames = min(max(_rounded_up(seconds * rate / hop), _FEWEST_FRAMES), _MOST_FRAMES)
+        bands = max(_FEWEST_BANDS, _rounded_up(mels(rate / 2) / _MELS_IN_A_BAND))
+        window = max(_WINDOW_PER_BAND * bands, round(_WINDOW_IN_HOPS * hop))
+        sizes = {"sample_rate": rate, "window": window, "hop": hop, "range_db": _RANGE_DB}
+        return cls(input_shape=(1, bands, frames), origin=train.origin, whole=True, **sizes)
 
     @property
     def length(self) -> int:
-        """The samples that are kept of each clip."""
+        """The samples that the frames cover."""
         return self.window + self.hop * (self.input_shape[2] - 1)
 
     def describe(self) -> str:
+        shortened = "squeezed" if self.whole else "cropped"
         return (
-            f"audio clips, mixed to mono at {self.sample_rate:,} Hz and padded or cropped to "
+            f"audio clips, mixed to mono at {self.sample_rate:,} Hz and padded or {shortened} to "
             f"{self.length / self.sample_rate:.2f} s ({self.input_shape[1]} mel bands x {self.input_shape[2]} frames)"
         )
 
@@ -80,8 +81,15 @@ class AudioEncoding(Encoding):
         return np.stack([self._spectrogram(clip) for clip in clips.astype(np.float32) / scale])
 
     def _spectrogram(self, clip: Array) -> Array:
-        wave = loudest_part(clip, self.length)
-        return log_mel(wave, self.sample_rate, self.window, self.hop, self.input_shape[1], self.range_db)[np.newaxis]
+        wave, (_, bands, frames) = centred(clip, self.length), self.input_shape
+        wave = wave if self.whole else loudest_part(wave, self.length)
+        power = squeezed(mel_power(wave, self.sample_rate, self.window, self.hop, bands), frames)
+        full_scale = (self.window / 4) ** 2  # of a sine from -1 to 1
+        return decibels(power, self.range_db, full_scale if self.whole else None)[np.newaxis]
+
+
+def _rounded_up(count: float) -> int:
+    return math.ceil(count / _MULTIPLE) * _MULTIPLE
 
 
 ENCODING = AudioEncoding

@@ -1,30 +1,39 @@
 """How clips are learned: as pictures of their spectrograms."""
 
-from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
 from fulltilt.data.samples import Samples
-from fulltilt.kinds.image.learning import Displacement, ImageLearning
-from fulltilt.kinds.image.networks import halving_stages
-from fulltilt.kinds.learning import Augmentation, Learning
-from fulltilt.kinds.networks import head, sequence
-from fulltilt.kinds.recipe import FixedWork
+from fulltilt.kinds.audio.networks import QuickAudioCnn, audio_cnn
+from fulltilt.kinds.augmentation import Displacement
+from fulltilt.kinds.encoding import Encoding
+from fulltilt.kinds.image.learning import OTHER_NETWORKS, with_muon
+from fulltilt.kinds.learning import Learning
+from fulltilt.kinds.networks import FOR_ANY_KIND, Network
+from fulltilt.kinds.recipe import FixedWork, Recipe
 
-
-def audio_cnn(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
-    """As image_cnn, and then an average over time, since a sound may come at any moment but not any pitch."""
-    stages, (width, bands, frames) = halving_stages(input_shape, enough=lambda sides: sides[0] <= 5)
-    return sequence(stages=stages, pool=nn.AvgPool2d((1, frames)), head=head(width * bands, num_classes))
+_OWN_NETWORKS: dict[str, Network] = {"quick-audio-cnn": QuickAudioCnn, "audio-cnn": audio_cnn}
+_WIDTHS, _LAST_WIDTH = (24, 48, 96), 96
+_CELLS_FOR_THREE_STAGES = 40 * 128
+_QUICK_WORK, _OTHER_WORK = FixedWork(8e7, 4, 40), FixedWork(0.9e8, 5, 40)
 
 
 class AudioLearning(Learning):
-    networks = {"audio-cnn": audio_cnn} | ImageLearning.networks
-    work = FixedWork(3e-3, 0.9e8, 5, 40)
+    networks = _OWN_NETWORKS | OTHER_NETWORKS | FOR_ANY_KIND
 
-    def augmentation(self, train: Samples, labels: Sequence[str]) -> Augmentation:
-        frames = train.shape[-1]
-        return Displacement(shift_columns=frames // 8, blank_columns=frames // 8)
+    def settings(self, network: str, encoding: Encoding, train: Samples) -> dict[str, Any]:
+        _, bands, frames = encoding.input_shape
+        more = [_LAST_WIDTH] * (bands * frames > _CELLS_FOR_THREE_STAGES)
+        return {"widths": [*_WIDTHS, *more]} if self.networks.get(network) is QuickAudioCnn else {}
+
+    def recipe(self, model: nn.Module, encoding: Encoding, train: Samples, *, balance: bool) -> Recipe:
+        *_, frames = shape = encoding.input_shape
+        changes = Displacement(1, frames // 8, frames // 4)
+        if not isinstance(model, QuickAudioCnn):
+            return _OTHER_WORK.recipe(shape, len(train), rate=3e-3, augmentation=changes)
+        return replace(with_muon(_QUICK_WORK, shape, len(train)), augmentation=changes)
 
 
 LEARNING = AudioLearning()

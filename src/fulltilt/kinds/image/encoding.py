@@ -1,6 +1,7 @@
 """Images, from picture files or arrays, as (channels, height, width)."""
 
 import logging
+import math
 from dataclasses import dataclass, replace
 from statistics import median_low
 from typing import Annotated, Any, Self
@@ -10,7 +11,7 @@ from msgspec import Meta
 from xxhash import xxh3_128_hexdigest
 
 from fulltilt.data.formats.endings import Content, UnreadableError
-from fulltilt.data.formats.pictures import Header, pixels_of, read_header, read_picture, resize
+from fulltilt.data.formats.pictures import Fitting, Header, pixels_of, read_header, read_picture, resize
 from fulltilt.data.manifest import Manifest, Values
 from fulltilt.data.origin import Origin, Shape
 from fulltilt.data.terms import Array, format_shape
@@ -20,8 +21,9 @@ from fulltilt.kinds.encoding import Encoding, Size, Squares
 
 logger = logging.getLogger(__name__)
 
-MAX_SIDE = 64
+MAX_PIXELS = 64 * 64
 _LEAST_SHRUNK_SIDE = 16
+_ALIKE = 1.1  # between the proportions of the tallest and the widest pictures
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,34 +32,36 @@ class ImageEncoding(Encoding):
     origin_keys = ("label_array", "sample_axis", "label_column")
 
     white: Annotated[float, Meta(gt=0, lt=1e38)] = 255  # in a picture file becomes this, to match training arrays
-    deep: bool = False  # pixels are kept as float32, as the training files have more than 256 levels
+    deep: bool = False  # pixels are kept as float32, as the training pictures have more than 256 levels
     resize_arrays: bool = False  # the training images were resized, so arrays of any size are too
     array_shape: Shape | None = None  # of the training arrays, if they were resized
-    crop: bool = False  # a picture of other proportions loses its ends. Otherwise it is stretched
+    crop: bool = False  # a picture of other proportions loses its ends
+    pad: bool = False  # or gets margins. Otherwise it is stretched
 
     @classmethod
-    def learn(cls, train: Manifest, size: Size) -> Self:
+    def learn(cls, train: Manifest, size: Size, network: str | None = None) -> Self:
         """Arrays keep their values and, unless asked, their size."""
-        origin, found, deep = train.origin, train.origin.shape, False
-        if found and size is None:
+        origin, found, pad = train.origin, train.origin.shape, False
+        if found:
             arrays, _ = next(train.parts())
             assert isinstance(arrays, Values)
-            return cls(input_shape=found, origin=origin, white=1 if _within_one(np.asarray(arrays.values)) else 255)
-        if found:
-            channels, sides = found[0], found[1:]
+            if size is None:
+                return cls(input_shape=found, origin=origin, white=1 if _within_one(np.asarray(arrays.values)) else 255)
+            channels, sides, deep = found[0], found[1:], np.asarray(arrays.values).dtype != np.uint8
         else:
             headers = survey(train, read_header, Header)
             sides = median_low(each.height for each in headers), median_low(each.width for each in headers)
             channels, deep = 3 if any(each.colour for each in headers) else 1, any(each.deep for each in headers)
+            tallest, widest = np.quantile([each.width / each.height for each in headers], [0.02, 0.98])
+            pad = bool(widest > _ALIKE * tallest)
         if isinstance(size, Squares):
-            shape = size.shape_for(sides, len(train))
+            shape, fitting = size.shape_for(sides, len(train)), {"crop": True}
         else:
-            scale = size / max(sides) if size else min(1, MAX_SIDE / max(sides))
+            scale = size / max(sides) if size else min(1, math.sqrt(MAX_PIXELS / math.prod(sides)))
             least = [1 if found else min(side, _LEAST_SHRUNK_SIDE, size or side) for side in sides]
-            shape = (channels, *map(max, (round(side * scale) for side in sides), least))
-        crop = isinstance(size, Squares) and size.crop
+            shape, fitting = (channels, *map(max, (round(side * scale) for side in sides), least)), {"pad": pad}
         return cls(
-            input_shape=shape, origin=origin, deep=deep, resize_arrays=True, array_shape=found or None, crop=crop
+            input_shape=shape, origin=origin, deep=deep, resize_arrays=True, array_shape=found or None, **fitting
         )
 
     def for_more_data(self, train: Manifest) -> Self:
@@ -68,6 +72,10 @@ class ImageEncoding(Encoding):
         takes_any_size = self.resize_arrays and not self.array_shape
         return replace(self.origin, shape=self.array_shape or self.input_shape, takes_any_size=takes_any_size)
 
+    @property
+    def _fitting(self) -> Fitting:
+        return "crop" if self.crop else "pad" if self.pad else "stretch"
+
     def describe(self) -> str:
         return f"{format_shape(self.input_shape)} images"
 
@@ -75,14 +83,14 @@ class ImageEncoding(Encoding):
         return {"pixel_table": None} | super().stored()
 
     def from_file(self, content: Content) -> Array:
-        return self._on_scale(read_picture(content, self._picture_shape(), self.crop))
+        return self._on_scale(read_picture(content, self._picture_shape(), self._fitting, deep=self.deep))
 
     def from_values(self, inputs: Values) -> Array:
         images, source = inputs.values, inputs.source
         if not isinstance(images, np.ndarray):
             try:
                 return np.stack(
-                    [self._on_scale(pixels_of(each.copy(), self._picture_shape(), self.crop)) for each in images]
+                    [self._on_scale(pixels_of(each.copy(), self._picture_shape(), self._fitting)) for each in images]
                 )
             except (UnreadableError, OSError, ValueError) as error:
                 raise InputError(f"{source} cannot be read: {error}. Give another picture.") from None
@@ -110,17 +118,18 @@ class ImageEncoding(Encoding):
 
     def _resized(self, images: Array, source: str) -> Array:
         if self.resize_arrays and images.dtype != np.uint8 and 0 <= images.min() <= images.max() <= 255:
-            images = (images * (255.0 if _within_one(images) else 1.0)).round().astype(np.uint8)
-        if not self.resize_arrays or images.dtype != np.uint8 or images.shape[1] not in (1, 3):
+            images = images * (255.0 if _within_one(images) else 1.0)
+            images = images if self.deep else images.round().astype(np.uint8)
+        if not self.resize_arrays or not (self.deep or images.dtype == np.uint8) or images.shape[1] not in (1, 3):
             fix = "Give them 1 or 3 channels of 0-255" if self.resize_arrays else "Give images of the training size"
             raise InputError(
                 f"{source} holds {format_shape(images.shape[1:])} images, but the model takes {self.describe()}. {fix}."
             )
         content = (
-            f"{images.shape} {xxh3_128_hexdigest(np.ascontiguousarray(images).data)} {self.input_shape} {self.crop}"
+            f"{images.shape} {xxh3_128_hexdigest(np.ascontiguousarray(images).data)} {self.input_shape} {self._fitting}"
         )
         return decode_all(
-            content, tuple, len(images), lambda index: resize(images[index], self.input_shape, self.crop)
+            content, tuple, len(images), lambda index: resize(images[index], self.input_shape, self._fitting)
         )[0]
 
 

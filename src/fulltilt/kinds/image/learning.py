@@ -1,90 +1,68 @@
 """How images are learned."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+import math
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from torch import nn
 
+from fulltilt.data.hold_out import strata_of
 from fulltilt.data.samples import Samples
-from fulltilt.data.terms import Array
+from fulltilt.kinds.augmentation import Displacement
+from fulltilt.kinds.encoding import Encoding
 from fulltilt.kinds.image.networks import deep_mnist, image_cnn
+from fulltilt.kinds.image.quick import QuickCnn
 from fulltilt.kinds.image.resnet import resnet18
-from fulltilt.kinds.learning import Augmentation, Learning, spread_sample
-from fulltilt.kinds.networks import FOR_ANY_KIND
-from fulltilt.kinds.recipe import FixedWork
+from fulltilt.kinds.learning import Learning, spread_sample
+from fulltilt.kinds.networks import FOR_ANY_KIND, Network
+from fulltilt.kinds.recipe import FixedWork, Recipe
 
-_DIGIT_WORDS = {"zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"}
-_SIDED_WORDS = {"left", "right", "clockwise", "east", "west", "digit", "letter", "text", "font", "mirrored"}
+OTHER_NETWORKS: dict[str, Network] = {"image-cnn": image_cnn, "resnet18": resnet18, "deep-mnist": deep_mnist}
 
-
-@dataclass(frozen=True)
-class Displacement:
-    """For images and spectrograms. Sizes are the most that is applied, in pixels."""
-
-    shift_rows: int = 0
-    shift_columns: int = 0
-    mirror: bool = False
-    blank_columns: int = 0
-    draws: ClassVar[int] = 4  # the uniform numbers that each sample needs
-
-    def describe(self) -> str:
-        shifts = self.shift_rows or self.shift_columns
-        changes = {"shifts": shifts, "mirroring": self.mirror, "blanked stretches": self.blank_columns}
-        return ", ".join(name for name, used in changes.items() if used) or "none"
-
-    def apply(self, batch: Tensor, draws: Tensor) -> Tensor:
-        _, _, height, width = batch.shape
-        if self.shift_rows:
-            batch = batch.gather(2, _shifted(height, self.shift_rows, draws[:, 0])[:, None, :, None].expand_as(batch))
-        columns = _shifted(width, self.shift_columns, draws[:, 1])
-        if self.mirror:
-            columns = torch.where(draws[:, 2:3] < 0.5, columns.flip(1), columns)
-        batch = batch.gather(3, columns[:, None, None, :].expand_as(batch))
-        if self.blank_columns:
-            distance = (torch.arange(width, device=draws.device) - draws[:, 2:3] * width).abs()
-            batch *= (distance >= draws[:, 3:4] * self.blank_columns / 2)[:, None, None, :]
-        return batch
+_GREY_WIDTHS, _COLOUR_WIDTHS = (16, 48, 64), (48, 128, 128)
+_PIXELS_FOR_THREE_STAGES = 48 * 48
+_QUICK_WORK, _OTHER_WORK = FixedWork(5e7, 2, 40), FixedWork(1.4e8, 3, 60)
+_MOST_LOPSIDEDNESS = 2.5
 
 
 class ImageLearning(Learning):
-    networks = {"image-cnn": image_cnn, "resnet18": resnet18, "deep-mnist": deep_mnist} | FOR_ANY_KIND
-    work = FixedWork(3e-3, 1.4e8, 3, 60)
+    networks = {"quick-cnn": QuickCnn} | OTHER_NETWORKS | FOR_ANY_KIND
 
-    def augmentation(self, train: Samples, labels: Sequence[str]) -> Augmentation:
-        _, height, width = train.shape
-        return Displacement(height // 10, width // 10, mirror=can_mirror(train, labels))
+    def settings(self, network: str, encoding: Encoding, train: Samples) -> dict[str, Any]:
+        if self.networks.get(network) is not QuickCnn:
+            return {}
+        channels, *sides = encoding.input_shape
+        widths = _GREY_WIDTHS if channels == 1 else _COLOUR_WIDTHS
+        more = max(0, math.ceil(math.log(math.prod(sides) / _PIXELS_FOR_THREE_STAGES, 4)))
+        return {"widths": [32] * more + list(widths), "mirrors": lopsidedness(train) < _MOST_LOPSIDEDNESS}
+
+    def recipe(self, model: nn.Module, encoding: Encoding, train: Samples, *, balance: bool) -> Recipe:
+        shape = encoding.input_shape
+        if not isinstance(model, QuickCnn):
+            return _OTHER_WORK.recipe(shape, len(train), rate=3e-3, augmentation=shifts_for(shape))
+        return replace(with_muon(_QUICK_WORK, shape, len(train)), augmentation=shifts_for(shape))
 
 
 LEARNING = ImageLearning()
 
 
-def can_mirror(train: Samples, labels: Sequence[str]) -> bool:
-    """Only for what looks like photos of things that face either way. In doubt, no."""
-    if train.shape[0] != 3 or any(map(_names_a_sign, labels)):
-        return False
-    chosen = spread_sample(train, 6_000_000)
-    grey = train.take(chosen).mean(1, dtype=np.float32)
-    flat_share = np.mean(grey[:, :, 1:] == grey[:, :, :-1])  # high in print and drawings
-    return bool(flat_share < 0.3) and _lopsidedness(grey, train.labels[chosen]) < 2.5
+def shifts_for(input_shape: tuple[int, ...]) -> Displacement:
+    return Displacement(*(round(side / 14) for side in input_shape[1:]))
 
 
-def _names_a_sign(label: str) -> bool:
-    words = set(re.findall(r"[^\W\d_]+", label.casefold()))
-    return all(len(word) == 1 for word in words) or words <= _DIGIT_WORDS or bool(words & _SIDED_WORDS)
+def with_muon(work: FixedWork, input_shape: tuple[int, ...], samples: int) -> Recipe:
+    batch_size = 32 if samples < 1000 else 64 if samples < 4000 else 128
+    settings = {"schedule": "warm_up_then_linear", "weight_decay": 0.01, "betas": (0.8, 0.99), "label_smoothing": 0.2}
+    return work.recipe(input_shape, samples, rate=0.01, muon_speedup=14, batch_size=batch_size, **settings)
 
 
-def _lopsidedness(grey: Array, labels: Array) -> float:
-    """How far the classes' average pictures are from their mirror images, where chance alone gives about 1."""
-    differences = grey - grey[:, :, ::-1]
+def lopsidedness(train: Samples) -> float:
+    """How far the classes' average pictures are from their mirror images, where chance alone gives about 1.
+
+    Where all the objects face one way, as digits do, mirrored pictures would only cost time.
+    """
+    grey = train.take(chosen := spread_sample(train, 3_000_000)).mean(1, dtype=np.float32)
+    differences, labels = grey - grey[:, :, ::-1], strata_of(train.manifest.main_labels[chosen])
     groups = (differences[labels == label] for label in np.unique(labels))
     return float(np.mean([np.square(group.sum(0)).sum() / (np.square(group).sum() + 1e-12) for group in groups]))
-
-
-def _shifted(length: int, most: int, draws: Tensor) -> Tensor:
-    """The positions to read, repeating the edge."""
-    shifts = (draws * (2 * most + 1)).long() - most
-    return (torch.arange(length, device=draws.device) + shifts[:, None]).clamp(0, length - 1)

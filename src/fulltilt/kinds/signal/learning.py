@@ -4,9 +4,15 @@ import math
 
 from torch import nn
 
+from fulltilt.data.samples import Samples
+from fulltilt.kinds.encoding import Encoding
 from fulltilt.kinds.learning import Learning
 from fulltilt.kinds.networks import FOR_ANY_KIND, head, sequence
-from fulltilt.kinds.recipe import FixedWork
+from fulltilt.kinds.recipe import FixedWork, Recipe
+from fulltilt.kinds.signal.kernels import RandomKernels
+
+_WORK = FixedWork(8e6, 10, 300)
+_SAMPLES_FOR_A_TRAINED_NETWORK = 4000
 
 
 def signal_cnn(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
@@ -25,8 +31,15 @@ def signal_cnn(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
 
 
 class SignalLearning(Learning):
-    networks = {"signal-cnn": signal_cnn} | FOR_ANY_KIND
-    work = FixedWork(2e-3, 8e6, 10, 300)
+    networks = {"random-kernels": RandomKernels, "signal-cnn": signal_cnn} | FOR_ANY_KIND
+
+    def usual_network(self, train: Samples, *, takes_steps: bool) -> str:
+        return "signal-cnn" if takes_steps or len(train) >= _SAMPLES_FOR_A_TRAINED_NETWORK else "random-kernels"
+
+    def recipe(self, model: nn.Module, encoding: Encoding, train: Samples, *, balance: bool) -> Recipe:
+        if isinstance(model, RandomKernels):
+            return Recipe.for_a_fitted_head(len(train))
+        return _WORK.recipe(encoding.input_shape, len(train), rate=2e-3)
 
 
 LEARNING = SignalLearning()

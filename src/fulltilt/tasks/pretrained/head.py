@@ -16,6 +16,7 @@ from fulltilt.engine import arithmetic
 from fulltilt.engine.accelerate import on_engine
 from fulltilt.engine.modes import model_mode
 from fulltilt.errors import InputError
+from fulltilt.progress import progress
 from fulltilt.tasks.pretrained.backbones import output_layers
 from fulltilt.tasks.pretrained.fine_tuning import FEWEST_SAMPLES_FOR_THE_BODY
 
@@ -48,7 +49,6 @@ def fit_head(
     targets: Tensor,
     loss: Loss,
     *,
-    mirror: bool,
     seed: int,
     device: torch.device,
 ) -> None:
@@ -62,7 +62,9 @@ def fit_head(
     targets = targets.cpu()
     rows = _choose_rows(targets, random)
     views = min(_MOST_VIEWS, max(1, _PICTURES_FOR_VIEWS // len(rows)))
-    features = _features(model, _batches(inputs, rows, views, mirror, random), device).unflatten(0, (views, -1))
+    features = _features(model, _batches(inputs, rows, views, random), views * len(rows), device).unflatten(
+        0, (views, -1)
+    )
     if not features.isfinite().all():
         raise InputError("The pretrained model gives values that are not finite. Check the weights and the pictures.")
     centre, scale = _centre_and_scale(features.flatten(0, 1))
@@ -127,12 +129,14 @@ def _cross_validate(problem: _Problem, random: np.random.Generator) -> float | N
     folds = [(problem.part(fold_of != fold), problem.part(fold_of == fold, views=1)) for fold in range(_FOLDS)]
     solutions = [problem.zeros()] * _FOLDS
     best, least_loss = None, math.inf
-    for penalty in _PENALTIES:
-        solutions = [kept.solve(penalty, start) for (kept, _), start in zip(folds, solutions, strict=True)]
-        loss = sum(float(held.mean_loss(solution)) for (_, held), solution in zip(folds, solutions, strict=True))
-        if not loss < least_loss:
-            break
-        best, least_loss = penalty, loss
+    with progress("fitting the head", len(_PENALTIES)) as advance_to:
+        for tried, penalty in enumerate(_PENALTIES, start=1):
+            solutions = [kept.solve(penalty, start) for (kept, _), start in zip(folds, solutions, strict=True)]
+            loss = sum(float(held.mean_loss(solution)) for (_, held), solution in zip(folds, solutions, strict=True))
+            if not loss < least_loss:
+                break
+            best, least_loss = penalty, loss
+            advance_to(tried)
     return best
 
 
@@ -155,15 +159,13 @@ def _choose_rows(targets: Tensor, random: np.random.Generator) -> np.ndarray:
 
 
 def _batches(
-    inputs: Callable[[np.ndarray], Tensor], rows: np.ndarray, views: int, mirror: bool, random: np.random.Generator
+    inputs: Callable[[np.ndarray], Tensor], rows: np.ndarray, views: int, random: np.random.Generator
 ) -> Iterator[Tensor]:
-    """The samples as they are, then mirrored, then in random crops of which every other one is mirrored."""
+    """The samples as they are, and then in random crops."""
     for view in range(views):
         for start in range(0, len(rows), _BATCH_SIZE):
             batch = inputs(rows[start : start + _BATCH_SIZE])
-            if mirror and view % 2:
-                batch = batch.flip(3)
-            yield torch.cat([_cropped(picture, random) for picture in batch.split(1)]) if view > mirror else batch
+            yield torch.cat([_cropped(picture, random) for picture in batch.split(1)]) if view else batch
 
 
 def _cropped(picture: Tensor, random: np.random.Generator) -> Tensor:
@@ -175,19 +177,21 @@ def _cropped(picture: Tensor, random: np.random.Generator) -> Tensor:
     return enlarged
 
 
-def _features(model: nn.Module, batches: Iterator[Tensor], device: torch.device) -> Tensor:
+def _features(model: nn.Module, batches: Iterator[Tensor], count: int, device: torch.device) -> Tensor:
     """What the last layers receive, side by side, with a row for each picture."""
     layers, forward, found = output_layers(model), on_engine(model), []
     received: dict[nn.Module, Tensor] = {}
     with ExitStack() as stack:
         stack.callback(model.to, layers[0].weight.device)
         model.to(device)
+        advance_to = stack.enter_context(progress(f"looking at {count:,} pictures", count))
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(lambda last, given: received.update({last: given[0]})))
         with model_mode(model, training=False), torch.no_grad(), arithmetic.fast():
             for batch in batches:
                 forward(batch.to(device))
                 found.append(torch.cat([_pooled(layer, received[layer]) for layer in layers], 1).float().cpu())
+                advance_to(sum(map(len, found)))
     return torch.cat(found)
 
 

@@ -19,7 +19,7 @@ from fulltilt.cache import take_lock
 from fulltilt.errors import InputError, describe
 from fulltilt.json_files import read_record
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _SETTINGS = "run.json"
 _WEIGHTS = "weights.safetensors"
