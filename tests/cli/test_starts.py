@@ -5,12 +5,12 @@ import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from example_data import write_pictures, write_table
 from media import write_picture
+from torch.testing import assert_close
 
 import fulltilt as ft
 from fulltilt.kinds.image import learning
@@ -23,24 +23,21 @@ def settings(run):
     return json.loads(Path(run, "run.json").read_text())
 
 
-def odds(run, given, first, second):
-    """Before calibration, which each run does for itself."""
-    probabilities = ft.load(run).predict(given)[0].probabilities
-    return np.log(probabilities[first] / probabilities[second]) * settings(run)["task"]["objective"]["temperature"]
+def members_odds(run, first, second):
+    trained = ft.load(run)
+    scores = trained.model.each(torch.linspace(-1, 1, 12).view(4, 3))
+    return scores[..., trained.labels.index(first)] - scores[..., trained.labels.index(second)]
 
 
-@pytest.mark.parametrize(("model", "tolerance"), [("table-ensemble", 1e-4), ("table-net", 0.1)])
-def test_from_keeps_the_head_of_the_classes_that_stay(cli, model, tolerance):
-    """table-net averages its members' probabilities, on which a new class has some effect."""
+@pytest.mark.parametrize("model", ["table-ensemble", "table-net"])
+def test_from_keeps_the_head_of_the_classes_that_stay(cli, model):
     write_table()
     assert cli("train", "birds.csv", "--model", model, "--steps", 40, "--out", "old").status == 0
     rows = (f"{20 + index % 30};North;{['AAA', 'gentoo', 'Adélie'][index % 3]}" for index in range(45))
     Path("more.csv").write_text("\n".join(["Length;island;species", *rows]), encoding="utf-8")
     result = cli("train", "more.csv", "--from", "old", "--steps", 1, "--lr", 1e-12, "--out", "new")
     assert "its head is kept for Adélie, gentoo; new: AAA" in result.err
-    assert odds("new", "new.csv", "gentoo", "Adélie") == pytest.approx(
-        odds("old", "new.csv", "Gentoo", "Adélie"), tolerance
-    )
+    assert_close(members_odds("new", "gentoo", "Adélie"), members_odds("old", "Gentoo", "Adélie"), rtol=1e-4, atol=1e-5)
 
 
 def test_from_reads_pictures_as_the_earlier_run_did_and_refuses_another_kind(cli):

@@ -85,9 +85,8 @@ def augmented_source(path):
     KINDS[path]()
     splits = read_splits(path)
     task = Task.learn(splits.encoding, splits.train)
-    return SampleSource(task, splits.train, task.learning.augmentation(splits.train, task.labels)), splits.train.take(
-        slice(None)
-    )
+    recipe = task.learning.recipe(nn.Identity(), task.encoding, splits.train, balance=False)
+    return SampleSource(task, splits.train, recipe.augmentation), splits.train.take(slice(None))
 
 
 @pytest.mark.parametrize("room", [1, 9], ids=["for the bytes", "for an epoch too"])

@@ -32,7 +32,7 @@ def test_a_samples_change_depends_on_seed_epoch_and_sample_alone(count):
     assert not torch.equal(changed(range(20), epoch=3, seed=1), whole)
 
 
-def test_shifts_cover_their_range_and_staying_put_is_far_likelier_than_any():
+def test_shifts_cover_their_range_and_many_samples_stay_put():
     dot = torch.zeros(4000, 1, 9, 9)
     dot[:, 0, 4, 2] = 1
     counts = Displacement(2, 1).apply(dot, uniform(4000, 5)).sum((0, 1))

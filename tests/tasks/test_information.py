@@ -62,8 +62,9 @@ def test_a_label_that_mirroring_reverses_is_learned_with_mirroring_on(random):
 def test_a_label_that_is_a_shift_of_one_pixel_is_learned(random):
     pictures, labels = random.normal(0, 0.05, (200, 1, 16, 16)), np.arange(200) % 2
     pictures[np.arange(200), 0, :, 7 + labels] += 1
-    assert score((pictures, labels), steps=80) > 0.9
-    assert stored()["recipe"]["augmentation"]["shift_columns"]
+    assert score((pictures, labels), steps=30) > 0.9
+    augmentation = stored()["recipe"]["augmentation"]
+    assert (augmentation["shift_rows"], augmentation["shift_columns"]) == (1, 0)
 
 
 def test_a_pictures_proportions_reach_the_model(random):

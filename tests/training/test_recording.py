@@ -22,7 +22,7 @@ def test_the_folder_holds_what_was_trained_and_measured(network, points, tmp_pat
     history = ft.fit(model, points, points, epochs=2, batch_size=20, seed=7, device="cpu", out=tmp_path)
 
     settings = json.loads((tmp_path / "run.json").read_text())
-    assert (settings["format_version"], settings["status"], settings["steps_done"]) == (2, "finished", 6)
+    assert (settings["format_version"], settings["status"], settings["steps_done"]) == (3, "finished", 6)
     assert settings["training"].items() >= {"seed": 7, "batch_size": 20, "optimizer": "Adam"}.items()
     assert_close(safetensors.torch.load_file(tmp_path / "weights.safetensors"), model.state_dict(), rtol=0, atol=0)
     assert imread(tmp_path / "curves.png").std() > 0

@@ -7,15 +7,11 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-_UNCHANGED_SHARE = 0.5
+_UNCHANGED_SHARE = 0.25
 
 
 class Displacement(Struct, frozen=True, tag="displacement"):
-    """For images and spectrograms. Sizes are the most that is applied, in pixels.
-
-    Half of the samples stay as they are, which makes that far likelier than any one change. So a label that
-    depends on the exact place can still be learned.
-    """
+    """For images and spectrograms. Sizes are the most that is applied, in pixels. Some samples stay as they are."""
 
     shift_rows: int = 0
     shift_columns: int = 0

@@ -13,6 +13,7 @@ from fulltilt.data.seen import read_seen
 from fulltilt.data.terms import Array, format_shape
 from fulltilt.errors import InputError
 from fulltilt.kinds.encoding import Encoding, Squares
+from fulltilt.kinds.image.learning import shifts_for
 from fulltilt.kinds.learning import learning_for, spread_sample
 from fulltilt.kinds.networks import FixedBody, FromData
 from fulltilt.kinds.recipe import Recipe
@@ -150,7 +151,7 @@ class Pretrained(Start):
         fit_head(
             model, lambda rows: task.prepare(train.take(rows)), targets, loss, seed=self.options.seed, device=device
         )
-        return plan_fine_tuning(model, len(train), task.input_shape)
+        return _fine_tuning(model, train)
 
 
 class EarlierRun(Start):
@@ -192,7 +193,7 @@ class EarlierRun(Start):
             f"From:   {self._run}; {head}" + f"; new: {new}" * bool(new) + f"; dropped: {dropped}" * bool(dropped)
         )
         if self.is_pretrained:
-            return plan_fine_tuning(model, len(train), task.input_shape).with_a_new_head(len(train))
+            return _fine_tuning(model, train).with_a_new_head(len(train))
         return task.learning.recipe(model, task.encoding, train, balance=self.options.balance).gentler()
 
     def _take_weights(self, model: nn.Module, task: Task, places: list[int | None], example: Tensor) -> None:
@@ -217,3 +218,7 @@ class EarlierRun(Start):
                 if earlier_place is not None:
                     state[name].select(axis, place).copy_(earlier[name].select(axis, earlier_place))
         model.load_state_dict(earlier | {name: state[name] for name in head})
+
+
+def _fine_tuning(model: nn.Module, train: Samples) -> Recipe:
+    return replace(plan_fine_tuning(model, len(train), train.shape), augmentation=shifts_for(train))

@@ -56,7 +56,7 @@ class StoppedRun:
     method: SplitMethod
     holds_out: bool
     separates_copies: bool
-    _recipe: dict[str, Any]
+    stored_recipe: dict[str, Any]
 
     @classmethod
     def of(cls, options: Options) -> Self | None:
@@ -75,7 +75,7 @@ class StoppedRun:
     def recipe(self, usual: Recipe) -> Recipe:
         """With today's augmentation, if it stored none."""
         try:
-            return msgspec.convert({"augmentation": usual.augmentation} | self._recipe, Recipe)
+            return msgspec.convert({"augmentation": usual.augmentation} | self.stored_recipe, Recipe)
         except msgspec.ValidationError as error:
             raise damaged(self.path / "run.json", error) from None
 

@@ -4,17 +4,16 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from torch import nn
 
-from fulltilt.data.hold_out import strata_of
 from fulltilt.data.samples import Samples
 from fulltilt.kinds.augmentation import Displacement
 from fulltilt.kinds.encoding import Encoding
 from fulltilt.kinds.image.networks import deep_mnist, image_cnn
 from fulltilt.kinds.image.quick import QuickCnn
 from fulltilt.kinds.image.resnet import resnet18
-from fulltilt.kinds.learning import Learning, spread_sample
+from fulltilt.kinds.image.symmetries import harmless_shifts, is_worth_mirroring
+from fulltilt.kinds.learning import Learning
 from fulltilt.kinds.networks import FOR_ANY_KIND, Network
 from fulltilt.kinds.recipe import FixedWork, Recipe
 
@@ -23,7 +22,6 @@ OTHER_NETWORKS: dict[str, Network] = {"image-cnn": image_cnn, "resnet18": resnet
 _GREY_WIDTHS, _COLOUR_WIDTHS = (16, 48, 64), (48, 128, 128)
 _PIXELS_FOR_THREE_STAGES = 48 * 48
 _QUICK_WORK, _OTHER_WORK = FixedWork(5e7, 2, 40), FixedWork(1.4e8, 3, 60)
-_MOST_LOPSIDEDNESS = 2.5
 
 
 class ImageLearning(Learning):
@@ -35,34 +33,23 @@ class ImageLearning(Learning):
         channels, *sides = encoding.input_shape
         widths = _GREY_WIDTHS if channels == 1 else _COLOUR_WIDTHS
         more = max(0, math.ceil(math.log(math.prod(sides) / _PIXELS_FOR_THREE_STAGES, 4)))
-        return {"widths": [32] * more + list(widths), "mirrors": lopsidedness(train) < _MOST_LOPSIDEDNESS}
+        return {"widths": [32] * more + list(widths), "mirrors": is_worth_mirroring(train)}
 
     def recipe(self, model: nn.Module, encoding: Encoding, train: Samples, *, balance: bool) -> Recipe:
         shape = encoding.input_shape
         if not isinstance(model, QuickCnn):
-            return _OTHER_WORK.recipe(shape, len(train), rate=3e-3, augmentation=shifts_for(shape))
-        return replace(with_muon(_QUICK_WORK, shape, len(train)), augmentation=shifts_for(shape))
+            return _OTHER_WORK.recipe(shape, len(train), rate=3e-3, augmentation=shifts_for(train))
+        return replace(with_muon(_QUICK_WORK, shape, len(train)), augmentation=shifts_for(train))
 
 
 LEARNING = ImageLearning()
 
 
-def shifts_for(input_shape: tuple[int, ...]) -> Displacement:
-    return Displacement(*(round(side / 14) for side in input_shape[1:]))
+def shifts_for(train: Samples) -> Displacement:
+    return Displacement(*harmless_shifts(train, *(round(side / 14) for side in train.shape[1:])))
 
 
 def with_muon(work: FixedWork, input_shape: tuple[int, ...], samples: int) -> Recipe:
     batch_size = 32 if samples < 1000 else 64 if samples < 4000 else 128
     settings = {"schedule": "warm_up_then_linear", "weight_decay": 0.01, "betas": (0.8, 0.99), "label_smoothing": 0.2}
     return work.recipe(input_shape, samples, rate=0.01, muon_speedup=14, batch_size=batch_size, **settings)
-
-
-def lopsidedness(train: Samples) -> float:
-    """How far the classes' average pictures are from their mirror images, where chance alone gives about 1.
-
-    Where all the objects face one way, as digits do, mirrored pictures would only cost time.
-    """
-    grey = train.take(chosen := spread_sample(train, 3_000_000)).mean(1, dtype=np.float32)
-    differences, labels = grey - grey[:, :, ::-1], strata_of(train.manifest.main_labels[chosen])
-    groups = (differences[labels == label] for label in np.unique(labels))
-    return float(np.mean([np.square(group.sum(0)).sum() / (np.square(group).sum() + 1e-12) for group in groups]))

@@ -5,7 +5,6 @@ from statistics import median
 
 from torch import nn
 
-from fulltilt.kinds.image.learning import shifts_for
 from fulltilt.kinds.recipe import FixedWork, Recipe
 from fulltilt.tasks.pretrained.backbones import head_of
 
@@ -20,8 +19,7 @@ def plan_fine_tuning(model: nn.Module, samples: int, input_shape: tuple[int, ...
     if samples < FEWEST_SAMPLES_FOR_THE_BODY:
         return Recipe.for_a_fitted_head(samples)
     # The head was fitted to features that the norms' statistics gave, and small batches would give others.
-    settings = {"rate": _rate_for(model), "augmentation": shifts_for(input_shape), "trains_norms": False}
-    recipe = _WORK.recipe(input_shape, samples, **settings)
+    recipe = _WORK.recipe(input_shape, samples, rate=_rate_for(model), trains_norms=False)
     return replace(recipe, most_epochs=recipe.epochs)
 
 
