@@ -46,10 +46,11 @@ def anchors_of(page):
 
 
 @pytest.mark.slow
-def test_the_walk_through_works_as_written(cli):
+def test_the_walk_through_works_as_written(cli, python):
     exec(examples_in("docs/walk-through.md"), {})
     page = (ROOT / "docs/walk-through.md").read_text(encoding="utf-8")
     results = [cli(*line.split()) for line in re.findall(r"^fulltilt (.*)", page, re.MULTILINE)]
     assert [result.status for result in results] == [0] * 5, results
     assert results[3].out.splitlines()[1].split(",")[1] == "7"
-    assert all(Path(name).stat().st_size for name in ("runs/digits/curves.png", "wrong.png", "digits.onnx"))
+    assert all(Path(name).stat().st_size for name in ("runs/digits/report.html", "wrong.html"))
+    assert python("-c", re.findall(r"```py\n(.*?)```", page, re.DOTALL)[0]).out.strip() == "7"

@@ -1,5 +1,6 @@
 """Progress on stderr: a bar on a terminal, plain lines anywhere else. Quick work shows nothing."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -45,6 +46,18 @@ class ProgressBar:
     def close(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
+
+
+@contextmanager
+def only_errors() -> Iterator[None]:
+    """Holds back the package's notices."""
+    package = logging.getLogger("fulltilt")
+    level = package.level
+    package.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        package.setLevel(level)
 
 
 @contextmanager

@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from data_sets import samples_of
+from sklearn.metrics import average_precision_score, roc_auc_score
 
 from fulltilt.targets.classification import Classification
 from fulltilt.targets.figures import LabelScore, wilson_interval
@@ -20,13 +23,40 @@ def test_figures_by_class_with_an_absent_class_and_an_unknown_one():
     figures = scores.figures()
     assert (figures["accuracy"], figures["samples"], figures["baseline"]) == (0.6, 5, 0.6)
     assert figures["balanced_accuracy"] == pytest.approx((2 / 3 + 1 + 0) / 3)
-    assert scores.by_class() == [
-        LabelScore("a", 3, precision=1.0, recall=2 / 3, f1=0.8),
-        LabelScore("$b", 1, precision=1 / 3, recall=1.0, f1=0.5),
+    assert scores.by_label() == [
+        LabelScore(
+            "a", 3, precision=1.0, recall=2 / 3, f1=0.8, roc_auc=pytest.approx(1), average_precision=pytest.approx(1)
+        ),
+        LabelScore("$b", 1, precision=1 / 3, recall=1.0, f1=0.5, roc_auc=1, average_precision=1),
         LabelScore("c", 0, None, None, None),
     ]
     assert scores.confusion().tolist() == [[2, 1, 0], [0, 1, 0], [0, 0, 0]]
     assert scores.mistakes() == [(4, "new", "$b", 0.9), (2, "a", "$b", 0.6)]
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_the_areas_are_scikit_learns_also_with_ties(classes):
+    random = np.random.default_rng(classes)
+    labels, outputs = random.integers(classes, size=200), random.integers(1, 6, (200, classes)).astype(float)
+    outputs[np.arange(200), labels] += 1
+    outputs /= outputs.sum(1, keepdims=True)
+    figures = score(Classification(tuple("0123"[:classes])), labels, outputs).figures()
+    ranked = (labels, outputs[:, 1]) if classes == 2 else (np.eye(classes)[labels], outputs)
+    assert figures["roc_auc"] == pytest.approx(roc_auc_score(*ranked))
+    assert figures["average_precision"] == pytest.approx(average_precision_score(*ranked))
+
+
+@pytest.mark.parametrize("groups", [6, 30])
+def test_an_interval_over_groups_holds_the_true_accuracy_as_often_as_it_says(groups):
+    random, labels, held = np.random.default_rng(0), np.zeros(40 * groups, int), []
+    samples = samples_of(labels, labels)
+    samples = replace(samples, manifest=replace(samples.manifest, groups=np.arange(groups).repeat(40).astype(str)))
+    for _ in range(150):
+        is_right = random.random(len(labels)) < random.uniform(0.4, 1, groups).repeat(40)
+        objective = Classification(("0", "1"))
+        low, high = objective.score(objective.condense(np.eye(2)[1 - is_right]), samples).figures()["interval"]
+        held.append(low < 0.7 < high)
+    assert 0.9 < np.mean(held) < 1
 
 
 def test_guessing_the_commonest_class_is_shown_up():

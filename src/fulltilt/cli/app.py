@@ -10,6 +10,7 @@ import typer
 
 from fulltilt import __version__
 from fulltilt.cli.bench import bench
+from fulltilt.cli.compare import compare
 from fulltilt.cli.doctor import doctor
 from fulltilt.cli.evaluate import evaluate
 from fulltilt.cli.export import export
@@ -29,6 +30,7 @@ app.command()(inspect)
 app.command()(train)
 app.command()(predict)
 app.command()(evaluate)
+app.command()(compare)
 app.command()(export)
 app.command()(doctor)
 app.command()(bench)

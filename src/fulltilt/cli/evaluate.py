@@ -1,7 +1,5 @@
 """`fulltilt evaluate`."""
 
-import csv
-import io
 import json
 import logging
 import sys
@@ -13,7 +11,7 @@ import typer
 
 from fulltilt.cli.arguments import Run, TrustCode, require_writable
 from fulltilt.cli.start_up import lasting_imports
-from fulltilt.data.cells import as_plain_cell
+from fulltilt.data.cells import as_csv
 from fulltilt.errors import InputError
 from fulltilt.text_layout import aligned, table
 
@@ -32,12 +30,17 @@ def evaluate(
     mistakes: Annotated[
         Path | None, typer.Option(metavar="FILE.csv", help="List the mistakes here, the most confident first.")
     ] = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Write a report here, which shows the worst mistakes.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
     trust_code: TrustCode = False,
 ) -> None:
     """Score a run on labelled data, and show where it is wrong."""
     if mistakes is not None:
         _check_list(mistakes)
+    if report is not None:
+        _check_report(report, run)
     with lasting_imports():
         from fulltilt.data.seen import unseen_among
         from fulltilt.kinds.reading import read_to_score
@@ -48,8 +51,15 @@ def evaluate(
     with thread_count(), redirect_stdout(sys.stderr):  # a model file may print
         trained = load_trained(run, trust_code=trust_code)
         samples, seen, is_training_score = unseen_among(read_to_score(data, trained.task.encoding), run)
-        scores = trained.score(samples)
-    if plot := scores.plot():
+        plot = (scores := trained.score(samples)).plot()
+        if report is not None:
+            from fulltilt.tasks.report.page import page_with_mistakes
+
+            write_whole(
+                report, page_with_mistakes(run, trained, samples, scores, plot, is_unseen=not is_training_score)
+            )
+            logger.info(f"The report is in {report}. It shows samples of the data.")
+    if plot:
         try:
             write_whole(run / plot[0], plot[1])
             logger.info("Predicted against true labels are drawn in %s.", run / plot[0])
@@ -72,16 +82,30 @@ def evaluate(
         print("\n\n".join([aligned({title: lines}), *map(table, scores.tables())]))
 
 
+def _check_report(file: Path, run: Path) -> None:
+    require_writable(file, ".html", "an HTML file")
+    if file.resolve().is_relative_to(run.resolve()):
+        raise InputError(
+            f"{file} would put samples of the data into a run, which people pass on. Choose another folder."
+        )
+    if not _is_ours(file, b'<!doctype html>\n<meta name="generator" content="fulltilt'):
+        raise InputError(f"{file} exists, and is no report. Choose another name, or delete it.")
+
+
+def _is_ours(file: Path, start: bytes) -> bool:
+    if not file.is_file():
+        return True
+    with file.open("rb") as stream:
+        return stream.read(len(start)) in (start, b"")
+
+
 def _check_list(file: Path) -> None:
     """A slip of the hand must not replace the data."""
     require_writable(file, ".csv", "a CSV file")
     if file.with_suffix(".png").exists() and not file.exists():
         raise InputError(f"The sheet of mistakes could replace {file.with_suffix('.png')}. Choose another name.")
-    if file.is_file():
-        with file.open("rb") as stream:
-            start = stream.read(100)
-        if start and not start.startswith(",".join(_MISTAKE_COLUMNS).encode()):
-            raise InputError(f"{file} exists, and is no list of mistakes. Choose another name, or delete it.")
+    if not _is_ours(file, ",".join(_MISTAKE_COLUMNS).encode()):
+        raise InputError(f"{file} exists, and is no list of mistakes. Choose another name, or delete it.")
 
 
 def _write_mistakes(file: Path, scores: "Scores", samples: "Samples", *, has_pictures: bool) -> None:
@@ -90,12 +114,11 @@ def _write_mistakes(file: Path, scores: "Scores", samples: "Samples", *, has_pic
     from fulltilt.targets.plots import PICTURES_IN_SHEET, draw_sheet
     from fulltilt.training.runs.folder import write_whole
 
-    found, text = scores.mistakes(), io.StringIO()
-    rows = csv.writer(text, lineterminator="\n")
-    rows.writerow([*_MISTAKE_COLUMNS, scores.mistake_size, "input"])
-    for sample, true, predicted, size in found:
-        rows.writerow(map(as_plain_cell, [true, predicted, f"{size:.6g}", samples.manifest.name_of(sample)]))
-    write_whole(file, text.getvalue().encode(errors="backslashreplace"))
+    found, name_of = scores.mistakes(), samples.manifest.name_of
+    rows = ([true, predicted, f"{size:.6g}", name_of(sample)] for sample, true, predicted, size in found)
+    write_whole(
+        file, as_csv([[*_MISTAKE_COLUMNS, scores.mistake_size, "input"], *rows]).encode(errors="backslashreplace")
+    )
     logger.info(f"{len(found):,} mistakes are listed in {file}.")
     if has_pictures and (worst := found[:PICTURES_IN_SHEET]):
         captions = [

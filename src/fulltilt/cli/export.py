@@ -12,6 +12,9 @@ from fulltilt.cli.start_up import lasting_imports
 def export(
     run: Run,
     file: Annotated[Path, typer.Argument(metavar="FILE.onnx", help="The file to write.")],
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Put the preprocessing in too, so that it takes pictures, clips or columns.")
+    ] = False,
     trust_code: TrustCode = False,
 ) -> None:
     """Write a run as ONNX, with its labels and preprocessing."""
@@ -20,5 +23,5 @@ def export(
         from fulltilt.tasks.export import export_onnx
         from fulltilt.tasks.loading import load_trained
 
-    export_onnx(load_trained(run, trust_code=trust_code), file)
+    export_onnx(load_trained(run, trust_code=trust_code), file, raw=raw)
     print(file)

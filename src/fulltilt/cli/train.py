@@ -39,6 +39,9 @@ def train(
     trust_code: TrustCode = False,
     task: flags.Task = None,
     balance: Annotated[bool, typer.Option("--balance", help="Make rare classes count as much as common ones.")] = False,
+    folds: Annotated[
+        int | None, typer.Option(min=2, metavar="K", help="Cross-validate, and then train on all the samples.")
+    ] = None,
     minutes: Annotated[
         float | None, typer.Option(metavar="N", help="Fit the whole command, with its schedule, into this time.")
     ] = None,

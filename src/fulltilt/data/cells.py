@@ -1,5 +1,7 @@
 """What the text of one cell means: a gap, a number, a date, or a word to compare with others."""
 
+import csv
+import io
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -110,6 +112,15 @@ def is_quantity(text: str) -> bool:
 def as_plain_cell(text: str) -> str:
     """Keeps a spreadsheet from running the cell as a formula."""
     return f"'{text}" if text.startswith(tuple(FORMULA_STARTS)) and not _SIGNED_NUMBER.fullmatch(text) else text
+
+
+def as_csv(rows: Iterable[Iterable[str]]) -> str:
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(as_plain_cell, row) for row in rows)
+    return text.getvalue()
+
+
+def printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)
 
 
 def listed(items: Iterable[object], most: int = 12) -> str:

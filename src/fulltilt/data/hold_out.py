@@ -79,11 +79,17 @@ def _in_proportion(labels: Array, count: int, seed: int) -> Array:
     return held
 
 
-def _whole_groups(groups: Array, classes: Array, count: int, seed: int) -> Array:
-    """Whether each group is held out. Its commonest class stands for it, to keep the classes in proportion."""
+def commonest_in(groups: Array, classes: Array) -> Array:
+    """Each group's commonest class, which stands for it where classes are kept in proportion. Both count from 0."""
     pairs, sizes = np.unique(groups * (kinds := classes.max() + 1) + classes, return_counts=True)
     commonest, by_size = np.zeros(groups.max() + 1, int), pairs[np.argsort(sizes, kind="stable")]
     commonest[by_size // kinds] = by_size % kinds
+    return commonest
+
+
+def _whole_groups(groups: Array, classes: Array, count: int, seed: int) -> Array:
+    """Whether each group is held out."""
+    commonest, kinds = commonest_in(groups, classes), classes.max() + 1
     wanted = max(1, round(count * len(commonest) / len(groups)))
     held = _in_proportion(commonest if len(commonest) >= wanted + kinds else 0 * commonest, wanted, seed)
     for lost in np.setdiff1d(classes, classes[~held[groups]]):

@@ -48,6 +48,7 @@ class Values:
     addresses: Sequence[str] | None = None  # otherwise they are source[0], source[1] and so on
     ids: Column | None = None  # that name them in results
     lines: Array | None = None  # for messages
+    cells: Sequence[Column] = ()  # of a table that is scored, to show its mistakes
 
     def __len__(self) -> int:
         return len(self.values)
@@ -101,13 +102,21 @@ class Manifest:
     @property
     def source(self) -> str:
         """Names the samples in messages."""
-        inputs = self._locate(0)[0] if len(self) else self.inputs[0]
+        inputs = self.locate(0)[0] if len(self) else self.inputs[0]
         return shown(inputs.folder) if isinstance(inputs, Files) else inputs.source
 
     @property
     def main_labels(self) -> Array:
         """Of several numbers, the first."""
         return self.labels[:, 0] if self.labels.ndim > 1 else self.labels
+
+    @property
+    def numbered_groups(self) -> Array | None:
+        """From 0, without gaps. A sample with an empty group has one to itself."""
+        if self.groups is None:
+            return None
+        numbers = np.unique(self.groups, return_inverse=True)[1]
+        return np.unique(np.where(self.groups == "", ~np.arange(len(self)), numbers), return_inverse=True)[1]
 
     def select(self, which: Array) -> Self:
         if which.dtype == bool and which.all():
@@ -137,18 +146,18 @@ class Manifest:
                 yield inputs, rows - start
 
     def name_of(self, index: int) -> str:
-        inputs, row = self._locate(index)
+        inputs, row = self.locate(index)
         return inputs.name(row)
 
     def address_of(self, index: int) -> str:
-        inputs, row = self._locate(index)
+        inputs, row = self.locate(index)
         return inputs.address(row)
 
     @cached_property
     def _starts(self) -> list[int]:
         return [0, *np.cumsum([len(inputs) for inputs in self.inputs]).tolist()]
 
-    def _locate(self, index: int) -> tuple[Inputs, int]:
+    def locate(self, index: int) -> tuple[Inputs, int]:
         row = int(self.rows[index])
         part = sum(start <= row for start in self._starts[1:])
         return self.inputs[part], row - self._starts[part]

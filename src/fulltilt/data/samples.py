@@ -45,6 +45,10 @@ class Samples:
     def select(self, mask: Array) -> Self:
         return replace(self, manifest=self.manifest.select(mask), rows=self.rows[mask])
 
+    def at_most(self, count: int) -> Self:
+        """A fixed random choice, in their order."""
+        return self.select(np.random.default_rng(0).permutation(len(self)) < count)
+
 
 def in_batches(inputs: Iterable[Samples]) -> Iterator[Samples]:
     """Lone samples are joined, since a batch takes little longer than one of them."""

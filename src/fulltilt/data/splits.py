@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fulltilt.data.cells import listed
+from fulltilt.data.folds import dealt_out, forward_in_time
 from fulltilt.data.hints import SplitMethod
 from fulltilt.data.hold_out import at_random, latest, next_to, strata_of
 from fulltilt.data.manifest import Manifest
@@ -71,7 +72,7 @@ def divide(given: Mapping[Split, Samples], how: Splitting) -> Division:
     for split in held_out if how.separates_copies else ():
         train, hashes, held_out[split] = _apart(train, hashes, held_out[split], own_hashes(held_out[split]), split)
     if "val" not in held_out and not how.holds_out:
-        logger.info("No samples are held out for validation, so all of them are trained on.")
+        logger.info("No samples are set aside for validation, so the stored model is trained on all of them.")
     elif "val" not in held_out:
         trained, held = _hold_out(train, hashes, method, how, has_test="test" in held_out)
         train, val, hashes, val_hashes = train.select(trained), train.select(held), hashes[trained], hashes[held]
@@ -85,29 +86,60 @@ def divide(given: Mapping[Split, Samples], how: Splitting) -> Division:
     )
 
 
+def divide_into_folds(whole: Division, count: int, seed: int, seen: Array | None) -> list[Division]:
+    """Its training samples. Those that the starting weights have `seen` are in every fold's training."""
+    train, hashes = whole.train, hashes_of(whole.train)
+    is_new = _may_be_held_out(train, whole.method, seen)
+    manifest, divisions = train.manifest.select(is_new), []
+    if whole.method == "random":
+        groups = manifest.blocks if manifest.groups is None else manifest.numbered_groups
+        folds = dealt_out(manifest, hashes[is_new] if groups is None else groups, count, seed)
+    else:
+        folds = forward_in_time(_in_order(manifest, whole.method), count)
+    for fold in folds:
+        trained, held = ~is_new, np.zeros(len(train), bool)
+        trained[is_new], held[is_new] = fold
+        own, known, val = _apart(train.select(trained), hashes[trained], train.select(held), hashes[held], "val")
+        if not val:
+            raise InputError(f"A fold of {train.source} has only copies of its training samples. Give fewer --folds.")
+        divisions.append(Division(own, {"val": val}, whole.method, True, known))
+    return divisions
+
+
+def _in_order(manifest: Manifest, method: SplitMethod) -> Manifest:
+    if method == "time" and manifest.times is None:
+        raise InputError(f"{manifest.source} has no column of dates or times. Give --split file-order instead.")
+    return manifest if manifest.times is not None else replace(manifest, times=manifest.rows)
+
+
+def _may_be_held_out(train: Samples, method: SplitMethod, seen: Array | None) -> Array:
+    """Not those that the starting weights have seen, nor their groups or their neighbours in time."""
+    if seen is None or (is_new := ~are_among(train, seen)).all():
+        return np.ones(len(train), bool)
+    manifest = train.manifest
+    groups = manifest.blocks if manifest.groups is None else manifest.groups
+    is_new = is_new if groups is None else ~np.isin(groups, groups[~is_new])
+    is_new = is_new if method == "random" else is_new & ~next_to(~is_new, _in_order(manifest, method))
+    logger.info(f"The earlier run has seen all but {is_new.sum():,} samples, so only those may be held out.")
+    return is_new
+
+
 def _hold_out(
     train: Samples, hashes: Array, method: SplitMethod, how: Splitting, has_test: bool
 ) -> tuple[Array, Array]:
     """Which samples to train on, and which to validate on. Those in a gap between the two are neither."""
-    manifest, is_new = train.manifest, np.ones(len(train), bool)
-    in_order = manifest if manifest.times is not None else replace(manifest, times=manifest.rows)
+    manifest, is_new = train.manifest, _may_be_held_out(train, method, how.seen)
     groups = manifest.blocks if manifest.groups is None else manifest.groups
     # The data's own test split may share groups with the training split.
     count = _validation_size(manifest, has_test and groups is None) or len(train) // 5 * (groups is not None)
-    if how.seen is not None and not (is_new := ~are_among(train, how.seen)).all():
-        is_new = is_new if groups is None else ~np.isin(groups, groups[~is_new])
-        is_new = is_new if method == "random" else is_new & ~next_to(~is_new, in_order)
-        count = min(count, int(is_new.sum()) // 2)
-        logger.info(f"The earlier run has seen all but {is_new.sum():,} samples, so only those may be held out.")
+    count = count if is_new.all() else min(count, int(is_new.sum()) // 2)
     held, gap = np.zeros(len(train), bool), np.zeros(len(train), bool)
     if count and method == "random":
         together = hashes if groups is None and how.separates_copies else groups
         labels, together = manifest.main_labels[is_new], None if together is None else together[is_new]
         held[is_new] = at_random(labels, count, how.seed, together)
     elif count:
-        if method == "time" and manifest.times is None:
-            raise InputError(f"{manifest.source} has no column of dates or times. Give --split file-order instead.")
-        held[is_new], gap[is_new] = latest(in_order.select(is_new), count)
+        held[is_new], gap[is_new] = latest(_in_order(manifest, method).select(is_new), count)
         logger.info(
             f"Held out for validation: the {'latest' if method == 'time' else 'last'} {held.sum():,} samples, with a "
             f"gap of {gap.sum():,} that are left out. --split random takes them from anywhere."

@@ -8,6 +8,7 @@ Array = NDArray[Any]
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 SPLIT_NOUNS: dict[Split, str] = {"train": "training", "val": "validation", "test": "test"}
+SCORED_NOUNS = {"test": "test", "folds": "cross-validated", "val": "validation", "train": "training"}
 MAX_CLASSES = 10_000
 
 

@@ -19,8 +19,8 @@ class Displacement(Struct, frozen=True, tag="displacement"):
     draws: ClassVar[int] = 5
 
     def describe(self) -> str:
-        changes = {"shifts": self.shift_rows or self.shift_columns, "blanked stretches": self.blank_columns}
-        return ", ".join(name for name, used in changes.items() if used) or "none"
+        changes = {"small shifts": self.shift_rows or self.shift_columns, "blanked stretches": self.blank_columns}
+        return " and ".join(name for name, used in changes.items() if used)
 
     def apply(self, batch: Tensor, draws: Tensor) -> Tensor:
         (_, channels, height, width), is_changed = batch.shape, draws[:, 4:] >= _UNCHANGED_SHARE
@@ -46,7 +46,7 @@ class Jitter(Struct, frozen=True, tag="jitter"):
         return self.width
 
     def describe(self) -> str:
-        return f"noise of {self.deviation:.2f} deviations"
+        return "a little noise"
 
     def apply(self, batch: Tensor, draws: Tensor) -> Tensor:
         noise = (draws - 0.5) * (self.deviation * math.sqrt(12))

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from importlib import import_module
+from itertools import accumulate, pairwise
 from typing import Any, ClassVar, Self
 
 import msgspec
@@ -80,13 +81,18 @@ class Encoding(ABC):
     def from_values(self, inputs: Values) -> Array:
         """A row for each of them."""
 
-    def from_file(self, content: Content) -> Array:
-        """Raises UnreadableError."""
+    def from_file(self, content: Content, *, is_to_predict: bool = False) -> Array:
+        """Raises UnreadableError. For training and scoring, it may take a quicker way that rounds differently."""
         raise NotImplementedError
 
     def expand(self, rows: Array) -> Array:
         """From what `from_values` gave to `input_shape`, if that is more compact."""
         return rows
+
+    def columns(self) -> dict[str, slice]:
+        """Where each named column or channel lies, along the first axis of what `from_values` gives."""
+        ends = list(accumulate((each.slots for each in self.origin.features if self.kind != "image"), initial=0))
+        return {each.name: slice(*pair) for each, pair in zip(self.origin.features, pairwise(ends), strict=False)}
 
     def stored(self) -> dict[str, Any]:
         own, usual = msgspec.to_builtins(self), msgspec.to_builtins(Origin(kind=self.kind))

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from fulltilt.data.formats.endings import Kind
@@ -17,11 +18,13 @@ from fulltilt.kinds.networks import Network
 from fulltilt.kinds.recipe import Recipe
 
 _VALUES_FOR_STATISTICS = 4_000_000
+_FAINT = 0.02  # in deviations
 
 
 class Learning:
     # The first is the usual one. Stored runs name these and their layers, so a changed network needs a new name.
     networks: ClassVar[Mapping[str, Network]]
+    slack: ClassVar[float] = 0.002  # how far a familiar input may stray where no sample did, of the usual variance
 
     def usual_network(self, train: Samples, *, takes_steps: bool) -> str:
         """`takes_steps` says that the user has asked for something that only a trained network has."""
@@ -47,6 +50,19 @@ class Learning:
     def finish(self, encoding: Any, standardised: Tensor) -> Tensor:
         """The last step before the model, in an exported file too."""
         return standardised
+
+    def summarise(self, encoding: Any, batch: Tensor) -> Tensor:
+        """A few numbers for each sample: its levels, and how much it changes along each axis. Runs store their mean."""
+        planes = batch if batch.dim() == 4 else batch[:, :, None]
+        changes = [planes.std((2, 3), correction=0)]
+        for axis in (2, 3):
+            lags = (lag for lag in (1, 4, 16) if lag < planes.shape[axis])
+            steps = [(planes - planes.roll(lag, axis)).abs().flatten(2) for lag in lags]
+            changes += [each.mean(2) for each in steps] + [each.median(2).values for each in steps[:1]]
+            if min(planes.shape[2:]) > 1:
+                profile = planes.mean(5 - axis)
+                changes += [profile.std(2), profile.diff().abs().mean(2)]
+        return torch.cat([planes.mean((2, 3)), (torch.stack(changes, 1).mean(2) + _FAINT).log()], 1)
 
     def recipe(self, model: nn.Module, encoding: Any, train: Samples, *, balance: bool) -> Recipe:
         raise NotImplementedError

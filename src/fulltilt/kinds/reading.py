@@ -83,7 +83,7 @@ class _Reader:
             source,
             lambda: states_of(inputs, rows),
             len(rows),
-            lambda index: encoding.from_file(inputs.content(rows[index])),
+            lambda index: encoding.from_file(inputs.content(rows[index]), is_to_predict=purpose == "predict"),
         )
         causes = [f"{inputs.address(rows[index])}: {cause}" for index, cause in unreadable.items()]
         if causes and (purpose == "predict" or not len(decoded)):

@@ -59,15 +59,17 @@ class Recipe:
         epochs = max(self.epochs, math.ceil(_STEPS_FOR_A_NEW_HEAD * self.batch_size / max(samples, self.batch_size)))
         return replace(self, epochs=epochs, most_epochs=epochs, steps=None, last_layer_speedup=max(1, 0.03 / self.rate))
 
-    def describe(self) -> str:
+    def describe(self, samples: int) -> str:
         if self.steps == 1 and not self.trains_body:
-            return "the fitted head needs no training"
-        pace = f"at {self.rate:.3g}" if self.schedule == "constant" else f"rising to {self.rate:.3g}, then falling"
-        steps = f"{self.steps:,} steps of {self.batch_size:,}"
-        parts = [f"{steps}, {'Muon and ' * bool(self.muon_speedup)}{self.optimizer} {pace}, precision {self.precision}"]
-        parts += ["only the head trains"] * (not self.trains_body)
+            return "the last layer has been fitted directly, so there is nothing left to train"
+        passes = (self.steps or 0) * min(self.batch_size, samples) / samples
+        length = f"{self.steps:,} steps of {self.batch_size:,} samples"
+        pace = f"at a learning rate of {'up to ' * (self.schedule != 'constant')}{self.rate:.2g}"
+        parts = [f"{length} (the data {passes:.{int(passes < 9.5)}f} times over), {pace}"]
+        parts += ["only the last layer trains"] * (not self.trains_body)
         parts += ["all layers are fine-tuned"] * (self.trains_body and not self.trains_norms)
-        return "; ".join(parts + ([f"augmentation: {self.augmentation.describe()}"] if self.augmentation else []))
+        changes = self.augmentation and self.augmentation.describe()
+        return "; ".join(parts + [f"samples are varied by {changes}"] * bool(changes))
 
     def scheduler(self) -> NamedSchedule | None:
         factors = {each.__name__: each for each in (warm_up_then_cosine, warm_up_then_linear)}

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
+import torch
 from msgspec import Meta
 from torch import Tensor
 
@@ -13,10 +14,13 @@ from fulltilt.data.cells import listed
 from fulltilt.data.hints import TaskName
 from fulltilt.data.samples import Samples
 from fulltilt.data.terms import MAX_CLASSES, Array
+from fulltilt.targets.figures import LabelScore
+from fulltilt.targets.ranking import Ranking
 from fulltilt.training.step.losses import Loss
 from fulltilt.training.step.metrics import Metric
 
 _MOST_LABELS_SHOWN = 50
+_AS_GOOD_AS_NEVER = 3  # below the lowest score. Far more would outweigh all other samples in calibration
 
 
 class Mistake(NamedTuple):
@@ -29,12 +33,36 @@ class Mistake(NamedTuple):
 class Scores(ABC):
     """How a model's answers compare with the true labels."""
 
-    title: ClassVar[str]  # of the main figure
+    key: ClassVar[str]  # of the main figure, among the figures
+    title: ClassVar[str]
+    meaning: ClassVar[str]  # in plain words
     mistake_size: ClassVar[str] = "probability"
 
     @abstractmethod
     def figures(self) -> dict[str, Any]:
         """As a run stores them."""
+
+    @abstractmethod
+    def ratio_terms(self) -> Array:
+        """Two columns, with a row for each sample. The main figure is the first one's sum over the second one's."""
+
+    def main_figure(self) -> float:
+        numerator, denominator = self.ratio_terms().sum(0)
+        return float(numerator / denominator) if denominator else float(self.figures()[self.key])
+
+    def as_text(self, figure: float) -> str:
+        return f"{figure:.1%}"
+
+    def by_label(self) -> list[LabelScore]:
+        return []
+
+    def rankings(self) -> dict[str, Ranking]:
+        """Those that the areas are the mean over."""
+        return {}
+
+    def confidences(self) -> tuple[Array, Array] | None:
+        """Stated probabilities, and whether each came true."""
+        return None
 
     def details(self) -> dict[str, Any]:
         """What `evaluate --json` adds to the figures."""
@@ -104,8 +132,17 @@ class Objective(ABC):
         return outputs
 
     @abstractmethod
-    def answers(self, condensed: Array) -> tuple[list[str], list[float]]:
+    def answers(self, condensed: Array, threshold: float | None = None) -> tuple[list[str], list[float]]:
         """Each sample's predicted label, and the probability that it is right."""
+
+    def as_answers(self, labels: Array) -> list[str]:
+        """True labels, written as predicted ones are."""
+        return list(map(str, labels.tolist()))
+
+    def adopted(self, scores: Tensor, other: Self) -> Tensor:
+        """The scores of a model with that objective, as one with this would give them. It may lack rare labels."""
+        padded = torch.cat([scores, scores.amin(1, keepdim=True).clamp(max=0) - _AS_GOOD_AS_NEVER], 1)
+        return padded[:, [-1 if place is None else place for place in other.places_of(self.labels)]]
 
     @abstractmethod
     def score(self, condensed: Array, samples: Samples) -> Scores: ...

@@ -28,6 +28,13 @@ def doubt(samples: int) -> float:
 
 
 def calibration_error(confidences: Array, are_right: Array) -> float:
-    """The mean distance between the stated and the true share of right answers, in ten bins of equal width."""
+    """The mean distance between the stated and the true share of right answers."""
+    counts, stated, true = in_bins(confidences, are_right)
+    return round(float(counts @ np.abs(stated - true) / counts.sum()), 4)
+
+
+def in_bins(confidences: Array, are_right: Array) -> tuple[Array, Array, Array]:
+    """For those of ten bins of equal width that have answers: how many, their mean probability, and the share right."""
     bins = np.minimum((confidences * _BINS).astype(int), _BINS - 1)
-    return round(float(np.abs(np.bincount(bins, confidences - are_right)).sum() / len(bins)), 4)
+    counts, stated, true = (np.bincount(bins, each)[np.unique(bins)] for each in (None, confidences, are_right))
+    return counts, stated / counts, true / counts

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import compress
 from typing import Annotated, Any, Self
 
@@ -18,8 +18,9 @@ from fulltilt.data.tags import distinct_tags, tags_in
 from fulltilt.data.terms import Array
 from fulltilt.errors import InputError
 from fulltilt.targets.base import Mistake, Objective, Scores, in_order
-from fulltilt.targets.calibration import best_temperature, doubt
-from fulltilt.targets.figures import LabelScore, bootstrap_interval, label_table
+from fulltilt.targets.calibration import best_temperature, calibration_error, doubt
+from fulltilt.targets.figures import LabelScore, bootstrap_interval, label_table, note_on, over_groups
+from fulltilt.targets.ranking import MOST_LABELS, Ranking, mean_areas, rankings_of
 from fulltilt.training.step.losses import Loss
 from fulltilt.training.step.metrics import Metric
 
@@ -67,9 +68,13 @@ class MultiLabel(Objective):
         doubted = targets.lerp(1 - targets, doubt(targets.numel()))
         return replace(self, temperature=best_temperature(scores, lambda scaled: loss(scaled, doubted)))
 
-    def answers(self, condensed: Array) -> tuple[list[str], list[float]]:
-        labels = [_SEPARATOR.join(compress(self.labels, row)) for row in (condensed >= _THRESHOLD).tolist()]
-        return labels, np.maximum(condensed, 1 - condensed).prod(1).tolist()
+    def answers(self, condensed: Array, threshold: float | None = None) -> tuple[list[str], list[float]]:
+        is_chosen = condensed >= (_THRESHOLD if threshold is None else threshold)
+        labels = [_SEPARATOR.join(compress(self.labels, row)) for row in is_chosen.tolist()]
+        return labels, np.where(is_chosen, condensed, 1 - condensed).prod(1).tolist()
+
+    def as_answers(self, labels: Array) -> list[str]:
+        return [_SEPARATOR.join(in_order(tags_in(label))) for label in labels.tolist()]
 
     def score(self, condensed: Array, samples: Samples) -> "TagScores":
         true, unknown = self._truths(samples)
@@ -78,7 +83,7 @@ class MultiLabel(Objective):
             logger.warning(
                 f"{samples.source}: the training data lacks the tags {listed(lacking)}. They count as missed."
             )
-        return TagScores(self, samples.labels, true, unknown, condensed)
+        return TagScores(self, samples.labels, true, unknown, condensed, samples.manifest.numbered_groups)
 
     def _truths(self, samples: Samples) -> tuple[Array, Array]:
         """Whether each sample has each of the model's tags, and how many others it has."""
@@ -93,58 +98,75 @@ class MultiLabel(Objective):
 
 @dataclass(frozen=True)
 class TagScores(Scores):
-    title = "F1"
+    key, title = "f1", "F1"
+    meaning = "F1 is high only if the model finds most of the true tags, and gives few wrong ones."
 
     objective: MultiLabel
     true_labels: Array
     true: Array  # (samples, tags)
     unknown: Array  # how many of each sample's tags the model lacks
     probabilities: Array
+    groups: Array | None = None
 
     def figures(self) -> dict[str, Any]:
-        terms = _terms(self.true, self._chosen, self.unknown)
+        terms = self.ratio_terms()
         # The best that can be done without looking at the inputs: always the commonest tags.
         hits = np.cumsum(np.sort(self.true.sum(0))[::-1])
         sizes = self.true.sum() + self.unknown.sum() + len(self.true) * np.arange(1, len(hits) + 1)
         return {
             "f1": float(_f1(terms.sum(0))),
             "samples": len(self.true),
-            "interval": bootstrap_interval(terms, _f1),
+            "interval": over_groups(bootstrap_interval(terms, _f1), terms, _f1, self.groups),
             "baseline": float((2 * hits / sizes).max()),
             "exact_match": float(np.mean(terms[:, 0] == terms[:, 1])),
-        }
+            "calibration_error": calibration_error(*self.confidences()),
+        } | mean_areas(self.rankings())
+
+    def ratio_terms(self) -> Array:
+        return _terms(self.true, self._chosen, self.unknown)
+
+    def rankings(self) -> dict[str, Ranking]:
+        return self._rankings
+
+    def confidences(self) -> tuple[Array, Array]:
+        return self.probabilities.ravel(), self.true.ravel()
 
     def details(self) -> dict[str, Any]:
-        return {"classes": list(map(asdict, self._by_tag()))}
+        return {"classes": list(map(asdict, self.by_label()))}
 
     def summary(self) -> list[str]:
         found = self.figures()
         return [
             f"{found['f1']:.2%} over all the tags of {found['samples']:,} samples",
-            "95% interval {:.1%} to {:.1%}".format(*found["interval"]),
+            "95% interval {:.1%} to {:.1%}".format(*found["interval"]) + note_on(self.groups),
             f"always guessing the commonest tags gives {found['baseline']:.1%}",
             f"{found['exact_match']:.1%} of the samples have every tag right",
         ]
 
     def tables(self) -> list[list[list[str]]]:
-        return [label_table(self._by_tag())]
+        return [label_table(self.by_label())]
 
     def mistakes(self) -> list[Mistake]:
         is_wrong, predicted = self.true != self._chosen, self.objective.answers(self.probabilities)[0]
         certainty = (np.maximum(self.probabilities, 1 - self.probabilities) * is_wrong).max(1)
-        wrong = np.flatnonzero(is_wrong.any(1) | (self.unknown > 0))
+        wrong, true = np.flatnonzero(is_wrong.any(1) | (self.unknown > 0)), self.objective.as_answers(self.true_labels)
         return [
-            Mistake(row, _SEPARATOR.join(in_order(tags_in(self.true_labels[row]))), predicted[row], certainty[row])
+            Mistake(row, true[row], predicted[row], certainty[row])
             for row in wrong[np.argsort(-certainty[wrong], kind="stable")].tolist()
         ]
+
+    @cached_property
+    def _rankings(self) -> dict[str, Ranking]:
+        labels = self.objective.labels
+        return rankings_of(labels, self.probabilities, self.true.T) if len(labels) <= MOST_LABELS else {}
 
     @property
     def _chosen(self) -> Array:
         return self.probabilities >= _THRESHOLD
 
-    def _by_tag(self) -> list[LabelScore]:
+    def by_label(self) -> list[LabelScore]:
         counts = (each.sum(0).tolist() for each in (self.true, self._chosen, self.true & self._chosen))
-        return list(map(LabelScore.of, self.objective.labels, *counts))
+        return list(map(LabelScore.of, labels := self.objective.labels, *counts, map(self._rankings.get, labels)))
 
 
 def _terms(true: Array, chosen: Array, unknown: Array | int = 0) -> Array:

@@ -1,7 +1,7 @@
 """One number or several for each sample. The model predicts them standardised."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,11 +9,12 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from fulltilt.data.cells import printable
 from fulltilt.data.samples import Samples
 from fulltilt.data.terms import Array
 from fulltilt.errors import InputError
 from fulltilt.targets.base import Mistake, Objective, Scores
-from fulltilt.targets.figures import bootstrap_interval, printable
+from fulltilt.targets.figures import Interval, bootstrap_interval, note_on, over_groups
 from fulltilt.targets.plots import draw_predicted_against_true
 from fulltilt.training.step.losses import Loss
 from fulltilt.training.step.metrics import Metric
@@ -63,21 +64,43 @@ class Regression(Objective):
     def decode(self, scores: Tensor) -> Tensor:
         return scores * scores.new_tensor(self.std) + scores.new_tensor(self.mean)
 
-    def answers(self, condensed: Array) -> tuple[list[str], list[float]]:
+    def answers(self, condensed: Array, threshold: float | None = None) -> tuple[list[str], list[float]]:
         return list(map(_joined, condensed.tolist())), [math.nan] * len(condensed)
 
+    def as_answers(self, labels: Array) -> list[str]:
+        return [_joined(row, 15) for row in _columns(labels).tolist()]
+
+    def adopted(self, scores: Tensor, other: Self) -> Tensor:
+        return (other.decode(scores) - scores.new_tensor(self.mean)) / scores.new_tensor(self.std)
+
     def score(self, condensed: Array, samples: Samples) -> Scores:
-        each = list(map(ValueScores, _columns(samples.labels).T, condensed.T))
-        return each[0] if len(each) == 1 else SeveralScores(dict(zip(self.labels, each, strict=True)))
+        manifest = samples.manifest
+        names = self.labels if len(self.labels) > 1 else manifest.origin.label_columns or self.labels
+        pairs = zip(names, _columns(samples.labels).T, condensed.T, strict=True)
+        each = {name: ValueScores(name, true, predicted, manifest.numbered_groups) for name, true, predicted in pairs}
+        return each[names[0]] if len(each) == 1 else SeveralScores(each, manifest.numbered_groups)
+
+
+class _ByR2(Scores):
+    key, title = "r2", "R2"
+    meaning = "R2 is the share of the true values' variance that the model explains: 1 is perfect, and 0 is no help."
+    mistake_size = "error"
+
+    def as_text(self, figure: float) -> str:
+        return f"{figure:.3f}"
 
 
 @dataclass(frozen=True)
-class ValueScores(Scores):
-    title = "R2"
-    mistake_size = "error"
-
+class ValueScores(_ByR2):
+    name: str
     true: Array
     predicted: Array
+    groups: Array | None = None
+
+    def ratio_terms(self) -> Array:
+        """In units of the variance."""
+        *_, squares, errors = _terms(self.true, self.predicted).T
+        return np.asarray(np.column_stack([squares - errors, squares]) / (squares.mean() or np.inf))
 
     def figures(self) -> dict[str, Any]:
         errors, terms = self.predicted - self.true, _terms(self.true, self.predicted)
@@ -86,7 +109,7 @@ class ValueScores(Scores):
             "mae": float(np.abs(errors).mean()),
             "rmse": float(np.sqrt(np.square(errors).mean())),
             "samples": len(self.true),
-            "interval": bootstrap_interval(terms, _r2),
+            "interval": _interval(terms, _r2, self.groups),
             "baseline": 0.0,
         }
 
@@ -94,13 +117,13 @@ class ValueScores(Scores):
         found, usual_error = self.figures(), np.abs(self.true - self.true.mean()).mean()
         return [
             f"{found['r2']:.4f} on {found['samples']:,} samples",
-            "95% interval {:.3f} to {:.3f}".format(*found["interval"]),
+            "95% interval {:.3f} to {:.3f}".format(*found["interval"]) + note_on(self.groups),
             f"mean absolute error {as_text(found['mae'], 4)}, root mean square error {as_text(found['rmse'], 4)}",
             f"always guessing the mean gives an R2 of 0 and a mean absolute error of {as_text(usual_error, 4)}",
         ]
 
     def plot(self) -> tuple[str, bytes]:
-        return "predicted.png", draw_predicted_against_true({"": (self.true, self.predicted)})
+        return "predicted.png", draw_predicted_against_true({self.name: (self.true, self.predicted)})
 
     def mistakes(self) -> list[Mistake]:
         errors = self.predicted - self.true
@@ -111,20 +134,21 @@ class ValueScores(Scores):
 
 
 @dataclass(frozen=True)
-class SeveralScores(Scores):
+class SeveralScores(_ByR2):
     """Each number counts the same, whatever its units."""
 
-    title = "R2"
-    mistake_size = "error"
-
     each: dict[str, ValueScores]
+    groups: Array | None = None
+
+    def ratio_terms(self) -> Array:
+        return np.asarray(np.mean([each.ratio_terms() for each in self.each.values()], axis=0))
 
     def figures(self) -> dict[str, Any]:
         terms = np.concatenate([_terms(each.true, each.predicted) for each in self.each.values()], 1)
         return {
             "r2": float(_mean_r2(terms.sum(0))),
             "samples": len(terms),
-            "interval": bootstrap_interval(terms, _mean_r2),
+            "interval": _interval(terms, _mean_r2, self.groups),
             "baseline": 0.0,
             "numbers": {name: each.figures() for name, each in self.each.items()},
         }
@@ -133,7 +157,7 @@ class SeveralScores(Scores):
         found = self.figures()
         return [
             f"{found['r2']:.4f} on {found['samples']:,} samples, as the mean over {len(self.each)} numbers",
-            "95% interval {:.3f} to {:.3f}".format(*found["interval"]),
+            "95% interval {:.3f} to {:.3f}".format(*found["interval"]) + note_on(self.groups),
             *(
                 f"{printable(name)}: {own['r2']:.4f}, with a mean absolute error of {as_text(own['mae'], 4)}"
                 for name, own in found["numbers"].items()
@@ -165,6 +189,10 @@ def _joined(values: Iterable[float], digits: int = 7) -> str:
 
 def _columns(labels: Array) -> Array:
     return labels.reshape(len(labels), -1)
+
+
+def _interval(terms: Array, figure: Callable[[Array], Array], groups: Array | None) -> Interval:
+    return over_groups(bootstrap_interval(terms, figure), terms, figure, groups, -math.inf)
 
 
 def _terms(true: Array, predicted: Array) -> Array:

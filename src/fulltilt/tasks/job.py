@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -14,12 +14,10 @@ from torch import Tensor, nn
 from fulltilt.data.samples import Samples
 from fulltilt.data.seen import SEEN_FILE, seen_as_bytes
 from fulltilt.data.splits import Division
-from fulltilt.data.terms import Split
 from fulltilt.errors import FulltiltError, InputError, describe
 from fulltilt.kinds.encoding import Encoding
 from fulltilt.kinds.recipe import Recipe
 from fulltilt.kinds.table.ensemble import Members
-from fulltilt.targets.base import Scores
 from fulltilt.tasks.architecture import Named, build_model, store_architecture, trial_output
 from fulltilt.tasks.batches import SampleSource
 from fulltilt.tasks.starts import Start
@@ -38,10 +36,14 @@ from fulltilt.training.workers.placement import torchrun_ranks
 logger = logging.getLogger(__name__)
 
 
-def train_model(
-    encoding: Encoding, division: Division, start: Start, deadline: float | None
-) -> tuple[RunFolder, dict[Split, Scores]] | None:
-    """The test split is only scored, at the end. `deadline` is on the clock of time.perf_counter."""
+class Trained(NamedTuple):
+    run: RunFolder
+    model: TrainedModel
+    loss: Loss  # without smoothing
+
+
+def train_model(encoding: Encoding, division: Division, start: Start, deadline: float | None) -> Trained | None:
+    """None for a worker that keeps no folder. `deadline` is on the clock of time.perf_counter."""
     options, train, runs = start.options, division.train, list[RunFolder]()
     architecture = start.architecture(encoding, train)
     if options.out and not options.resume and not torchrun_ranks():
@@ -64,14 +66,23 @@ def train_model(
     def annotate(run: RunFolder) -> None:
         split = {"method": division.method, "separates_copies": division.separates_copies}
         run.write(SEEN_FILE, seen_as_bytes(division.seen))
-        run.update(task=task.stored(), split=split, recipe=msgspec.to_builtins(recipe), pretrained=start.is_pretrained)
+        given = {"data": options.name, "from": options.from_ and options.from_.name, "balance": options.balance}
+        run.update(
+            task=task.stored(),
+            split=split,
+            recipe=msgspec.to_builtins(recipe),
+            pretrained=start.is_pretrained,
+            given=given,
+        )
         store_architecture(architecture, run)
         runs.append(run)
 
     try:
         on_training_data = _planned_fit(model, task, train, loss, recipe, start)
         recipe = replace(recipe, steps=_steps(recipe, on_training_data, model, task, division, start, deadline))
-        logger.info(f"Recipe: {recipe.describe()}{'; labels balanced' * options.balance}")
+        logger.info(
+            f"Recipe: {recipe.describe(len(train))}{'; rare labels count as much as common ones' * options.balance}"
+        )
         val = division.held_out.get("val")
         on_training_data(
             model,
@@ -91,8 +102,7 @@ def train_model(
     if not runs:
         return None
     runs[0].settings["timing"]["seconds"]["head"] = head_seconds
-    with thread_count(options.threads):
-        return runs[0], _scored(runs[0], model, task, division, loss)
+    return Trained(runs[0], TrainedModel(model, task, runs[0].settings["training"]["batch_size"]), loss)
 
 
 def _settled(recipe: Recipe, task: Task, division: Division, start: Start, device: torch.device) -> Recipe:
@@ -100,11 +110,11 @@ def _settled(recipe: Recipe, task: Task, division: Division, start: Start, devic
     options = start.options
     if not start.stopped:
         # Smoothing dims the probabilities, and only held-out samples can show how to restore them.
-        may_smooth = "val" in division.held_out and not options.balance
+        may_smooth = bool("val" in division.held_out or options.folds) and not options.balance
         smoothing = task.objective.smoothing_for(division.train, recipe.label_smoothing) * may_smooth
         recipe = replace(recipe, label_smoothing=smoothing, precision="fast" if device.type == "cpu" else "float32")
         if recipe.precision == "fast" and not options.precision and recipe.steps != 1:
-            logger.info("Precision: fast, the default on a CPU. For exact float32 products, give --precision float32.")
+            logger.info("Arithmetic: 16-bit integers where those are quicker. --precision float32 turns that off.")
     given = {"rate": options.lr, "batch_size": options.batch_size, "precision": options.precision}
     chosen: dict[str, Any] = {name: value for name, value in given.items() if value}
     return replace(recipe.plain() if options.plain_adam else recipe, **chosen)
@@ -152,19 +162,6 @@ def _steps(
         return asked or recipe.epochs * order.steps_per_epoch
     in_time = steps_before(deadline, on_training_data, model, task, division, order)
     return min(in_time, asked or recipe.most_epochs * order.steps_per_epoch)
-
-
-def _scored(run: RunFolder, model: nn.Module, task: Task, division: Division, loss: Loss) -> dict[Split, Scores]:
-    started, timing = time.perf_counter(), run.settings["timing"]
-    trained = TrainedModel(model, task, run.settings["training"]["batch_size"])
-    if (val := division.held_out.get("val")) and task.objective.name != "regression":
-        trained = trained.calibrated(val, loss)
-    scores = {split: trained.score(samples) for split, samples in division.held_out.items()}
-    timing["seconds"]["evaluation"] = timing["seconds"].get("evaluation", 0) + time.perf_counter() - started
-    run.update(task=trained.task.stored(), scores={split: each.figures() for split, each in scores.items()})
-    if scores and task.objective.name == "regression" and (plot := [*scores.values()][-1].plot()):
-        run.write(*plot)
-    return scores
 
 
 def _check_scores(model: nn.Module, name: str, task: Task, train: Samples) -> None:

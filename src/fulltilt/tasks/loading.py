@@ -11,7 +11,7 @@ from fulltilt.tasks.predictor import Predictor, StrPath
 from fulltilt.tasks.stored_run import open_run
 from fulltilt.tasks.task import Task
 from fulltilt.tasks.trained_model import TrainedModel
-from fulltilt.training.runs.folder import damaged
+from fulltilt.training.runs.settings import damaged
 from fulltilt.training.runtime import seeded
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ def load(run: StrPath, *, trust_code: bool = False) -> Predictor:
     A run of a built-in network is only data. A run made with `--model FILE.py:FUNCTION` holds a copy of that file,
     which loading must run: it does so if you have trained with the same file on this machine, or if `trust_code`.
     """
-    return Predictor(load_trained(Path(run), trust_code=trust_code))
+    return Predictor(Path(run).absolute(), load_trained(Path(run), trust_code=trust_code))
 
 
 def load_trained(run: Path, *, trust_code: bool) -> TrainedModel:

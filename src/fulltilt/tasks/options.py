@@ -33,6 +33,7 @@ class Options(Hints):
     from_: Path | None = None
     trust_code: bool = False
     balance: bool = False
+    folds: Annotated[int, Meta(ge=2)] | None = None
     minutes: float | None = None
     epochs: _Count | None = None
     steps: _Count | None = None

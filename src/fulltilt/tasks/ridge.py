@@ -47,7 +47,7 @@ def fit_ridge(model: FixedBody, task: Task, train: Samples, loss: Loss) -> None:
         weight, bias = sharpness * weight, sharpness * bias
     model.head.weight.copy_(weight)
     model.head.bias.copy_(bias)
-    logger.info(f"Head:   solved for {features.shape[1]:,} features; penalty {penalty:.2g}, by leaving one out")
+    logger.info(f"Fitted: the last layer, to {features.shape[1]:,} fixed features, with a penalty of {penalty:.2g}")
 
 
 def ridge(gram: Tensor, targets: Tensor) -> tuple[float, Tensor, Tensor]:

@@ -52,6 +52,7 @@ class Start:
     squares: Squares | None = None  # that pictures must become
     earlier: Encoding | None = None  # that the data must have
     seen: Array | None = None  # the hashes of what the starting weights were trained on
+    whole: Samples | None = None  # that the training samples are a fold of
 
     def __init__(self, options: Options, stopped: StoppedRun | None) -> None:
         self.options, self.stopped = options, stopped
@@ -62,18 +63,19 @@ class Start:
                 raise self._started_otherwise(f"it takes {self.earlier.describe()}, and --size is {options.size}")
 
     @staticmethod
-    def of(options: Options) -> "Start":
-        stopped = StoppedRun.of(options)
-        if options.from_ is not None:
-            return EarlierRun(options, stopped, options.from_)
-        return (Pretrained if options.pretrained or options.weights else Start)(options, stopped)
+    def of(options: Options, whole: Samples | None = None) -> "Start":
+        """A fold takes the network that suits the `whole` of the samples, since its score stands for that one."""
+        stopped, start = StoppedRun.of(options), Pretrained if options.pretrained or options.weights else Start
+        made = EarlierRun(options, stopped, options.from_) if options.from_ else start(options, stopped)
+        made.whole = whole
+        return made
 
     def architecture(self, encoding: Encoding, train: Samples) -> Architecture:
         chosen, stored, learning = self._chosen, self.stopped and self.stopped.network, learning_for(encoding.kind)
         if stored and chosen in (None, Named(stored.name)):
             return stored
         takes_steps = self.options.takes_steps or bool(torchrun_ranks())
-        chosen = chosen or Named(learning.usual_network(train, takes_steps=takes_steps))
+        chosen = chosen or Named(learning.usual_network(self.whole or train, takes_steps=takes_steps))
         if isinstance(chosen, Named) and not chosen.settings:
             return Named(chosen.name, learning.settings(chosen.name, encoding, train))
         return chosen

@@ -14,7 +14,8 @@ from fulltilt.tasks.architecture import Named
 from fulltilt.tasks.options import Options
 from fulltilt.tasks.task import Task
 from fulltilt.training.runs.claims import Destination
-from fulltilt.training.runs.folder import RunFolder, damaged
+from fulltilt.training.runs.folder import RunFolder
+from fulltilt.training.runs.settings import damaged
 
 
 def open_run(path: Path) -> RunFolder:
@@ -78,6 +79,13 @@ class StoppedRun:
             return msgspec.convert({"augmentation": usual.augmentation} | self.stored_recipe, Recipe)
         except msgspec.ValidationError as error:
             raise damaged(self.path / "run.json", error) from None
+
+
+def folds_to_resume(options: Options) -> int | None:
+    """Those that a stopped run was started with. Its calibration comes from them."""
+    with suppress(InputError, LookupError, TypeError, ValueError):
+        return int(open_run(path).settings["folds"]["count"]) if (path := destination_of(options).to_resume()) else None
+    return None
 
 
 def destination_of(options: Options) -> Destination:

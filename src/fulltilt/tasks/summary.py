@@ -1,13 +1,11 @@
 """The closing summary of a training."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from fulltilt.data.samples import Samples
-from fulltilt.data.splits import Division
-from fulltilt.data.terms import SPLIT_NOUNS, Split
 from fulltilt.hardware.cores import available_cores
-from fulltilt.targets.base import Scores
+from fulltilt.tasks.result import Result
 from fulltilt.text_layout import aligned
 from fulltilt.training.runs.folder import RunFolder
 
@@ -15,30 +13,27 @@ _FEW_PHOTOS = 3000
 _TIP = "with so few photos, --pretrained usually scores far higher"
 
 
-def summary(
-    run: RunFolder, scores: Mapping[Split, Scores], division: Division, *, elapsed: float, reading_seconds: float
-) -> str:
-    seconds = defaultdict(float, run.settings["timing"]["seconds"])
-    spent = {
-        "data": reading_seconds + seconds["data"],
+def summary(run: RunFolder, results: Sequence[Result], train: Samples, before: dict[str, float]) -> str:
+    """`before` has the seconds that were spent on the data, and on any folds, before this training."""
+    seconds, elapsed = defaultdict(float, run.settings["timing"]["seconds"]), run.settings["timing"]["elapsed"]
+    spent = before | {
+        "data": before["data"] + seconds["data"],
         "compute": seconds["head"] + seconds["training"] - seconds["data"],
         "evaluation": seconds["evaluation"],
     }
     spent["start-up and saving"] = elapsed - sum(spent.values())
-    rows, caveats = {}, list[list[str]]()
-    for split in reversed(list(scores)):
-        caveat = division.caveat(split)
-        rows[f"{SPLIT_NOUNS[split].capitalize()} {scores[split].title}"] = scores[split].summary() + (
-            caveat if not any(caveats) else ["the same holds here"] * bool(caveat)
-        )
-        caveats.append(caveat)
+    rows, has_warned = {}, False
+    for result in results:
+        caveat = ["the same holds here"] if has_warned and result.caveat else result.caveat
+        rows[result.heading], has_warned = [*result.summary(), *caveat], has_warned or bool(caveat)
     has_trained = seconds["training"] and (run.settings["recipe"]["trains_body"] or run.settings["steps_done"] > 1)
     others = {
         "Elapsed": f"{elapsed:.1f} s",
         **{f"  {activity}": f"{time:.1f} s ({time / elapsed:.0%})" for activity, time in spent.items()},
         **(_speed(run, seconds["training"]) if has_trained else {}),
         "Run": str(run.path),
-        **({"Tip": _TIP} if _are_few_photos(run, division.train) else {}),
+        "Report": str(run.path / "report.html"),
+        **({"Tip": _TIP} if _are_few_photos(run, train) else {}),
     }
     rows = rows or {"Accuracy": ["not measured: there is no test or validation data"]}
     return aligned(rows | {name: [value] for name, value in others.items()})

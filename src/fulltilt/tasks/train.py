@@ -54,6 +54,10 @@ def train(data: Any = None, **flags: Any) -> "Predictor":
 def train_run(data: Any, options: Options, importing: Importing = nullcontext) -> tuple[Path, str] | None:
     """The run's folder and its summary. None for a worker of torchrun's that keeps no folder."""
     started = time.perf_counter()
+    if options.resume and not options.folds:
+        with importing():
+            from fulltilt.tasks.stored_run import folds_to_resume
+        options = replace(options, folds=folds_to_resume(options))
     # If it can be, the data is read before torch is imported, so that bad data is refused at once.
     start = _start(options, importing) if options.shapes_the_data else None
     reading_started, stopped = time.perf_counter(), start and start.stopped
@@ -62,10 +66,11 @@ def train_run(data: Any, options: Options, importing: Importing = nullcontext) -
         options = options if stopped.separates_copies else replace(options, split=stopped.method)
     earlier, squares = (start.earlier, start.squares) if start else (None, None)
     given = read_to_train(data, options, earlier, squares, options.model)
+    holds_out = not options.folds and (options.batch_size or 0) < len(given.splits["train"])
     splitting = Splitting(
         method=options.split,
         seed=options.seed,
-        holds_out=stopped.holds_out if stopped else (options.batch_size or 0) < len(given.splits["train"]),
+        holds_out=stopped.holds_out if stopped else holds_out,
         seen=start.seen if start else None,
         separates_copies=not stopped or stopped.separates_copies,
     )
@@ -73,17 +78,24 @@ def train_run(data: Any, options: Options, importing: Importing = nullcontext) -
     reading_seconds = time.perf_counter() - reading_started
     with importing():
         from fulltilt.engine.internals import without_loading_the_compiler
+        from fulltilt.tasks.folds import cross_validate
         from fulltilt.tasks.job import train_model
+        from fulltilt.tasks.results import store_results
         from fulltilt.tasks.summary import summary
-    deadline = options.minutes and started + 60 * options.minutes
+        from fulltilt.training.runtime import thread_count
+    start, deadline = start or _start(options, importing), options.minutes and started + 60 * options.minutes
     with without_loading_the_compiler():
-        outcome = train_model(given.encoding, division, start or _start(options, importing), deadline)
-    if outcome is None:
-        return None
-    run, scores = outcome
-    return run.path, summary(
-        run, scores, division, elapsed=time.perf_counter() - started, reading_seconds=reading_seconds
-    )
+        spent, folds = {"data": reading_seconds}, None
+        if options.folds:
+            folds_started, folds = time.perf_counter(), cross_validate(given.encoding, division, start, deadline)
+            start.options = replace(options, out=folds.run, resume=True)
+            spent["folds"] = time.perf_counter() - folds_started
+        if not (trained := train_model(given.encoding, division, start, deadline)):
+            return None
+    with thread_count(options.threads):
+        results = store_results(trained, division, folds)
+    trained.run.update(timing=trained.run.settings["timing"] | {"elapsed": time.perf_counter() - started})
+    return trained.run.path, summary(trained.run, list(results.values()), division.train, spent)
 
 
 def _start(options: Options, importing: Importing) -> "Start":

@@ -1,6 +1,7 @@
 """A trained model with its preprocessing and its objective."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -24,12 +25,19 @@ class TrainedModel:
         self.model, self.task, self._forward = model.eval(), task, on_engine(model)
         self._batch_size = max(2, min(most_at_once, _MOST_VALUES_IN_BATCH // math.prod(task.input_shape)))
 
+    def batches(self, samples: Samples) -> Iterator[Tensor]:
+        """As the model takes them."""
+        for start in range(0, len(samples), self._batch_size):
+            yield self.task.prepare(samples.take(slice(start, start + self._batch_size)))
+
+    def scores(self, samples: Samples) -> Tensor:
+        return torch.cat([self.scores_of(batch, samples.source) for batch in self.batches(samples)])
+
     def outputs(self, samples: Samples, *, condensed: bool = False) -> Array:
         """Decoded, with a row for each sample."""
-        objective, outputs = self.task.objective, np.empty(0)
-        for start in range(0, len(samples), self._batch_size):
-            part = slice(start, start + self._batch_size)
-            decoded = objective.decode(self._scores(samples, part))
+        objective, outputs, start = self.task.objective, np.empty(0), 0
+        for batch in self.batches(samples):
+            decoded = objective.decode(self.scores_of(batch, samples.source))
             if len(unscored := (~decoded.isfinite()).nonzero()):
                 raise InputError(
                     f"The model's scores for {samples.manifest.name_of(start + int(unscored[0, 0]))} are not finite. "
@@ -37,30 +45,32 @@ class TrainedModel:
                 )
             rows = objective.condense(decoded.numpy()) if condensed else decoded.numpy()
             outputs = outputs if start else np.empty((len(samples), rows.shape[1]))
-            outputs[part] = rows
+            outputs[start : (start := start + len(batch))] = rows
         return outputs
 
     def calibrated(self, held_out: Samples, loss: Loss) -> "TrainedModel":
-        objective, count = self.task.objective, min(_MOST_TO_CALIBRATE, len(held_out))
-        some = held_out.select(np.random.default_rng(0).permutation(len(held_out)) < count)
-        parts = (slice(start, start + self._batch_size) for start in range(0, count, self._batch_size))
-        scores, targets = torch.cat([self._scores(some, part) for part in parts]), objective.targets_of(some)
-        objective = objective.calibrated(scores.float(), torch.from_numpy(targets), loss)
+        if self.task.objective.name == "regression":
+            return self
+        return self.calibrated_by(self.scores(some := held_out.at_most(_MOST_TO_CALIBRATE)), some, loss)
+
+    def calibrated_by(self, scores: Tensor, held_out: Samples, loss: Loss) -> "TrainedModel":
+        targets = torch.from_numpy(self.task.objective.targets_of(held_out))
+        objective = self.task.objective.calibrated(scores.float(), targets, loss)
         return TrainedModel(self.model, replace(self.task, objective=objective), self._batch_size)
 
     def score(self, samples: Samples) -> Scores:
         return self.task.objective.score(self.outputs(samples, condensed=True), samples)
 
     @torch.no_grad()
-    def _scores(self, samples: Samples, part: slice) -> Tensor:
+    def scores_of(self, batch: Tensor, source: str) -> Tensor:
         """In float64, which keeps the last digits of a large label."""
-        batch, weight = self.task.prepare(samples.take(part)), next(self.model.parameters())
+        weight = next(self.model.parameters())
         try:
             # A lone sample goes twice, for models that squeeze() their batch dimension away.
             scores: Tensor = self._forward((torch.cat([batch, batch]) if len(batch) == 1 else batch).to(weight))
             return scores[: len(batch)].reshape(len(batch), len(self.task.labels)).cpu().double()
         except Exception as error:
             raise FulltiltError(
-                f"The model failed on {len(batch)} samples of {samples.source} ({describe(error)}). "
+                f"The model failed on {len(batch)} samples of {source} ({describe(error)}). "
                 "It must give a row of scores for each sample, in a batch of any size."
             ) from error

@@ -70,9 +70,10 @@ def read_rows(table: Table, request: Request) -> Manifest:
         origin = origin if request.known else _with_inputs(table, origin, request)
         values = _values(table, origin, labels if not request.known else None)
     ids = table.find(origin.id_column) if origin.id_column and len(values) == len(table) else None
-    manifest = Manifest.of(
-        origin, Values(table.source, values, places, ids=ids, lines=table.lines), labels=labels[: len(values)]
-    )
+    is_shown = request.known and request.needs_labels and origin.kind == "table"
+    cells = [table.chosen(each.name, "--use") for each in origin.features] if is_shown else []
+    inputs = Values(table.source, values, places, ids=ids, lines=table.lines, cells=cells)
+    manifest = Manifest.of(origin, inputs, labels=labels[: len(values)])
     if not request.needs_labels:
         return manifest
     if found := _own_splits(table, origin, hints):

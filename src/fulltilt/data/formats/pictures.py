@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BytesIO
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from pi_heif import register_heif_opener
@@ -29,7 +29,13 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _DEEP_COLOUR = {f"{mode};16{order}" for mode in ("RGB", "RGBA", "RGBX") for order in _OTHER_ORDER}
 
-Fitting = Literal["stretch", "crop", "pad"]  # what becomes of a picture of other proportions
+
+class Fitting(NamedTuple):
+    way: Literal["stretch", "crop", "pad"] = "stretch"  # what becomes of a picture of other proportions
+    across_first: bool = False  # otherwise Pillow chooses, and its releases round differently
+
+
+_STRETCH = Fitting()
 
 register_heif_opener()
 
@@ -56,15 +62,14 @@ def read_header(content: Content) -> Header:
 
 
 def read_picture(
-    content: Content, shape: tuple[int, ...], fitting: Fitting = "stretch", *, deep: bool = False
+    content: Content, shape: tuple[int, ...], fitting: Fitting = _STRETCH, *, deep: bool = False, drafts: bool = True
 ) -> Array:
     """As (channels, height, width): bytes, or float32 for deep grey and, if that is asked for, for deep colour."""
     with _open(content) as picture:
         if deep and _has_deep_colour(picture):
             return resize(_deep_colour(picture, content), shape, fitting)
-        # A JPEG decodes several times faster at a half, a quarter or an eighth of its size.
-        side = _DRAFT_MARGIN * max(shape[1:])
-        picture.draft(None, (side, side))
+        if drafts:  # a JPEG decodes several times faster at a half, a quarter or an eighth of its size
+            picture.draft(None, (side := _DRAFT_MARGIN * max(shape[1:]), side))
         return pixels_of(picture, shape, fitting)
 
 
@@ -168,13 +173,25 @@ def _fit(picture: Image.Image, shape: tuple[int, ...], fitting: Fitting) -> Arra
     channels, height, width = shape
     if channels == 1 and picture.mode == "RGB":
         picture = picture.convert("L")
-    if fitting == "crop":
+    if fitting.way == "crop" and fitting.across_first:
+        scale = max(width / picture.width, height / picture.height)
+        left, top = max(0, picture.width - width / scale) / 2, max(0, picture.height - height / scale) / 2
+        box = left, 0, picture.width - left, picture.height
+        picture = picture.resize((width, picture.height), Image.Resampling.BICUBIC, box)
+        picture = picture.resize((width, height), Image.Resampling.BICUBIC, (0, top, width, picture.height - top))
+    elif fitting.way == "crop":
         picture = ImageOps.fit(picture, (width, height), Image.Resampling.BICUBIC)
-    elif fitting == "pad":
+    elif fitting.way == "pad":
         scale = min(width / picture.width, height / picture.height)
-        inner = picture.resize([max(1, round(side * scale)) for side in picture.size], Image.Resampling.BILINEAR)
+        inner = _stretched(picture, [max(1, round(side * scale)) for side in picture.size], fitting)
         picture = Image.new(inner.mode, (width, height), (BACKGROUND,) * 3 if inner.mode == "RGB" else BACKGROUND)
         picture.paste(inner, ((width - inner.width) // 2, (height - inner.height) // 2))
     elif picture.size != (width, height):
-        picture = picture.resize((width, height), Image.Resampling.BILINEAR)
+        picture = _stretched(picture, [width, height], fitting)
     return np.broadcast_to(np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1), shape).copy()
+
+
+def _stretched(picture: Image.Image, size: list[int], fitting: Fitting) -> Image.Image:
+    if fitting.across_first:
+        picture = picture.resize((size[0], picture.height), Image.Resampling.BILINEAR)
+    return picture.resize(size, Image.Resampling.BILINEAR)

@@ -57,6 +57,11 @@ class AudioEncoding(Encoding):
         """The samples that the frames cover."""
         return self.window + self.hop * (self.input_shape[2] - 1)
 
+    @property
+    def full_scale(self) -> float:
+        """The power of a sine from -1 to 1."""
+        return (self.window / 4) ** 2
+
     def describe(self) -> str:
         shortened = "squeezed" if self.whole else "cropped"
         return (
@@ -67,7 +72,7 @@ class AudioEncoding(Encoding):
     def stored(self) -> dict[str, Any]:
         return super().stored() | {"length": self.length}
 
-    def from_file(self, content: Content) -> Array:
+    def from_file(self, content: Content, *, is_to_predict: bool = False) -> Array:
         return self._spectrogram(read_clip(content, self.sample_rate))
 
     def from_values(self, inputs: Values) -> Array:
@@ -84,8 +89,7 @@ class AudioEncoding(Encoding):
         wave, (_, bands, frames) = centred(clip, self.length), self.input_shape
         wave = wave if self.whole else loudest_part(wave, self.length)
         power = squeezed(mel_power(wave, self.sample_rate, self.window, self.hop, bands), frames)
-        full_scale = (self.window / 4) ** 2  # of a sine from -1 to 1
-        return decibels(power, self.range_db, full_scale if self.whole else None)[np.newaxis]
+        return decibels(power, self.range_db, self.full_scale if self.whole else None)[np.newaxis]
 
 
 def _rounded_up(count: float) -> int:

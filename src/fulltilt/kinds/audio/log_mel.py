@@ -7,7 +7,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from fulltilt.data.terms import Array
 
-_SILENT_POWER = 1e-20
+SILENT_POWER = 1e-20
+NEARLY_AS_LOUD = 0.999
 _VALUES_AT_ONCE = 1 << 20
 
 
@@ -24,19 +25,19 @@ def loudest_part(wave: Array, length: int) -> Array:
     energy = np.concatenate([[0], np.cumsum(wave**2)])
     stretches = energy[length:] - energy[:-length]
     # Many stretches hold all of a short sound. The middle one centres it, as padding would.
-    best = np.flatnonzero(stretches >= 0.999 * stretches.max())
+    best = np.flatnonzero(stretches >= NEARLY_AS_LOUD * stretches.max())
     start = best[len(best) // 2]
     return wave[start : start + length]
 
 
 def mel_power(wave: Array, rate: int, window: int, hop: int, bands: int) -> Array:
     """(bands, frames)."""
-    size, frames, taper = 1 << (window - 1).bit_length(), sliding_window_view(wave, window)[::hop], np.hanning(window)
+    size, frames, taper = transform_size(window), sliding_window_view(wave, window)[::hop], np.hanning(window)
     parts, step = [], max(1, _VALUES_AT_ONCE // size)
     for start in range(0, len(frames), step):
         spectrum = np.fft.rfft(frames[start : start + step] * taper, size)
         # Not a matrix product: BLAS would start threads of its own, and every core is decoding already.
-        parts.append(np.einsum("bf,tf->bt", _filters(rate, size, bands), spectrum.real**2 + spectrum.imag**2))
+        parts.append(np.einsum("bf,tf->bt", mel_filters(rate, size, bands), spectrum.real**2 + spectrum.imag**2))
     return np.concatenate(parts, axis=1)
 
 
@@ -51,10 +52,14 @@ def squeezed(power: Array, frames: int) -> Array:
 
 def decibels(power: Array, range_db: float, reference: float | None) -> Array:
     """Over the power `reference`, or else the loudest cell's, and at most `range_db` below that cell."""
-    loudest = max(power.max(), _SILENT_POWER)
+    loudest = max(power.max(), SILENT_POWER)
     relative = np.maximum(power / loudest, 10 ** (-range_db / 10))
     levels: Array = 10 * np.log10(relative if reference is None else relative * (loudest / reference))
     return levels.astype(np.float32)
+
+
+def transform_size(window: int) -> int:
+    return 1 << (window - 1).bit_length()
 
 
 def mels(frequency: float) -> float:
@@ -62,7 +67,7 @@ def mels(frequency: float) -> float:
 
 
 @functools.lru_cache(maxsize=4)
-def _filters(rate: int, size: int, bands: int) -> Array:
+def mel_filters(rate: int, size: int, bands: int) -> Array:
     """Triangles of height 1, evenly spaced in mels from 0 Hz to half the rate."""
     edges = 700 * (np.geomspace(1, 1 + rate / 2 / 700, bands + 2) - 1)
     frequencies = np.fft.rfftfreq(size, 1 / rate)

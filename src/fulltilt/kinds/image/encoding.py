@@ -37,6 +37,7 @@ class ImageEncoding(Encoding):
     array_shape: Shape | None = None  # of the training arrays, if they were resized
     crop: bool = False  # a picture of other proportions loses its ends
     pad: bool = False  # or gets margins. Otherwise it is stretched
+    exact: bool = False  # `predict` gets the very pixels that a raw ONNX file computes
 
     @classmethod
     def learn(cls, train: Manifest, size: Size, network: str | None = None) -> Self:
@@ -46,7 +47,8 @@ class ImageEncoding(Encoding):
             arrays, _ = next(train.parts())
             assert isinstance(arrays, Values)
             if size is None:
-                return cls(input_shape=found, origin=origin, white=1 if _within_one(np.asarray(arrays.values)) else 255)
+                white = 1 if _within_one(np.asarray(arrays.values)) else 255
+                return cls(input_shape=found, origin=origin, white=white, exact=True)
             channels, sides, deep = found[0], found[1:], np.asarray(arrays.values).dtype != np.uint8
         else:
             headers = survey(train, read_header, Header)
@@ -61,7 +63,13 @@ class ImageEncoding(Encoding):
             least = [1 if found else min(side, _LEAST_SHRUNK_SIDE, size or side) for side in sides]
             shape, fitting = (channels, *map(max, (round(side * scale) for side in sides), least)), {"pad": pad}
         return cls(
-            input_shape=shape, origin=origin, deep=deep, resize_arrays=True, array_shape=found or None, **fitting
+            input_shape=shape,
+            origin=origin,
+            deep=deep,
+            resize_arrays=True,
+            array_shape=found or None,
+            exact=True,
+            **fitting,
         )
 
     def for_more_data(self, train: Manifest) -> Self:
@@ -74,7 +82,7 @@ class ImageEncoding(Encoding):
 
     @property
     def _fitting(self) -> Fitting:
-        return "crop" if self.crop else "pad" if self.pad else "stretch"
+        return Fitting("crop" if self.crop else "pad" if self.pad else "stretch", self.exact)
 
     def describe(self) -> str:
         return f"{format_shape(self.input_shape)} images"
@@ -82,8 +90,11 @@ class ImageEncoding(Encoding):
     def stored(self) -> dict[str, Any]:
         return {"pixel_table": None} | super().stored()
 
-    def from_file(self, content: Content) -> Array:
-        return self._on_scale(read_picture(content, self._picture_shape(), self._fitting, deep=self.deep))
+    def from_file(self, content: Content, *, is_to_predict: bool = False) -> Array:
+        drafts = not (self.exact and is_to_predict)
+        return self._on_scale(
+            read_picture(content, self._picture_shape(), self._fitting, deep=self.deep, drafts=drafts)
+        )
 
     def from_values(self, inputs: Values) -> Array:
         images, source = inputs.values, inputs.source

@@ -50,6 +50,8 @@ def shifts_for(train: Samples) -> Displacement:
 
 
 def with_muon(work: FixedWork, input_shape: tuple[int, ...], samples: int) -> Recipe:
-    batch_size = 32 if samples < 1000 else 64 if samples < 4000 else 128
+    # Batches are of nearly one size, since Muon would step as far for a last one of a few samples.
+    batches = max(1, round(samples / (32 if samples < 1000 else 64 if samples < 4000 else 128)))
+    batch_size = math.ceil(samples / batches)
     settings = {"schedule": "warm_up_then_linear", "weight_decay": 0.01, "betas": (0.8, 0.99), "label_smoothing": 0.2}
     return work.recipe(input_shape, samples, rate=0.01, muon_speedup=14, batch_size=batch_size, **settings)

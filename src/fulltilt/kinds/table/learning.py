@@ -33,6 +33,7 @@ _STEPS_WITH_BALANCE, _STEPS_WITH_TEXT = 90, 450
 
 class TableLearning(Learning):
     networks = {NETWORK: TableNet, "table-ensemble": TableEnsemble} | FOR_ANY_KIND
+    slack = 0.05  # a rare category is familiar too
 
     def settings(self, network: str, encoding: Encoding, train: Samples) -> dict[str, Any]:
         assert isinstance(encoding, TableEncoding)
@@ -70,6 +71,9 @@ class TableLearning(Learning):
             return standardised
         filled = torch.where(standardised.isnan(), 0.0, standardised)  # a gap is the mean
         return filled.clamp(-_CAP, _CAP) if encoding.caps else compressed(filled)
+
+    def summarise(self, encoding: TableEncoding, batch: Tensor) -> Tensor:
+        return compressed(batch[:, encoding.places_of("numbers", "one-hot", "bag")].nan_to_num())
 
     def recipe(self, model: nn.Module, encoding: TableEncoding, train: Samples, *, balance: bool) -> Recipe:
         (width,), rows = encoding.input_shape, len(train)

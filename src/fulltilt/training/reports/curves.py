@@ -1,13 +1,18 @@
 """The learning-curve picture."""
 
 from io import BytesIO
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fulltilt.training.runs.history import History
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _POINTS = 200
 _MOST_COLUMNS = 3
+_ZOOM = 2  # an accuracy's axis spans this many times its worst error, so that a good model's noise looks small
 
 
 def draw_curves(history: History) -> bytes:
@@ -16,6 +21,10 @@ def draw_curves(history: History) -> bytes:
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
+    if len(history.losses) == 1:
+        figure = Figure(figsize=(5.5, 1), dpi=110)
+        figure.text(0.5, 0.5, "This run took one step, so it has no curves.", ha="center", va="center")
+        return _png(figure)
     losses = [(epoch.step, epoch.val_loss) for epoch in history.epochs if epoch.val_loss is not None]
     found = dict.fromkeys(name for epoch in history.epochs for name in epoch.metrics)
     names = [name for name in found if name not in ("train_loss", "val_loss")]
@@ -36,20 +45,26 @@ def draw_curves(history: History) -> bytes:
             axes[0].yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes[0].yaxis.set_major_formatter("{x:g}")
         axes[0].yaxis.set_minor_formatter(NullFormatter())
-    axes[0].set_title("Loss")
-    axes[0].legend(loc="upper right", frameon=False)
+    elif min(means) >= 0:
+        axes[0].set_ylim(bottom=0)  # or else mere noise fills the picture
+    axes[0].set_title("Loss (lower is better)")
+    axes[0].legend(loc="best", frameon=False)
     for panel, name in zip(axes[1:], names, strict=True):
         points = [(epoch.step, epoch.metrics[name]) for epoch in history.epochs if name in epoch.metrics]
         panel.plot(*zip(*points, strict=True), "o-", color="C1", markersize=4)
         panel.set_title(f"Validation {name.removeprefix('val_')}", parse_math=False)
         if name == "val_accuracy" and max(value for _, value in points) <= 1:
             panel.yaxis.set_major_formatter(PercentFormatter(xmax=1))
+            lowest = min(value for _, value in points)
+            panel.set_ylim(max(0, min(lowest - 0.02, 1 - _ZOOM * (1 - lowest), 0.95)), 1.002)
     for panel in axes:
         panel.set_xlabel("step")
         panel.xaxis.set_major_locator(MaxNLocator(nbins="auto", steps=[1, 2, 5, 10], integer=True))
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
+    return _png(figure)
 
-    picture = BytesIO()
-    figure.savefig(picture, format="png")
+
+def _png(figure: "Figure") -> bytes:
+    figure.savefig(picture := BytesIO(), format="png")
     return picture.getvalue()

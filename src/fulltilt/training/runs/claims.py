@@ -16,8 +16,9 @@ from fulltilt.errors import InputError
 from fulltilt.training.batches.samplers import ORDER_SETTING
 from fulltilt.training.runs import state_file
 from fulltilt.training.runs.checkpoints import Checkpoints
-from fulltilt.training.runs.folder import RunFolder, damaged, latest_numbered_run, new_numbered_run
+from fulltilt.training.runs.folder import RunFolder, latest_numbered_run, new_numbered_run
 from fulltilt.training.runs.identity import LENGTHS, MAY_CHANGE, Identity
+from fulltilt.training.runs.settings import damaged
 from fulltilt.training.workers.process_group import ProcessGroup
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,10 @@ class Destination:
 
     def to_resume(self) -> Path | None:
         return None if not self.resume else latest_numbered_run(self.path) if self.numbered else self.path
+
+    def resolved(self) -> Path:
+        """A new numbered folder is made here, so that no other run takes its number."""
+        return self.to_resume() or (new_numbered_run(self.path) if self.numbered else self.path)
 
     def stored_seed(self) -> int | None:
         """None also for a folder that `claim` will refuse, or start anew."""
@@ -69,7 +74,7 @@ def require_same_job(identity: Identity, group: ProcessGroup) -> None:
 def claim(destination: Destination | None, identity: Identity, group: ProcessGroup, claimed: Claim) -> None:
     """Fills `claimed`, which the caller closes. Every worker calls this; only the first needs a destination."""
     leads_host = destination is not None and group.ranks.local_rank == 0
-    path = _path_of(destination) if destination and group.rank == 0 else None
+    path = destination.resolved() if destination and group.rank == 0 else None
     offers = group.all_gather([leads_host, path and path.name, uuid.uuid4().hex])
     _, name, launch = offers[0]
     if name is None:
@@ -89,10 +94,6 @@ def claim(destination: Destination | None, identity: Identity, group: ProcessGro
         claimed.state = state_file.decode(content)
         if claimed.checkpoints and steps[group.rank] < latest:
             claimed.checkpoints.save(latest, content)
-
-
-def _path_of(destination: Destination) -> Path:
-    return destination.to_resume() or (new_numbered_run(destination.path) if destination.numbered else destination.path)
 
 
 def _is_kept_already(path: Path, launch: str) -> bool:

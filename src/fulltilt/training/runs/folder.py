@@ -16,16 +16,12 @@ from torch import Tensor, nn
 
 from fulltilt import __version__
 from fulltilt.cache import take_lock
-from fulltilt.errors import InputError, describe
-from fulltilt.json_files import read_record
+from fulltilt.errors import InputError
+from fulltilt.training.runs.settings import FORMAT_VERSION, SETTINGS_FILE, damaged, read_settings
 
-FORMAT_VERSION = 3
-
-_SETTINGS = "run.json"
 _WEIGHTS = "weights.safetensors"
 _LOCK = ".lock"
 _TRIES_ON_WINDOWS = 20
-_REMEDY = "Copy the run again, or train it again."
 
 
 class RunFolder:
@@ -43,7 +39,7 @@ class RunFolder:
         require_unused(path)
         try:
             path.mkdir(parents=True, exist_ok=True)
-            (path / _SETTINGS).touch(exist_ok=False)  # of two runs started at once, only one gets it
+            (path / SETTINGS_FILE).touch(exist_ok=False)  # of two runs started at once, only one gets it
         except OSError as error:
             raise _cannot_create(path, error) from None
         run = cls(path, {})
@@ -53,7 +49,7 @@ class RunFolder:
     @classmethod
     def reopen(cls, path: Path) -> Self:
         """The run that is there, or a new one if there is none or it was killed before its first write."""
-        file = path / _SETTINGS
+        file = path / SETTINGS_FILE
         if file.is_file() and file.stat().st_size:
             return cls.open(path)
         if path.is_dir():
@@ -66,17 +62,11 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        file = path / _SETTINGS
-        if not file.is_file():
-            raise InputError(f"{path} is not a run: it has no {_SETTINGS}. Give a folder that `fulltilt train` made.")
-        settings = read_record(
-            file, dict, name="run", newest_format=FORMAT_VERSION, remedy=_REMEDY, key="format_version", lax=True
-        )
-        return cls(path, settings)
+        return cls(path, read_settings(path))
 
     @property
     def settings_file(self) -> Path:
-        return self.path / _SETTINGS
+        return self.path / SETTINGS_FILE
 
     @property
     def has_weights(self) -> bool:
@@ -102,7 +92,7 @@ class RunFolder:
 
     def update(self, **sections: object) -> None:
         self.settings.update(sections)
-        self.write(_SETTINGS, (json.dumps(self.settings, indent=2) + "\n").encode())
+        self.write(SETTINGS_FILE, (json.dumps(self.settings, indent=2) + "\n").encode())
 
     def save_weights(self, model: nn.Module, file: str = _WEIGHTS) -> None:
         # Copies, because safetensors refuses tied weights and strided tensors.
@@ -187,10 +177,6 @@ def require_unused(path: Path) -> None:
             f"{path} already exists, and a run never overwrites. Choose another folder, or go on with the run in it "
             "with --resume (in Python, resume=True)."
         )
-
-
-def damaged(file: Path, cause: Exception) -> InputError:
-    return InputError(f"{file} is damaged ({describe(cause)}). {_REMEDY}")
 
 
 def _cannot_create(path: Path, error: OSError) -> InputError:

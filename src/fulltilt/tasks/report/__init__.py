@@ -1,0 +1,1 @@
+"""A page about a model, in one HTML file that works offline."""
