@@ -47,9 +47,10 @@ def divided(table: Path, label: str, seed: int, folder: Path) -> Path:
 
 def measure(given: Path, seed: int, options: argparse.Namespace, flags: list[str]) -> dict[str, float]:
     found, labelled = {}, ["--label", options.label] if options.label else []
+    has_rival = bool(options.beside) and seed < (options.seeds_beside or options.seeds)
     with tempfile.TemporaryDirectory() as scratch:
         data = divided(given, options.label, seed, Path(scratch)) if given.suffix == ".csv" else given
-        for whose, python in [("", sys.executable), ("Beside: ", options.beside)][: 1 + bool(options.beside)]:
+        for whose, python in [("", sys.executable), ("Beside: ", options.beside)][: 1 + has_rival]:
             scores, seconds = train(data, "--seed", seed, *labelled, *flags, python=python)
             figures = scores.get(options.scored) or scores["val"]
             found |= {f"{whose}Score, %": 100 * figures.get("accuracy", figures.get("r2")), f"{whose}Seconds": seconds}
@@ -68,6 +69,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--scored", choices=["test", "val"], default="test")
     parser.add_argument("--beside", metavar="PYTHON", help="Take turns with the release that this Python has.")
+    parser.add_argument("--seeds-beside", type=int, help="Fewer seeds for that one, if it is slow.")
     parser.add_argument("--peers", metavar="PYTHON", help="Run peers.py too, with this Python.")
     options, flags = parser.parse_known_args()
     print(describe_machine(), end="\n\n")
@@ -75,7 +77,7 @@ def main() -> None:
         results = [measure(data, seed, options, flags) for seed in range(options.seeds)]
         if data == options.data[0]:
             print_row("Data", *results[0], "Each seed's score", heading=True)
-        means = (f"{statistics.mean(each[name] for each in results):.2f}" for name in results[0])
+        means = (f"{statistics.mean(each[name] for each in results if name in each):.2f}" for name in results[0])
         print_row(data.name, *means, ", ".join(f"{each['Score, %']:.2f}" for each in results))
 
 

@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import fulltilt as ft
 
-SMALL_BATCHES, SMALL_EPOCHS = 500, 4
+STEPS, SMALL_BATCHES, SMALL_EPOCHS = 200, 500, 4
 PHOTOS, PHOTO_BATCH = 3072, 32
 PHOTO_SIZE = (500, 375)  # ImageNet's most common
 
@@ -129,7 +129,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     print(describe_machine(), end="\n\n")
-    on_arrays("deep-mnist", 200, 3 * options.rounds)
+    on_arrays("deep-mnist", STEPS, 3 * options.rounds)
     print_row("Model", "Plain loop, s", "Tuned loop, s", "fit, s", "Speed-up over the tuned loop", heading=True)
     for name in ("mlp", "mixture-density", "critic"):
         on_small_arrays(name, options.rounds)

@@ -10,7 +10,7 @@ from pathlib import Path
 STEPS, BATCH_SIZE, RATE = 3000, 50, 1e-4
 
 
-def train_in_pytorch(folder: Path) -> None:
+def train_in_pytorch(folder: Path, steps: int) -> None:
     import torch
     import torch.nn.functional as F
 
@@ -29,8 +29,8 @@ def train_in_pytorch(folder: Path) -> None:
     model = deep_mnist((1, 28, 28), 10).to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(model.parameters(), RATE, fused=True)
     images, labels = tensors("train")
-    order = torch.cat([torch.randperm(len(images)) for _ in range(1 + STEPS * BATCH_SIZE // len(images))])
-    for batch in order.split(BATCH_SIZE)[:STEPS]:
+    order = torch.cat([torch.randperm(len(images)) for _ in range(1 + steps * BATCH_SIZE // len(images))])
+    for batch in order.split(BATCH_SIZE)[:steps]:
         optimizer.zero_grad()
         F.cross_entropy(model(images[batch]), labels[batch]).backward()
         optimizer.step()
@@ -49,16 +49,17 @@ def timed(*arguments: object) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="with MNIST's four IDX files")
+    parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--pytorch", action="store_true", help="only run the PyTorch script")
     options = parser.parse_args()
     if options.pytorch:
-        return train_in_pytorch(options.folder)
+        return train_in_pytorch(options.folder, options.steps)
     with tempfile.TemporaryDirectory() as scratch:
-        flags = ["--model", "deep-mnist", "--steps", STEPS, "--batch-size", BATCH_SIZE, "--lr", RATE]
+        flags = ["--model", "deep-mnist", "--steps", options.steps, "--batch-size", BATCH_SIZE, "--lr", RATE]
         ours = timed(
             "-m", "fulltilt", "train", options.folder, *flags, "--precision=float32", "--out", Path(scratch) / "run"
         )
-    theirs = timed(__file__, options.folder, "--pytorch")
+    theirs = timed(__file__, options.folder, "--pytorch", "--steps", options.steps)
     print(f"fulltilt {ours:.1f} s, tuned PyTorch {theirs:.1f} s: {theirs / ours:.2f}x")
     return None
 

@@ -67,7 +67,8 @@ def measure(folder: Path) -> tuple[float, float, float, float]:
         return *seconds, max([*readings, anonymous_megabytes()]), train.inputs.nbytes / 1e6
 
 
-def main(files: int) -> None:
+def main() -> None:
+    files = int(sys.argv[1]) if len(sys.argv) > 1 else 500
     print("| Files | First read, s | Cached, s | Peak memory, MB | Decoded, MB |\n| --- |" + " ---: |" * 4)
     for name, suffix, make in [("JPEGs of 320x240", "jpg", photo), ("WAVs of 1 s at 8 kHz", "wav", clip)]:
         contents = [make(np.random.default_rng(seed)) for seed in range(CLASSES)]
@@ -84,4 +85,4 @@ def main(files: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 500)
+    main()

@@ -34,10 +34,12 @@ from fulltilt.engine.update import update
 
 Case = tuple[str, Callable[[], object], int, int]  # name, what to time, multiplications, floats moved
 
+REPEATS = 20
+
 
 def best_seconds(run: Callable[[], object]) -> float:
     times = []
-    for _ in range(20):
+    for _ in range(REPEATS):
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)

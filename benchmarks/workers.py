@@ -1,6 +1,6 @@
 """Times a synchronous step of `fit` on 2 workers of one thread beside one worker's, and estimates it for more workers.
 
-The goal for vgg is 1.6 times as fast. A shared machine's speed drifts, so the contestants take turns within one job:
+A shared machine's speed drifts, so the contestants take turns within one job:
 every few steps, the first worker trains a second model alone, with `TrainStep`, while the other one sleeps.
 """
 
@@ -22,7 +22,7 @@ from fulltilt.training.reports.progress import ProgressReport
 from fulltilt.training.workers.process_group import ProcessGroup
 
 STEPS_PER_TURN = 4  # the first is not timed, since it inherits the caches or, for the workers, a head start
-SMALL_MESSAGE_BYTES = 8224
+SMALL_MESSAGE_BYTES, BUCKETS = 8232, 3  # between hosts
 LINKS = {"10 Gbit/s, 50 µs": (10e9 / 8, 50e-6), "100 Gbit/s, 10 µs": (100e9 / 8, 10e-6)}
 
 
@@ -32,7 +32,7 @@ def measure(network: Network, rounds: int) -> tuple[np.ndarray, Counter[str]]:
     alone = Contestant(network, "TrainStep")
     data = torch.randn(8 * batch, *sample), torch.randint(10, (8 * batch,))
     ends, found, sent, sent_by_step = [], [], Counter(), []
-    swap, start_all_reduce = ProcessGroup._swap, ProcessGroup.start_all_reduce
+    swap, model = ProcessGroup._swap, network.build()
 
     def on_step_end(*_):
         ends.append(time.perf_counter())
@@ -50,25 +50,23 @@ def measure(network: Network, rounds: int) -> tuple[np.ndarray, Counter[str]]:
         sent["small"] += 1
         return swap(*arguments)
 
-    def counted_sum(group, values):
-        sent.update(large=1, bytes=values.nbytes)
-        return start_all_reduce(group, values)
-
     with (
         patch.object(ProgressReport, "on_step_end", on_step_end),
-        patch.multiple(ProcessGroup, _swap=counted_swap, start_all_reduce=counted_sum),
+        patch.object(ProcessGroup, "_swap", counted_swap),
         contextlib.redirect_stderr(io.StringIO()),
     ):
         torch.set_num_threads(2)
         # A round to warm up, and one step more, since the last is followed by a check.
         steps = (rounds + 1) * STEPS_PER_TURN + 1
-        ft.fit(network.build(), data, steps=steps, batch_size=batch, device="cpu", workers=2)
-    return np.array(found[1:]), sent_by_step[1] - sent_by_step[0]
+        ft.fit(model, data, steps=steps, batch_size=batch, device="cpu", workers=2)
+    return np.array(found[1:]), sent_by_step[-3] - sent_by_step[-4] + Counter(
+        bytes=sum(p.nbytes for p in model.parameters())
+    )
 
 
 def estimated_speed_up(step: float, sent: Counter[str], workers: int, rate: float, latency: float) -> float:
     """In samples per second, with a whole batch for each worker, ring collectives and no overlap."""
-    hops = (workers - 1) * (sent["small"] + 2 * sent["large"])
+    hops = (workers - 1) * (sent["small"] + 2 * BUCKETS)
     traffic = (workers - 1) * (2 * sent["bytes"] / workers + sent["small"] * SMALL_MESSAGE_BYTES)
     return workers * step / (step + hops * latency + traffic / rate)
 
@@ -88,7 +86,7 @@ def main() -> None:
         gains = (np.percentile(rounds[:, 1] / rounds[:, column], [50, 25, 75]) for column in (0, 2))
         spreads = ["{:.2f}x ({:.2f}-{:.2f})".format(*gain) for gain in gains]
         measured[name] = one, sent
-        gradients = f"{sent['bytes'] / 1e6:.1f} MB in {sent['large']}"
+        gradients = f"{sent['bytes'] / 1e6:.1f} MB"
         print_row(name, f"{one * 1e3:.1f}", f"{two * 1e3:.1f}", *spreads, str(sent["small"]), gradients)
 
     print("\nEstimates, not measurements:\n")

@@ -6,54 +6,20 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import suppress
 
-import psutil
 import pytest
 import safetensors.torch
+from hosts import MODEL, kill_all_of, two_hosts
 from torch.testing import assert_close
 
 FLAGS = ["--model", "net.py:build", "--steps", 600, "--batch-size", 25, "--device", "cpu"]
 REJOINING = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # or torchrun itself hangs when a host returns
-MODEL = """
-from torch import nn
-
-def build():
-    layers = [nn.Flatten(), nn.Linear(64, 32, bias=False), nn.BatchNorm1d(32), nn.Tanh(), nn.Dropout(0.2)]
-    return nn.Sequential(*layers, nn.Linear(32, 3)).double()
-"""
-
-
-def ip(*arguments):
-    subprocess.run(["ip", *arguments], check=True, capture_output=True)
 
 
 @pytest.fixture
 def hosts():
-    names = [f"fulltilt-{os.getpid()}-{host}" for host in range(2)]
-    try:
-        try:
-            for name in names:
-                ip("netns", "add", name)
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip("making network namespaces needs iproute2 and root")
-        ip("link", "add", "wire", "netns", names[0], "type", "veth", "peer", "name", "wire", "netns", names[1])
-        for host, name in enumerate(names):
-            ip("-n", name, "address", "add", f"10.77.0.{host + 1}/24", "dev", "wire")
-            ip("-n", name, "link", "set", "wire", "up")
-            ip("-n", name, "link", "set", "lo", "up")
+    with two_hosts() as names:
         yield names
-    finally:
-        for name in names:
-            with suppress(OSError, subprocess.CalledProcessError):
-                ip("netns", "delete", name)
-
-
-def kill_all_of(agent):
-    with suppress(psutil.NoSuchProcess):
-        for process in [psutil.Process(agent.pid), *psutil.Process(agent.pid).children(recursive=True)]:
-            process.kill()
-    agent.wait()
 
 
 def test_a_killed_host_returns_with_an_empty_disk_and_the_job_finishes(hosts, stripes, tmp_path, cli):

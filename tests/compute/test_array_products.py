@@ -64,7 +64,7 @@ def test_what_the_memory_held_before_does_not_show(blas_device, shape, monkeypat
     np.testing.assert_array_equal(ft.gather(array @ array), values @ values)
 
 
-def test_a_stack_longer_than_one_launch(blas_device):
+def test_a_long_stack_of_tiny_matrices(blas_device):
     check_product(blas_device, whole_numbers((66_000, 1, 2)), whole_numbers((66_000, 2, 1), seed=1))
 
 
@@ -73,3 +73,34 @@ def test_factors_may_start_inside_their_buffers(blas_device):
     whole = ft.to_device(values, blas_device)
     part = DeviceArray(whole.backend, whole.native[3:])
     np.testing.assert_array_equal(ft.gather(part @ part), values[3:] @ values[3:])
+
+
+TUNED_AS_AN_M1 = """
+import ctypes, numpy as np, fulltilt as ft
+from fulltilt.compute.backends import clblast
+from fulltilt.compute.devices import backend_for
+
+def override(kernel, **values):
+    names = (ctypes.c_char_p * len(values))(*map(str.encode, values))
+    numbers = (ctypes.c_size_t * len(values))(*values.values())
+    device = ctypes.c_void_p(backend_for("opencl:0").queue.device.int_ptr)
+    count = ctypes.c_size_t(len(values))
+    assert clblast.library().CLBlastOverrideParameters(device, kernel, 32, count, names, numbers) == 0
+
+sizes = dict(KWG=1, KWI=1, MDIMA=4, MDIMC=4, MWG=16, NDIMB=4, NDIMC=4, NWG=16, VWM=2, VWN=2)
+override(b"Xgemm", GEMMK=1, KREG=4, SA=0, SB=0, STRM=0, STRN=0, **sizes)
+override(b"GemmRoutine", XGEMM_MIN_INDIRECT_SIZE=16)  # so that small products take the tuned kernel
+for rows, depth in [(30, 37), (80, 67), (80, 64)]:
+    left, right = np.random.default_rng(0).integers(-9, 9, (2, 3, rows, depth)).astype("f4")
+    right = right.transpose(0, 2, 1).copy()
+    product = ft.to_device(left, "opencl:0") @ ft.to_device(right, "opencl:0")
+    np.testing.assert_array_equal(ft.gather(product), left @ right)
+"""
+
+
+@pytest.mark.slow
+def test_stacks_are_right_with_the_tuning_that_breaks_clblasts_batched_product(blas_device, python):
+    if not blas_device.startswith("opencl"):
+        pytest.skip("this device does not use CLBlast")
+    done = python("-c", TUNED_AS_AN_M1)  # in a process of its own, since the tuning cannot be undone
+    assert done.status == 0, done.err

@@ -18,8 +18,8 @@ def container(packages=None, **changes):
     [
         container({"torch": TORCH | {"trial": NO_DRIVER}, "torchvision": {"version": "0.20.1", "trial": NO_DRIVER}}),
         container({"torch": "2.11.0+cu130", "tensorflow": "2.21.0"}),
-        container({"torch": "2.16.0+cu132"}, gpus=[INTEL], toolkits=[{"version": "13.0", "on_path": True}]),
-        container(gpus=[RADEON]),
+        container({"torch": "2.16.0+cu132"}, toolkits=[{"version": "13.0", "on_path": True}]),
+        container(gpus=[RADEON], env={"CUDA_VISIBLE_DEVICES": ""}),
         container(gpus=[card()], env={"CUDA_VISIBLE_DEVICES": "", "NVIDIA_VISIBLE_DEVICES": "all"}),
         container(env={"NVIDIA_VISIBLE_DEVICES": "void", "NVIDIA_DRIVER_CAPABILITIES": "compute"}),
     ],
@@ -47,6 +47,11 @@ def test_a_sign_that_a_gpu_was_wanted_makes_it_an_error(snapshot, sign):
     finding = findings_of(snapshot)["container-no-gpu"]
     assert finding.severity == "error"
     assert sign in finding.message
+
+
+@pytest.mark.parametrize("other", [RADEON, INTEL])
+def test_a_card_of_another_make_is_such_a_sign(other):
+    assert findings_of(container(gpus=[other]))["no-nvidia-gpu"].severity == "error"
 
 
 def test_a_broken_import_is_still_an_error():

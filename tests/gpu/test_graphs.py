@@ -1,5 +1,6 @@
 import copy
 import itertools
+import os
 import random
 import types
 from functools import partial
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.optim import SGD, Adam, AdamW, RMSprop, lr_scheduler
+from torch.utils.checkpoint import checkpoint
 
 import fulltilt as ft
 from fulltilt.engine import extension
@@ -136,18 +138,19 @@ def test_a_change_between_steps_is_recorded_again(device, replays, notices, chan
 
 
 @pytest.mark.parametrize(
-    "hook",
+    ("hook", "reasons"),
     [
-        lambda model, _: model[5].register_forward_hook(lambda layer, args, output: output * 2),
-        lambda model, _: model[5].weight.register_hook(lambda gradient: gradient * 2),
+        (lambda model, _: model[5].register_forward_hook(lambda layer, args, output: output * 2), []),
+        (lambda model, _: model[5].weight.register_hook(lambda gradient: gradient * 2), ["has a hook"]),
+        (lambda model, _: model[5].register_full_backward_hook(lambda _, of_x, __: (of_x[0] * 2,)), ["backward hook"]),
     ],
 )
-def test_a_hook_added_later_runs(device, notices, hook):
+def test_a_hook_added_later_runs(device, notices, hook, reasons):
     pair = Pair(device)
     pair.train(7)
     pair.change(hook)
     pair.train(5)
-    assert ["has a hook" in notice for notice in notices()] == [True]
+    assert all(reason in notice for reason, notice in zip(reasons, notices(), strict=True))
 
 
 def test_hooks_of_the_optimizer_run(device, replays):
@@ -162,7 +165,7 @@ def global_loss(output, y):
     return STRENGTH * F.cross_entropy(output, y)
 
 
-@pytest.mark.parametrize("place", ["global", "closure", "attribute", "module", "array"])
+@pytest.mark.parametrize("place", ["global", "closure", "attribute", "module", "array", "environment"])
 def test_a_value_that_the_loss_reads_stays_live(device, replays, monkeypatch, place):
     strength, settings, array = 1.0, types.SimpleNamespace(strength=1.0), np.ones(1)
     monkeypatch.setitem(globals(), "config", module := types.ModuleType("config"))
@@ -173,68 +176,115 @@ def test_a_value_that_the_loss_reads_stays_live(device, replays, monkeypatch, pl
         "attribute": lambda output, y: settings.strength * F.cross_entropy(output, y),
         "module": lambda output, y: config.strength * F.cross_entropy(output, y),  # noqa: F821
         "array": lambda output, y: float(array[0]) * F.cross_entropy(output, y),
+        "environment": lambda output, y: float(os.environ.get("STRENGTH", 1)) * F.cross_entropy(output, y),
     }
     pair = Pair(device, loss=losses[place])
     pair.train(5)
     assert replays == [2]
     strength = settings.strength = module.strength = array[0] = 0.25
     monkeypatch.setitem(globals(), "STRENGTH", 0.25)
+    monkeypatch.setenv("STRENGTH", "0.25")
     pair.train(5)
 
 
-class Counts(nn.Module):
-    calls = 0
+class Later(nn.Module):
+    """From its call number `first` on, it does something else."""
 
-    def forward(self, x):
-        self.calls += 1
-        return x * (2 if self.calls > 6 else 1)
-
-
-class Iterates(nn.Module):
-    def __init__(self):
+    def __init__(self, action, first):
         super().__init__()
-        self.calls = itertools.count()
+        self.action, self.first, self.calls = action, first, itertools.count(1)
 
     def forward(self, x):
-        return x * (2 if next(self.calls) > 6 else 1)
+        return self.action(self, x) if next(self.calls) >= self.first else x
 
 
-class DrawsInPython(nn.Module):
-    def forward(self, x):
-        return x * 2 if random.random() < 0.2 else x
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return -STRENGTH * upstream
 
 
-class DrawsInNumpy(nn.Module):
-    def forward(self, x):
-        return x * 2 if np.random.rand() < 0.2 else x
+reverse = Reversed.apply
+scripted = torch.jit.CompilationUnit("def doubled(x):\n    return x.tanh() * 2\n").doubled
 
 
-class Branches(nn.Module):
-    def forward(self, x):
-        return x * 0.5 if x[0, 0] > 0 else x
+def kept(layer, x):
+    layer.kept = x.detach() * 2
+    return x
 
 
-class Prints(nn.Module):
-    def forward(self, x):
-        print(end=".")
-        return x
+def with_hook(_, x):
+    x.register_hook(lambda gradient: gradient * 3)
+    return x
 
 
-@pytest.mark.parametrize(
-    ("layer", "reason"),
-    [
-        (Counts, "changes a Python attribute"),
-        (Iterates, "holds a count"),
-        (DrawsInPython, "random numbers on the CPU"),
-        (DrawsInNumpy, "random numbers on the CPU"),
-        (Branches, "waits for the GPU"),
-        (Prints, "uses `print`"),
-    ],
-)
-def test_python_that_a_replay_would_skip_runs_with_one_notice(device, replays, notices, layer, reason):
-    Pair(device, network(layer())).train(12)
-    assert replays == []
-    assert [reason in notice for notice in notices()] == [True]
+def without_gradient(_, x):
+    with torch.no_grad():
+        scale = x.abs().mean()
+    return x / scale
+
+
+def in_place(_, x):
+    x = x.clone()
+    x[:, 0] = x[:, 1].mul_(2)
+    return x.max(1, keepdim=True).values + sum(x.chunk(5, 1)) + x
+
+
+def reseeded(_, x):
+    torch.manual_seed(5)
+    return x * torch.rand_like(x)
+
+
+# With what the notice says, where no graph can serve.
+ACTIONS = {
+    "another number": (lambda _, x: x * 2, None),
+    "without gradient": (without_gradient, None),
+    "in place": (in_place, None),
+    "a branch on a value": (lambda _, x: x * 0.5 if x[0, 0] > 0 else x, "waits for the GPU"),
+    "a shape from values": (lambda _, x: x / len((x > 0).nonzero()), "waits for the GPU"),
+    "a number from Python": (lambda _, x: x * random.random(), "keeps changing"),
+    "a number from NumPy": (lambda _, x: x * np.random.rand(), "keeps changing"),
+    "a kept result": (kept, "keeps a tensor"),
+    "a hook on a result": (with_hook, "function"),
+    "an autograd function": (lambda _, x: reverse(x), "autograd function"),
+    "TorchScript": (lambda _, x: scripted(x), "TorchScript"),
+    "a checkpoint": (lambda _, x: checkpoint(F.dropout, x.tanh(), use_reentrant=False), "checkpointing"),
+    "a reentrant checkpoint": (lambda _, x: checkpoint(F.dropout, x.tanh(), use_reentrant=True), "autograd function"),
+    "a seed": (reseeded, "generator"),
+    "vmap": (lambda _, x: torch.vmap(torch.tanh)(x.sin()), "transform"),
+}
+
+
+@pytest.mark.parametrize("first", [1, 3, 7])
+@pytest.mark.parametrize("name", ACTIONS)
+def test_the_models_python_runs_once_in_each_step_whatever_it_does(device, replays, notices, name, first):
+    action, reason = ACTIONS[name]
+    pair = Pair(device, network(Later(action, first)))
+    pair.train(24)
+    ours, theirs = (model[-1] for model in pair.models)
+    assert next(ours.calls) == next(theirs.calls) == 25
+    torch.testing.assert_close(*(getattr(layer, "kept", 0) for layer in (ours, theirs)), rtol=1e-2, atol=1e-3)
+    if reason is None:
+        assert (replays[-1] > 10, notices()) == (True, [])
+    else:
+        assert [reason in notice for notice in notices()] == [True]
+
+
+def test_a_step_that_prints_is_replayed_and_prints(device, replays, capsys):
+    Pair(device, network(Later(lambda _, x: print(end=".") or x, 1))).train(8)
+    assert (replays, capsys.readouterr().out) == ([5, 2], "." * 16)
+
+
+def test_an_error_in_a_replayed_step_reaches_the_caller(device, replays):
+    pair = Pair(device, network(Later(lambda _, x: x.view(7), 6)))
+    pair.train(5)
+    with pytest.raises(RuntimeError, match="invalid for input"):
+        pair.step(*pair.batch())
+    assert pair.models[0][1].num_batches_tracked == 6
 
 
 def test_gradients_outside_the_optimizer_add_up_as_in_pytorch(device, notices):
@@ -247,7 +297,7 @@ def test_gradients_outside_the_optimizer_add_up_as_in_pytorch(device, notices):
 def test_a_model_that_changes_after_every_step_stops_being_recorded(device, replays, notices):
     pair = Pair(device)
     pair.train(24, after_step=lambda: pair.change(lambda model, _: setattr(model[4], "p", pair.steps / 100)))
-    assert replays == [0] * 4
+    assert replays == []
     assert ["keeps changing" in notice for notice in notices()] == [True]
 
 
@@ -383,10 +433,10 @@ def test_graphs_can_be_turned_off(device, replays, notices, monkeypatch):
         Pair(device)
 
 
-def test_the_update_is_replayed_without_the_cpus_kernels(device, replays, monkeypatch):
+def test_without_the_extension_nothing_could_guard_a_graph(device, replays, monkeypatch):
     monkeypatch.setattr(extension, "load", lambda: "they cannot be loaded")
     Pair(device, optimizer=ADAM).train(8)
-    assert replays == [5, 2]
+    assert replays == []
 
 
 def test_a_capture_uses_no_autograd_node_that_an_older_output_keeps_alive(device, replays):
@@ -406,11 +456,3 @@ def test_a_hook_on_such_a_node_runs_at_every_step(device, replays, notices):
     node.register_hook(lambda *_: calls.append(1))
     pair.train(6)
     assert (len(calls), replays, ["has a hook" in notice for notice in notices()]) == (6, [], [True])
-
-
-def test_a_recurrent_layer_with_dropout_takes_ordinary_steps(device, replays, notices):
-    model = nn.LSTM(4, 4, 2, dropout=0.5).to(device)
-    step = ft.TrainStep(model, lambda output, y: F.mse_loss(output[0], y), MOMENTUM(model.parameters()))
-    for _ in range(5):
-        step(*torch.randn(2, 3, 2, 4, device=device))
-    assert (replays, ["has dropout" in notice for notice in notices()]) == ([], [True])

@@ -52,6 +52,12 @@ def test_all_workers_launch_the_same_collectives_in_one_order(found):
     assert others == [first] * len(others)
 
 
+def test_a_step_that_repeats_the_last_ones_takes_no_message_for_a_layer(found):
+    for each in found[1:]:
+        for counts in each["messages"]:
+            assert set(counts) <= {1, 2}  # a step that reads the losses also asks whether NCCL has failed
+
+
 def test_workers_wait_for_the_device_no_more_often_than_one_alone(found):
     alone, *others = (each["waiting steps"] for each in found)
     assert [step for step in alone if step > 50] == [52, 57, 60]

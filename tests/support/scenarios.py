@@ -94,6 +94,31 @@ def short_of_memory(model, x):
     return model.rest(x)
 
 
+def marked(count, batch, **options):
+    """Samples in order, whose first value is their step's number."""
+    inputs, targets = data(count, 5)
+    inputs[:, 0] = torch.arange(count) // batch + 1
+    return DataLoader(list(zip(inputs, targets, strict=True)), batch, **options)
+
+
+def short_of_memory_later(model, x):
+    is_short = len(x) > 8 and x[0, 0] == 6 and os.environ.get("RANK", "1") == "1"
+    x = model.first(x)
+    if is_short:
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    return model.rest(x)
+
+
+def coming_and_going(model, x):
+    step, x = int(x[0, 0]), model.first(x)
+    x = x if step in (5, 13) else model.sometimes(x)
+    return model.rest(model.seldom(x) if step == 9 else x)
+
+
+def normed(width=5):
+    return nn.Sequential(nn.Linear(5, width), nn.BatchNorm1d(width), nn.Linear(width, 5))
+
+
 def contrastive(output, targets):
     """Every sample's loss depends on all the others."""
     alike = (targets[:, None] == targets).to(output)
@@ -326,6 +351,21 @@ SCENARIOS = {
         optimizer=torch.optim.Adagrad,
     ),
     "sparse inputs and an int16 buffer": odd_types,
+    "short of memory in a later step": lambda: job(
+        Calls(short_of_memory_later, first=nn.Linear(5, 5), rest=mlp()),
+        marked(320, 32),
+        batch_size=None,
+        steps=10,
+        loss=lambda *pair: F.cross_entropy(*pair),
+    ),
+    "layers that come and go": lambda: job(
+        Calls(coming_and_going, first=normed(), sometimes=normed(6), seldom=normed(7), rest=wide()),
+        marked(180, 12),
+        batch_size=None,
+        steps=15,
+        optimizer=partial(torch.optim.SGD, lr=1e-3),
+    ),
+    "an idle worker in a later step": lambda: job(wide(), data(67, 5), steps=10),
     "short of memory": lambda: job(
         Calls(short_of_memory, first=nn.Linear(5, 5), rest=mlp(nn.Dropout(0.3))), data(64, 5), batch_size=32
     ),

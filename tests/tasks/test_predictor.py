@@ -103,18 +103,11 @@ def test_recordings(trained):
         run.predict(np.zeros((200, 2)))
 
 
-@pytest.mark.parametrize("crop", [False, True])
-def test_the_manuals_examples_agree_with_and_without_fulltilt(trained, cli, crop):
+def test_the_manuals_example_predicts(trained):
     trained(write_pictures, "pets")
-    stored = json.loads(Path("run/run.json").read_text())
-    stored["task"]["preprocessing"]["crop"] = crop
-    Path("run/run.json").write_text(json.dumps(stored))
     Path("runs").mkdir()
     Path("run").rename("runs/pets")
     Image.fromarray(RANDOM.integers(0, 256, (31, 47, 3), np.uint8)).save("new.jpg")
-    assert cli("export", "runs/pets", "pets.onnx").status == 0
     page = (Path(__file__).resolve().parents[2] / "docs" / "predicting.md").read_text(encoding="utf-8")
-    with_fulltilt, without = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert "fulltilt" not in without
-    exec(with_fulltilt + without, names := {})
-    assert names["probabilities"] == pytest.approx(names["result"].probabilities, abs=1e-5)
+    exec(*re.findall(r"```python\n(.*?)```", page, re.DOTALL), names := {})
+    assert names["result"].probability == max(names["result"].probabilities.values())

@@ -18,6 +18,7 @@ from fulltilt.cli.inspect import inspect
 from fulltilt.cli.predict import predict
 from fulltilt.cli.train import train
 from fulltilt.errors import FulltiltError
+from fulltilt.launchers import launched
 
 app = typer.Typer(
     add_completion=False,
@@ -54,10 +55,10 @@ def _options(
 def main(arguments: list[str] | None = None) -> None:
     _make_stdout_take_any_name()
     logger, notices = logging.getLogger("fulltilt"), logging.StreamHandler()
-    is_echo = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK") != "0"
-    logger.setLevel(logging.ERROR if is_echo else logging.INFO)  # of torchrun's workers, one speaks for each host
     logger.addHandler(notices)
     try:
+        is_echo = (launch := launched()) and launch.rank > 0  # the first worker speaks for all
+        logger.setLevel(logging.ERROR if is_echo else logging.INFO)
         app(arguments, prog_name="fulltilt")
     except FulltiltError as error:
         _fail(str(error), error.exit_status)

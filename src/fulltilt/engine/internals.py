@@ -95,6 +95,7 @@ swap_tensors: Callable[[Tensor, Tensor], None] = _find("torch:_C._swap_tensor_im
 use_count: Callable[[Tensor], int] = _find("torch:Tensor._use_count")
 increment_versions: Callable[[list[Tensor]], None] = _find("torch:_C._increment_version")
 foreach_copy: Callable[..., object] = _find("torch:_foreach_copy_", _each(Tensor.copy_))
+foreach_add: Callable[..., object] = _find("torch:_foreach_add_", _each(Tensor.add_))
 foreach_multiply: Callable[..., object] = _find("torch:_foreach_mul_", _each(Tensor.mul_))
 foreach_norm: Callable[..., list[Tensor]] = _find("torch:_foreach_norm", _each(torch.linalg.vector_norm))
 tree_flatten = _find("torch.utils._pytree:tree_flatten")

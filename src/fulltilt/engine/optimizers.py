@@ -1,12 +1,16 @@
 """Which optimizers may have their step taken for them, on either device, and several that act as one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fulltilt.engine import internals
+
+# Takes a weight, and a tensor in its memory order.
+PartOf = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+PartialUpdate = Callable[[], list[tuple[torch.Tensor, dict[str, torch.Tensor]]]]
 
 
 class Several:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from operator import methodcaller
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +12,16 @@ from torch.optim import LBFGS, Optimizer
 
 from fulltilt.engine import entry, extension, internals
 from fulltilt.engine.accelerate import can_run_on_engine, on_engine
-from fulltilt.engine.gpu.gradients import GradientGraph
 from fulltilt.engine.gpu.layout import ChannelsLast
 from fulltilt.engine.gpu.recorder import recorder_for
 from fulltilt.engine.gpu.updates import FusedUpdate
-from fulltilt.engine.optimizers import Several, clear_gradients, members_of, parameters_of
+from fulltilt.engine.optimizers import PartialUpdate, PartOf, Several, clear_gradients, members_of, parameters_of
 from fulltilt.engine.precision import Precision
 from fulltilt.engine.saved_tensors import SavedTensors
 from fulltilt.errors import InputError
+
+if TYPE_CHECKING:
+    from fulltilt.engine.gpu.gradients import GradientGraph
 
 Loss = Callable[[Any, Any], Tensor]
 Call = Callable[[Callable[..., Any], Any], Any]  # gives a model its inputs
@@ -88,16 +90,24 @@ class SplitStep:
         self._runner: Any = None  # for steps whose backward pass is on a plan too
         updates: list[Update] = [methodcaller("step")] * len(members)
         clip: Any = None
+        self._partial_update: Any = None
         recorder = recorder_for(self._device)
         if recorder is not None and not internals.fallback_reason():
             if self._call is call_with:
                 self._plain = ChannelsLast(self._model, recorder.generator)
             self._forward, self._loss = self._plain, self._plain_loss
-            self._graph = GradientGraph([self._model, self.loss_fn], self.optimizer, recorder, self.precision.is_mixed)
-            updates = [FusedUpdate(recorder, self._graph.holds_the_gradients) for _ in members]
-        elif extension.load() is None and not internals.fallback_reason():
-            from fulltilt.engine.update import clip, update
+            if extension.load() is None:  # its guard needs the extension
+                from fulltilt.engine.gpu import gradients
 
+                self._graph = gradients.GradientGraph(
+                    [self._model, self.loss_fn], self.optimizer, recorder, self.precision
+                )
+            updates = [FusedUpdate(recorder, self._graph.holds_the_gradients if self._graph else bool) for _ in members]
+        elif extension.load() is None and not internals.fallback_reason():
+            from fulltilt.engine.update import clip, partial_update, update
+
+            if self._clip_norm is None and not self.precision.may_overflow:  # those look at all the gradients
+                self._partial_update = partial(partial_update, members)
             updates = [update] * len(members)
             if self._weight.is_cpu and not self.precision.is_mixed and can_run_on_engine(self._model):
                 self._runner = entry.new_runner(is_sole=True)
@@ -118,10 +128,9 @@ class SplitStep:
         """Replace the gradients, which in float16 stay scaled until `update`, and return the loss."""
         if self._weight.device != self._device:
             self._suit_device()
-        return self._eager_gradients(x, y) if self._graph is None else self._graph(self._eager_gradients, x, y)
-
-    def _eager_gradients(self, x: Any, y: Any) -> Tensor:
         self.clear_gradients()
+        if self._graph is not None:
+            return self._graph(self._loss, x, y)
         run = self._loss if self._runner is None or torch.compiler.is_compiling() else self._on_plans
         if self.precision.name == "float32":  # without a context that a tiny model would notice
             loss: Any = run(x, y)
@@ -165,6 +174,10 @@ class SplitStep:
             return self.precision.update(self.optimizer, self._update)
         self._update(self.optimizer)
         return True
+
+    def partial_update(self, part_of: PartOf) -> PartialUpdate | None:
+        """In place of `update`, for a worker that updates a shard. None unless each value's update stands alone."""
+        return None if self._partial_update is None else self._partial_update(part_of)
 
 
 class TrainStep:

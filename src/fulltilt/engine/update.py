@@ -12,7 +12,7 @@ from torch.optim import SGD, Optimizer
 
 from fulltilt import _native
 from fulltilt.engine import extension, internals
-from fulltilt.engine.optimizers import is_plain
+from fulltilt.engine.optimizers import PartialUpdate, PartOf, is_plain
 
 Settings = dict[str, Any]
 
@@ -26,17 +26,53 @@ def update(optimizer: Optimizer) -> None:
 
 
 def try_to_update(optimizer: Optimizer) -> bool:
+    if (work := _checked_groups(optimizer)) is None:
+        return False
+    for checked, group, _ in work:
+        _run(_kernel_of(optimizer), checked, group)
+    internals.note_step(optimizer)
+    return True
+
+
+def partial_update(optimizers: list[Optimizer], part_of: PartOf) -> PartialUpdate | None:
+    """What updates only a part of each weight, and returns each weight with its state. None if the kernels cannot."""
+    work = [(each, _checked_groups(each)) for each in optimizers]
+    if any(groups is None for _, groups in work):
+        return None
+
+    def run() -> list[tuple[Tensor, dict[str, Tensor]]]:
+        updated = []
+        for optimizer, groups in work:
+            for whole, group, (counter, *names) in groups or ():
+                weights: list[Any] = whole.weights
+                pairs = [(weight, optimizer.state.get(weight, {})) for weight in weights]
+                checked = _native.checked_parameters(
+                    [part_of(weight, weight.detach()) for weight in weights],
+                    [part_of(weight, weight.grad) for weight in weights],
+                    [[part_of(weight, state[name]) for weight, state in pairs] for name in names],
+                    [state[counter] for _, state in pairs if counter],
+                )
+                assert checked is not None
+                _run(_kernel_of(optimizer), checked, group)
+                updated += [(weight, {name: state[name] for name in names}) for weight, state in pairs]
+            internals.note_step(optimizer)
+        return updated
+
+    return run
+
+
+def _checked_groups(optimizer: Optimizer) -> list[tuple[_native.Parameters, Settings, tuple[Any, ...]]] | None:
+    """Each with its settings, and the names of its state."""
     is_sgd, work = type(optimizer) is SGD, []
     for group in optimizer.param_groups if is_plain(optimizer) else ():
         names = _SGD_STATE[: 2 if group["momentum"] else 1] if is_sgd else _ADAM_STATE[: 4 if group["amsgrad"] else 3]
         if (checked := _native.checked_group(group["params"], optimizer.state, names)) and _is_usual(group):
-            work.append((checked, group))
-    if len(work) < len(optimizer.param_groups):
-        return False
-    for checked, group in work:
-        _run(extension.kernels.sgd if is_sgd else extension.kernels.adam, checked, group)
-    internals.note_step(optimizer)
-    return True
+            work.append((checked, group, names))
+    return work if len(work) == len(optimizer.param_groups) else None
+
+
+def _kernel_of(optimizer: Optimizer) -> Callable[..., None]:
+    return extension.kernels.sgd if type(optimizer) is SGD else extension.kernels.adam
 
 
 def clip(weights: list[Tensor], largest_norm: float) -> float | None:

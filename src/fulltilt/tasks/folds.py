@@ -20,6 +20,7 @@ from fulltilt.data.splits import Division, divide_into_folds
 from fulltilt.data.terms import Array
 from fulltilt.errors import InputError
 from fulltilt.kinds.encoding import Encoding
+from fulltilt.launchers import launched
 from fulltilt.progress import only_errors
 from fulltilt.targets.base import Objective
 from fulltilt.tasks.job import train_model
@@ -30,7 +31,6 @@ from fulltilt.tasks.stored_run import destination_of
 from fulltilt.training.runs.folder import RunFolder, write_whole
 from fulltilt.training.runs.settings import damaged
 from fulltilt.training.runtime import thread_count
-from fulltilt.training.workers.placement import torchrun_ranks
 from fulltilt.training.workers.signals import StoppedError
 
 logger = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ def cross_validate(encoding: Encoding, division: Division, start: Start, deadlin
     """Leaves the run's folder ready to be resumed with the training on all the samples."""
     options, train = start.options, division.train
     assert options.folds is not None
-    if torchrun_ranks():
+    if options.workers != 1 and launched():
         raise InputError("--folds is for one host. Start it without torchrun or srun, and give --workers if you wish.")
     folds = divide_into_folds(division, options.folds, options.seed, start.seen)
     objective = start.task(encoding, train).objective

@@ -18,6 +18,7 @@ from fulltilt.errors import FulltiltError, InputError, describe
 from fulltilt.kinds.encoding import Encoding
 from fulltilt.kinds.recipe import Recipe
 from fulltilt.kinds.table.ensemble import Members
+from fulltilt.launchers import launched
 from fulltilt.tasks.architecture import Named, build_model, store_architecture, trial_output
 from fulltilt.tasks.batches import SampleSource
 from fulltilt.tasks.starts import Start
@@ -31,7 +32,6 @@ from fulltilt.training.runs.folder import RunFolder, require_unused
 from fulltilt.training.runtime import choose_device, seeded, thread_count
 from fulltilt.training.step.losses import Loss, function_of
 from fulltilt.training.strategies import strategy_named
-from fulltilt.training.workers.placement import torchrun_ranks
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def train_model(encoding: Encoding, division: Division, start: Start, deadline: 
     """None for a worker that keeps no folder. `deadline` is on the clock of time.perf_counter."""
     options, train, runs = start.options, division.train, list[RunFolder]()
     architecture = start.architecture(encoding, train)
-    if options.out and not options.resume and not torchrun_ranks():
+    if options.out and not options.resume and not (options.workers != 1 and launched()):
         require_unused(options.out)  # before a head is fitted
     is_cpu_only = options.device == "auto" and strategy_named(options.strategy).needs_shared_memory
     device, task = choose_device("cpu" if is_cpu_only else options.device), start.task(encoding, train)
@@ -160,6 +160,8 @@ def _steps(
         return recipe.steps
     if deadline is None:
         return asked or recipe.epochs * order.steps_per_epoch
+    if options.workers != 1 and launched():
+        raise InputError("Under torchrun or srun, each host would time --minutes anew. Give --steps or --epochs.")
     in_time = steps_before(deadline, on_training_data, model, task, division, order)
     return min(in_time, asked or recipe.most_epochs * order.steps_per_epoch)
 

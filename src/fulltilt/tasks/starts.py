@@ -17,6 +17,7 @@ from fulltilt.kinds.image.learning import shifts_for
 from fulltilt.kinds.learning import learning_for, spread_sample
 from fulltilt.kinds.networks import FixedBody, FromData
 from fulltilt.kinds.recipe import Recipe
+from fulltilt.launchers import launched
 from fulltilt.tasks.architecture import (
     Architecture,
     Named,
@@ -35,7 +36,6 @@ from fulltilt.tasks.ridge import fit_ridge
 from fulltilt.tasks.stored_run import StoppedRun
 from fulltilt.tasks.task import Task
 from fulltilt.training.runs.folder import RunFolder
-from fulltilt.training.workers.placement import torchrun_ranks
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class Start:
         chosen, stored, learning = self._chosen, self.stopped and self.stopped.network, learning_for(encoding.kind)
         if stored and chosen in (None, Named(stored.name)):
             return stored
-        takes_steps = self.options.takes_steps or bool(torchrun_ranks())
+        takes_steps = self.options.takes_steps or bool(self.options.workers != 1 and launched())
         chosen = chosen or Named(learning.usual_network(self.whole or train, takes_steps=takes_steps))
         if isinstance(chosen, Named) and not chosen.settings:
             return Named(chosen.name, learning.settings(chosen.name, encoding, train))

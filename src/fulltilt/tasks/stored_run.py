@@ -1,7 +1,7 @@
 """A run's settings in today's format, and what a stopped run must go on with, whatever today's defaults are."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,11 +10,12 @@ import msgspec
 from fulltilt.data.hints import SplitMethod
 from fulltilt.errors import InputError
 from fulltilt.kinds.recipe import Recipe
+from fulltilt.launchers import slurm_command
 from fulltilt.tasks.architecture import Named
 from fulltilt.tasks.options import Options
 from fulltilt.tasks.task import Task
 from fulltilt.training.runs.claims import Destination
-from fulltilt.training.runs.folder import RunFolder
+from fulltilt.training.runs.folder import RunFolder, numbered_runs
 from fulltilt.training.runs.settings import damaged
 
 
@@ -86,6 +87,18 @@ def folds_to_resume(options: Options) -> int | None:
     with suppress(InputError, LookupError, TypeError, ValueError):
         return int(open_run(path).settings["folds"]["count"]) if (path := destination_of(options).to_resume()) else None
     return None
+
+
+def going_on(options: Options) -> Options:
+    """For a job that Slurm has requeued. Other jobs may have started numbered runs since."""
+    if options.out:
+        return replace(options, resume=True)
+    for path in numbered_runs(destination_of(options).path):
+        with suppress(InputError):
+            settings = RunFolder.open(path).settings
+            if settings.get("slurm_command") == slurm_command() and settings.get("status") != "finished":
+                return replace(options, out=path, resume=True)
+    return options
 
 
 def destination_of(options: Options) -> Destination:

@@ -11,12 +11,10 @@ import numpy as np
 from torch import nn
 
 from fulltilt.data.splits import Division
-from fulltilt.errors import InputError
 from fulltilt.tasks.task import Task
 from fulltilt.tasks.trained_model import TrainedModel
 from fulltilt.training.batches.order import Shuffled
 from fulltilt.training.callbacks import Callback, Training
-from fulltilt.training.workers.placement import torchrun_ranks
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +37,6 @@ def steps_before(
     deadline: float, fit: Callable[..., object], model: nn.Module, task: Task, division: Division, order: Shuffled
 ) -> int:
     """It leaves time to validate each epoch, and to score the held-out samples at the end."""
-    if torchrun_ranks():
-        raise InputError(
-            "Under torchrun, each host would measure another speed for --minutes. Give --steps or --epochs."
-        )
     started, twin = time.perf_counter(), copy.deepcopy(model)
     clock = _Clock(min(_MOST_TRIAL_SECONDS, _TRIAL_SHARE * (deadline - started)))
     with redirect_stderr(io.StringIO()):  # its progress would mean nothing

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from fulltilt.data.splits import Splitting, divide
 from fulltilt.errors import FulltiltError
 from fulltilt.kinds.reading import read_to_train
+from fulltilt.launchers import is_requeued
 from fulltilt.tasks.options import Options
 
 if TYPE_CHECKING:
@@ -46,14 +47,18 @@ def train(data: Any = None, **flags: Any) -> "Predictor":
         logger.removeHandler(notices)
         logger.setLevel(level)
     if done is None:
-        raise FulltiltError("Under torchrun, only some workers keep the run. Use `fulltilt train` or fulltilt.fit().")
+        raise FulltiltError("Under torchrun or srun, only some workers keep the run. Use `fulltilt train` or fit().")
     print(done[1], file=sys.stderr)
     return load(done[0], trust_code=True)
 
 
 def train_run(data: Any, options: Options, importing: Importing = nullcontext) -> tuple[Path, str] | None:
-    """The run's folder and its summary. None for a worker of torchrun's that keeps no folder."""
+    """The run's folder and its summary. None for a launcher's worker that keeps no folder."""
     started = time.perf_counter()
+    if is_requeued():
+        with importing():
+            from fulltilt.tasks.stored_run import going_on
+        options = going_on(options)
     if options.resume and not options.folds:
         with importing():
             from fulltilt.tasks.stored_run import folds_to_resume

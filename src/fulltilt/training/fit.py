@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from fulltilt.errors import InputError
+from fulltilt.launchers import is_requeued
 from fulltilt.training.batches.data import as_data, require_whole_data
 from fulltilt.training.batches.plan import Plan
 from fulltilt.training.batches.sources import Source
@@ -26,8 +27,8 @@ from fulltilt.training.step.calling import own_loss
 from fulltilt.training.step.losses import Loss
 from fulltilt.training.step.metrics import Metric
 from fulltilt.training.strategies import strategy_named
+from fulltilt.training.workers.joining import launched_group
 from fulltilt.training.workers.placement import Placement, place
-from fulltilt.training.workers.torchrun import torchrun_group
 
 GivenData = DataLoader[Any] | Dataset[Any] | Sequence[Any] | Mapping[str, Any] | torch.Tensor | Source
 
@@ -89,12 +90,13 @@ def fit(
         device: "cpu", "cuda:0" and so on. "auto" takes the GPUs that PyTorch can use, or else the CPU.
         precision: "float32", "fast", or mixed: "bfloat16" or "float16".
         workers: Processes that train together, this one included. By default one, or one for each GPU that "auto"
-            finds and that a batch can keep busy, or as many as torchrun started.
+            finds and that a batch can keep busy, or as many as torchrun or srun started.
         threads: CPU threads of each worker. By default its share of the cores.
         strategy: "sync", with which the worker count changes only the speed; "local-sgd", "hogwild" or
             "parameter-server".
         out: A new or empty folder for the weights, checkpoints, metrics, learning curves and TensorBoard log.
-        resume: Go on from the newest checkpoint in `out`, if there is one. The run may have become longer.
+        resume: Go on from the newest checkpoint in `out`, if there is one. The run may have become longer. A job
+            that Slurm has requeued does so by itself.
         checkpoint_every: Steps between checkpoints. By default they go by the clock.
 
     Raises:
@@ -118,7 +120,7 @@ def fit(
         require_whole_data(train, "train")
         require_whole_data(val, "val")
 
-    destination = out if isinstance(out, Destination | None) else Destination(Path(out), resume)
+    destination = out if isinstance(out, Destination | None) else Destination(Path(out), resume or is_requeued())
     seed = _chosen_seed(destination, placement) if seed is None else int(seed)
     read = partial(as_data, seed=seed, has_own_loss=loss is None, is_resumable=out is not None)
     train_data = read(train, "train", batch_size=int(batch_size or DEFAULT_BATCH_SIZE))
@@ -145,9 +147,9 @@ def fit(
 
 
 def _chosen_seed(destination: Destination | None, placement: Placement) -> int:
-    """Under torchrun, the same on every worker."""
+    """Under a launcher, the same on every worker."""
     offers = [(destination.stored_seed() if destination else None, int(torch.randint(MAX_SEED + 1, (), device="cpu")))]
-    if placement.from_torchrun and placement.ranks.size > 1:
-        with torchrun_group(placement) as group:
+    if placement.launch and placement.ranks.size > 1:
+        with launched_group(placement, placement.launch) as group:
             offers = group.all_gather(offers[0])
     return next((stored for stored, _ in offers if stored is not None), offers[0][1])

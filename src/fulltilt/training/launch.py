@@ -1,4 +1,4 @@
-"""Starts the loop on every worker: alone, with workers that it starts, or as one of torchrun's."""
+"""Starts the loop on every worker: alone, with workers that it starts, or as one of torchrun's or srun's."""
 
 import logging
 from contextlib import ExitStack
@@ -15,11 +15,11 @@ from fulltilt.training.runs.history import History
 from fulltilt.training.runtime import thread_count
 from fulltilt.training.strategies import strategy_named
 from fulltilt.training.worker import Worker
+from fulltilt.training.workers.joining import launched_group
 from fulltilt.training.workers.local import UnshippableError, local_group, packed
 from fulltilt.training.workers.placement import Placement
 from fulltilt.training.workers.process_group import ProcessGroup
 from fulltilt.training.workers.signals import Signals
-from fulltilt.training.workers.torchrun import torchrun_group
 
 logger = logging.getLogger(__name__)
 
@@ -28,20 +28,21 @@ def launch(job: Job, placement: Placement, destination: Destination | None) -> H
     """Train `job.model` in place. Ctrl-C and SIGTERM take effect once all is saved and the workers are gone."""
     if not strategy_named(job.strategy).shares_gradients and job.precision == "float16":
         raise InputError("The precision float16 needs the strategy sync. Use that, or bfloat16.")
-    if destination and not (destination.resume or destination.numbered or placement.from_torchrun):
+    if destination and not (destination.resume or destination.numbered or placement.launch):
         require_unused(destination.path)  # before workers take seconds to start
     signals = Signals()
     with thread_count(placement.threads), ExitStack() as stack:
         if placement.device.type == "cuda":
             stack.enter_context(torch.cuda.device(placement.device))
-        start = _start_workers if placement.ranks.size > 1 and not placement.from_torchrun else _join
+        start = _start_workers if placement.ranks.size > 1 and not placement.launch else _join
         worker, group = start(job, placement, signals, stack)
         return worker.train(group, signals, destination)
 
 
 def _join(job: Job, placement: Placement, signals: Signals, stack: ExitStack) -> tuple[Worker, ProcessGroup]:
-    worker, is_alone = Worker(job, placement, stack), placement.ranks.size == 1
-    group = ProcessGroup.alone(placement.device) if is_alone else stack.enter_context(torchrun_group(placement))
+    worker, group = Worker(job, placement, stack), ProcessGroup.alone(placement.device)
+    if placement.launch and placement.ranks.size > 1:
+        group = stack.enter_context(launched_group(placement, placement.launch))
     stack.enter_context(signals.deferred())  # only now, so that a signal ends the wait for workers that never come
     return worker, group
 

@@ -46,7 +46,8 @@ class Loop:
         self._unrecorded_sizes: list[int] = []  # of the steps whose losses are still on the device
         epoch = max(1, len(history.epochs) + bool(self._batch_sizes))
         self.training = Training(replica.model, replica.loss, replica.optimizer, history, group.rank, epoch)
-        self._users = UserCallbacks(job.callbacks, job.plan, group, (checkpoint or {}).get("callbacks", {}))
+        stored = (checkpoint or {}).get("callbacks", {})
+        self._users = UserCallbacks(job.callbacks, job.plan, group, stored, self._make_whole)
 
     def run(self, built_in: Sequence[Callback], flags: SharedFlags) -> None:
         """Raises DivergedError, with the last good weights back in the model, or StoppedError after a signal."""
@@ -67,6 +68,7 @@ class Loop:
             # The last checkpoint was taken before this, so a run that goes on from it sees no trace of the ending.
             if self._batch_sizes:
                 self._end_epoch()
+            self._make_whole()
             self._tell("on_train_end")
         self.stopwatch.seconds["data"] = self._feeder.seconds
 
@@ -97,11 +99,15 @@ class Loop:
     def state_dict(self) -> dict[str, Any] | None:
         """Every worker calls this, and the first gets the result if the weights are finite."""
         strategy = self._strategy
+        self._make_whole()
         state = {"optimizers": strategy.optimizer_states(), "pieces": self.splits}
         if self._group.rank or not strategy.guard.last_good.model_is_finite():
             return None
         state |= {"callbacks": self._users.state_dict()} | history_to_state(self.training.history, self._batch_sizes)
         return state | self._replica.state_dict()
+
+    def _make_whole(self) -> None:
+        self._strategy.gradients.make_whole()
 
     def _start_strategy(self) -> Strategy:
         guard = DivergenceGuard(self._replica.modules, self.training.step)

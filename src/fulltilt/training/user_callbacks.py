@@ -1,7 +1,7 @@
 """Runs the user's callbacks so that all workers, and a resumed run, stay in step."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -15,8 +15,16 @@ _HOOKS = ("on_train_start", "on_step_end", "on_epoch_end", "on_train_end")
 
 
 class UserCallbacks(Callback):
-    def __init__(self, callbacks: Sequence[Callback], plan: Plan, group: ProcessGroup, stored: dict[str, Any]) -> None:
-        self._plan, self._group, self._stored = plan, group, stored
+    def __init__(
+        self,
+        callbacks: Sequence[Callback],
+        plan: Plan,
+        group: ProcessGroup,
+        stored: dict[str, Any],
+        make_whole: Callable[[], None],
+    ) -> None:
+        """`make_whole` brings the gradients and the optimizer up to date on this worker."""
+        self._plan, self._group, self._stored, self._make_whole = plan, group, stored, make_whole
         self._by_name, counts = dict[str, Callback](), Counter[str]()
         for callback in callbacks:
             counts[kind := type(callback).__name__] += 1
@@ -29,7 +37,7 @@ class UserCallbacks(Callback):
         return "on_step_end" in self._hooks_in_use
 
     def on_train_start(self, training: Training) -> None:
-        # On any worker, since a script under torchrun may give a callback to the first one alone.
+        # On any worker, since a script under a launcher may give a callback to the first one alone.
         own = (any(_overrides(callback, hook) for callback in self._by_name.values()) for hook in _HOOKS)
         with self._group.watchdog.patient():
             self._hooks_in_use = set(compress(_HOOKS, self._group.all_reduce_scalars(*own)))
@@ -65,6 +73,7 @@ class UserCallbacks(Callback):
         modes, earlier_reason, training.stop_reason = modes_of(training.model), training.stop_reason, None
         reseed(derived_seed(self._plan.seed, hook, training.step), self._group.device)
         with self._group.watchdog.patient():
+            self._make_whole()
             for callback in self._by_name.values():
                 getattr(callback, hook)(training)
             if self._group.all_reduce_scalars(training.stop_reason is not None)[0]:

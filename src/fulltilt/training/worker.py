@@ -54,7 +54,7 @@ class Worker:
         with closing(Claim()) as claimed, ExitStack() as stack:
             with group.watchdog.patient():
                 group.warm_up()
-                if self.placement.from_torchrun:
+                if self.placement.launch:
                     require_same_job(self._identity, group)
                 self._take_first_workers_weights(group)
                 stack.enter_context(timings.adopting(self._first_workers_timings(group)))
@@ -67,7 +67,7 @@ class Worker:
                 loop, claimed.state = Loop(self._job, self.replica, self._feeder, group, claimed.state), None
             history, clock = loop.training.history, CheckpointClock()
             samples_before, flags = history.samples, SharedFlags(signals, clock.is_due, self._deadline)
-            reports = self._open_reports(loop.training, claimed, stack) if group.ranks.local_rank == 0 else []
+            reports = self._open_reports(loop.training, claimed, stack) if claimed.run or group.rank == 0 else []
             checkpointer = Checkpointer(loop.state_dict, claimed, group, flags, clock, self._job.checkpoint_every)
             loop.run([*reports, checkpointer], flags)
             if claimed.run is not None:
@@ -103,7 +103,7 @@ class Worker:
         return group.broadcast_bytes(timings.current().to_json().encode() if has_them else b"{}").decode()
 
     def _take_first_workers_weights(self, group: ProcessGroup) -> None:
-        """Under torchrun, each worker has initialised a model of its own."""
+        """Under a launcher, each worker has initialised a model of its own."""
         if group.size > 1:
             for flat in map(Flat, grouped([*self.replica.parameters, *self.replica.modules.buffers()], 1 << 26)):
                 flat.pull()

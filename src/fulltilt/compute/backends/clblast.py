@@ -19,11 +19,14 @@ from fulltilt.errors import FulltiltError, InputError
 
 _ROW_MAJOR, _AS_IS, _TRANSPOSED = 101, 111, 112
 _MOST_ELEMENTS = 2**31 - 1  # its kernels index with `int`
-_MOST_MATRICES = 65535  # in one launch, where the batch is the grid's third dimension
 
 
 def multiply(queue: Any, left: Native, right: Native, result: Native, count: int) -> None:
-    """Queues `count` products of dense matrices. With beta at zero, CLBlast never reads what `result` held."""
+    """Queues `count` products of dense matrices. With beta at zero, CLBlast never reads what `result` held.
+
+    Each is a call of its own. CLBlast's batched product is wrong on devices tuned with GEMMK=1, unless the depth is a
+    multiple of KREG, and on any device it can drop a buffer's offset. Its C interface tells neither case.
+    """
     arrays = left, right, result
     if max(array.size for array in arrays) > _MOST_ELEMENTS:
         raise InputError(f"CLBlast multiplies arrays of at most {_MOST_ELEMENTS:,} values. Split the product.")
@@ -31,11 +34,10 @@ def multiply(queue: Any, left: Native, right: Native, result: Native, count: int
     letter, number = ("S", c_float) if result.dtype.itemsize == 4 else ("D", c_double)
     orders = [_AS_IS if factor.flags.c_contiguous else _TRANSPOSED for factor in (left, right)]
     leading = depth if orders[0] == _AS_IS else rows, columns if orders[1] == _AS_IS else depth, columns
-    is_batch = count > 1
-    routine = getattr(library(), f"CLBlast{letter}gemm{'StridedBatched' if is_batch else ''}")
+    routine = getattr(library(), f"CLBlast{letter}gemm")
 
-    for first in range(0, count, _MOST_MATRICES):
-        a, b, c = (_matrices(array, row, first, count) for array, row in zip(arrays, leading, strict=True))
+    for index in range(count):
+        a, b, c = (_matrix(array, row, index, count) for array, row in zip(arrays, leading, strict=True))
         status = routine(
             _ROW_MAJOR,
             *orders,
@@ -45,7 +47,6 @@ def multiply(queue: Any, left: Native, right: Native, result: Native, count: int
             *b,
             number(0),
             *c,
-            *([c_size_t(min(count - first, _MOST_MATRICES))] if is_batch else []),
             ctypes.byref(c_void_p(queue.int_ptr)),
             None,
         )
@@ -56,11 +57,10 @@ def multiply(queue: Any, left: Native, right: Native, result: Native, count: int
             )
 
 
-def _matrices(array: Native, leading: int, first: int, count: int) -> list[object]:
-    """The buffer, the offset, the leading dimension and, in a batch, the step from one matrix to the next."""
-    step = array.size // count
-    numbers = [array.offset // array.dtype.itemsize + first * step, leading, *([step] if count > 1 else [])]
-    return [c_void_p(array.base_data.int_ptr), *map(c_size_t, numbers)]
+def _matrix(array: Native, leading: int, index: int, count: int) -> list[object]:
+    """The buffer, the offset and the leading dimension."""
+    offset = array.offset // array.dtype.itemsize + index * (array.size // count)
+    return [c_void_p(array.base_data.int_ptr), c_size_t(offset), c_size_t(leading)]
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from fulltilt.compute.backends.base import Backend, Device, Native, Shape
 from fulltilt.errors import InputError, describe
 
 _DLPACK_OPENCL = 4
+_SMALL_PRODUCT = 64**3  # multiplications. A launch for each would take longer than its work
 _GROUP_SIZE = 256  # always the same, since some drivers compile a kernel again for each size
 _TERMS_PER_PASS = 32
 
@@ -180,7 +181,12 @@ class OpenClBackend(Backend):
         batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
         result = self._empty(shape, dtype)
         factors = self._factor(left, batch, dtype), self._factor(right, batch, dtype)
-        clblast.multiply(self.queue, *factors, result, math.prod(batch))
+        count, (rows, depth), columns = math.prod(batch), left.shape[-2:], right.shape[-1]
+        if count > 1 and rows * depth * columns <= _SMALL_PRODUCT:
+            places = (part for factor in factors for part in (factor.base_data, _start_of(factor)))
+            self._fill(result, opencl_source.stacked_products(dtype), *places, rows, depth, columns)
+        else:
+            clblast.multiply(self.queue, *factors, result, count)
         return result
 
     def _factor(self, native: Native, batch: Shape, dtype: np.dtype[Any]) -> Native:

@@ -109,6 +109,26 @@ def partial_sums(type_name: str, dtype: np.dtype[Any]) -> str:
     )
 
 
+@functools.cache
+def stacked_products(dtype: np.dtype[Any]) -> str:
+    """Of two dense stacks of small matrices."""
+    number = type_of(dtype)
+    factors = [
+        each for side in ("left", "right") for each in (f"__global const {number} *{side}", f"long {side}_start")
+    ]
+    return _kernel(
+        number,
+        [*factors, "long rows", "long depth", "long columns"],
+        [
+            "left += left_start + i / columns * depth;",
+            "right += right_start + i / columns / rows * depth * columns + i % columns;",
+            f"{number} total = 0;",
+            "for (long at = 0; at < depth; ++at) total += left[at] * right[at * columns];",
+            "out[i] = total;",
+        ],
+    )
+
+
 def _kernel(result_type: str, parameters: list[str], lines: list[str]) -> str:
     head = ", ".join([f"__global {result_type} *out", "long count", *parameters])
     body = "\n    ".join(["const long i = get_global_id(0);", "if (i >= count) return;", *lines])

@@ -16,8 +16,8 @@ def sign_of_wanted_gpu(machine: Machine, needing: list[Framework]) -> str:
         return f"A GPU seems to be wanted, since {chosen} is not among the default builds that doctor knows."
     if any(value in _NO_CARD for value in settings.values()):
         return ""
-    if machine.cards:
-        return f"The host has a card ({name_of(machine.cards[0])})."
+    if cards := machine.cards or machine.snapshot.gpus:
+        return f"The host has a card ({name_of(cards[0])})."
     return f"A GPU seems to be wanted, since {next(iter(settings))} is set." if settings else ""
 
 

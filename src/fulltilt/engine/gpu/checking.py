@@ -1,11 +1,9 @@
 """What both graphs use to check themselves, and to know when to stop trying."""
 
 import logging
-import random
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +14,6 @@ from fulltilt.errors import describe
 
 log = logging.getLogger(__name__)
 
-WARM_UP_STEPS = 2
 WORTHWHILE_REPLAYS = 20
 MOST_WASTED_ATTEMPTS = 4
 
@@ -24,9 +21,9 @@ MOST_WASTED_ATTEMPTS = 4
 class Attempts:
     """Decides when to record: once steps have been alike for a while, and until graphs prove unusable or brief."""
 
-    def __init__(self, subject: str) -> None:
+    def __init__(self, subject: str, warm_up_steps: int) -> None:
         self.replays = 0  # of the present graph
-        self._subject = subject
+        self._subject, self._warm_up_steps = subject, warm_up_steps
         self._given_up = not are_graphs_allowed()
         self._latest: object = None
         self._repeats = self._wasted = 0
@@ -34,7 +31,7 @@ class Attempts:
     def is_due(self, key: object) -> bool:
         self._repeats = self._repeats + 1 if key == self._latest else 0
         self._latest = key
-        return self._repeats >= WARM_UP_STEPS and not self._given_up
+        return self._repeats >= self._warm_up_steps and not self._given_up
 
     def start_over(self, reason: str) -> None:
         self._wasted = self._wasted + 1 if self.replays < WORTHWHILE_REPLAYS else 0
@@ -93,10 +90,3 @@ def require_close(replayed: Sequence[Tensor], wanted: Sequence[Tensor], toleranc
 def _norm(tensor: Tensor, finite: bool = True) -> float:
     values = tensor.abs().double() if tensor.is_complex() else tensor.double()
     return float((values.nan_to_num(0, 0, 0) if finite else values).norm())
-
-
-def host_random_state(device_generator: torch.Generator) -> object:
-    """Changes with every number drawn on the host, which a replay would keep using."""
-    _, numpy_key, *numpy_rest = np.random.get_state()
-    on_cpu = None if device_generator is torch.default_generator else torch.get_rng_state().tolist()
-    return random.getstate(), np.asarray(numpy_key).tobytes(), numpy_rest, on_cpu

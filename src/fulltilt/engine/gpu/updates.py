@@ -29,7 +29,7 @@ class FusedUpdate:
     def __init__(self, recorder: Recorder, gradients_stay: Callable[[], bool]) -> None:
         """`gradients_stay` says whether later steps will have their gradients at the same addresses as this one."""
         self._recorder, self._gradients_stay = recorder, gradients_stay
-        self._attempts = Attempts("The optimizer runs")
+        self._attempts = Attempts("The optimizer runs", warm_up_steps=2)
         self._graph: _Graph | None = None
         self._rates: list[Tensor] = []  # on the device, where a replay reads them
 

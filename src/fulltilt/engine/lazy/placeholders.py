@@ -4,6 +4,8 @@ A placeholder is a plain `Tensor` with the shape and the strides that PyTorch wo
 but a deferred call wants its contents it is *materialized*: the very same Python object becomes the real tensor.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +18,17 @@ from fulltilt.engine.functions import KernelFunction, applier
 from fulltilt.engine.graph.shapes import Shape
 
 _FORWARDED = "_fulltilt_real"
+_other_owners: list[Callable[[], None]] = []
+
+
+@contextmanager
+def computed_by(flush: Callable[[], None]) -> Iterator[None]:
+    """For placeholders that belong to no trace."""
+    _other_owners.append(flush)
+    try:
+        yield
+    finally:
+        _other_owners.remove(flush)
 
 
 @lru_cache(4096)
@@ -75,6 +88,9 @@ def _run_on_real_tensors(operator: Any, *args: Any, **kwargs: Any) -> Any:
             return [real(item) for item in argument]
         if (trace := _native.trace_of(argument)) is not None:
             trace.flush()
+        elif isinstance(argument, Tensor) and internals.is_hollow(argument):
+            for flush in _other_owners.copy():
+                flush()
         argument = getattr(argument, _FORWARDED, argument)
         if isinstance(argument, Tensor) and internals.is_hollow(argument):
             raise RuntimeError("This tensor was never computed, because the forward pass failed before it was.")

@@ -10,6 +10,8 @@ from fulltilt.engine.functions import KernelFunction, applier
 from fulltilt.engine.sharding.shard import Peers
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+# The count of a worker with no samples. The kernel would divide by a count of zero, and the host never sees the counts.
+_NEXT_TO_NONE = 1e-30
 
 
 class _SharedNorm(KernelFunction):
@@ -25,12 +27,16 @@ class _SharedNorm(KernelFunction):
         peers: Peers,
     ) -> Tensor:
         x, channels, exact = _dense(x), x.shape[1], torch.promote_types(x.dtype, torch.float32)
-        own = x.new_full([2 * channels + 1], x.numel() // channels, dtype=exact)
-        if has_values := bool(x.numel()):
+        has_values = bool(x.numel())
+        takes_part = has_values and not peers.is_idle
+        own = x.new_full([2 * channels + 1], x.numel() // channels if takes_part else _NEXT_TO_NONE, dtype=exact)
+        if takes_part:
             torch.cat(torch.batch_norm_stats(x, epsilon), out=own[:-1])
-        means, inverses, counts = peers.all_gather_rows(own, has_values).split(channels, 1)
+        else:
+            own[channels:-1].fill_(1)
+        means, inverses, counts = peers.all_gather_rows(own).split(channels, 1)
         counts, (mean, inverse) = counts.flatten(), (own[:channels], own[:channels])
-        if len(counts):
+        if has_values or counts.sum() >= 1:  # only a worker with an empty input waits for its GPU
             # The kernel reads the counts in the type of the running statistics, and half precision would overflow.
             kept = [None if each is None else each.to(exact) for each in running]
             mean, inverse = torch.batch_norm_gather_stats_with_counts(

@@ -16,14 +16,18 @@ Doubles = NDArray[np.float64]
 class Peers(Protocol):
     """The workers that hold the rest of a batch."""
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether this worker's samples count for nothing. It then adds nothing to a sum."""
+
     def all_reduce(self, values: Doubles) -> Doubles:
         """The sum of every worker's vector."""
 
     def all_reduce_tensor(self, values: Tensor) -> Tensor:
         """The same for a dense tensor on any device, which it may overwrite."""
 
-    def all_gather_rows(self, row: Tensor, takes_part: bool) -> Tensor:
-        """A matrix on the GPU, with the vector of each worker that takes part."""
+    def all_gather_rows(self, row: Tensor) -> Tensor:
+        """A matrix on the GPU, with the vector of each worker."""
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from fulltilt.errors import InputError
+from fulltilt.launchers import slurm_command
 from fulltilt.training.batches.samplers import ORDER_SETTING
 from fulltilt.training.runs import state_file
 from fulltilt.training.runs.checkpoints import Checkpoints
-from fulltilt.training.runs.folder import RunFolder, latest_numbered_run, new_numbered_run
+from fulltilt.training.runs.folder import RunFolder, new_numbered_run, numbered_runs
 from fulltilt.training.runs.identity import LENGTHS, MAY_CHANGE, Identity
 from fulltilt.training.runs.settings import damaged
 from fulltilt.training.workers.process_group import ProcessGroup
@@ -34,7 +35,7 @@ class Destination:
     annotate: Callable[[RunFolder], None] = lambda run: None  # stores what only the caller knows
 
     def to_resume(self) -> Path | None:
-        return None if not self.resume else latest_numbered_run(self.path) if self.numbered else self.path
+        return None if not self.resume else next(iter(numbered_runs(self.path)), None) if self.numbered else self.path
 
     def resolved(self) -> Path:
         """A new numbered folder is made here, so that no other run takes its number."""
@@ -67,7 +68,7 @@ def require_same_job(identity: Identity, group: ProcessGroup) -> None:
         if found:
             raise InputError(
                 f"Workers 0 and {rank} were given different jobs: {'; '.join(found)}. "
-                "Give every host the same data and the same command."
+                "Give every host the same data and the same command or, to train a model in each process, one worker."
             )
 
 
@@ -123,6 +124,8 @@ def _keep(
     destination.annotate(run)
     stored = run.settings.get("identity")
     run.update(identity=stored if stored and not longer else identity.fingerprint, launch=launch)
+    if command := slurm_command():
+        run.update(slurm_command=command)
     return newest
 
 

@@ -146,11 +146,11 @@ def _partial_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def latest_numbered_run(stem: Path) -> Path | None:
-    """The last of stem-1, stem-2 and so on that exists."""
+def numbered_runs(stem: Path) -> list[Path]:
+    """Those of stem-1, stem-2 and so on that exist, the last first."""
     suffixes = (path.name.removeprefix(f"{stem.name}-") for path in stem.parent.glob(f"{escape(stem.name)}-*"))
-    numbers = [int(suffix) for suffix in suffixes if suffix.isdecimal()]
-    return stem.with_name(f"{stem.name}-{max(numbers)}") if numbers else None
+    numbers = sorted((int(suffix) for suffix in suffixes if suffix.isdecimal()), reverse=True)
+    return [stem.with_name(f"{stem.name}-{number}") for number in numbers]
 
 
 def new_numbered_run(stem: Path) -> Path:

@@ -18,13 +18,13 @@ from fulltilt.training.workers.process_group import ProcessGroup
 
 
 class Gradients:
-    """Leaves in each parameter's `grad` what one worker with enough memory would."""
+    """Leaves in each parameter's `grad` what one worker with enough memory would, at the latest by `make_whole`."""
 
     def __init__(self, replica: Replica, feeder: Feeder, group: ProcessGroup, rows_of: RowsOf) -> None:
         self._replica, self._feeder, self._group = replica, feeder, group
         self.shares = Shares(replica.rehearsal, replica.micro_batch_size, group.rank, group.size, rows_of)
         self._in_parts = InParts(replica, feeder, group, self.shares)
-        self.close = self._in_parts.close
+        self.close, self.make_whole = self._in_parts.close, self._in_parts.make_whole
         # An attempt that fails has already moved running statistics. On a CPU, the process dies instead.
         may_fail = group.size > 1 or group.device.type != "cpu" or replica.step.precision.may_overflow
         self._buffers = (
@@ -49,7 +49,7 @@ class Gradients:
 
     def update(self, step: Step) -> None:
         self._replica.schedule.advance_to(step.number)
-        if not self._replica.step.update():  # float16 overflowed, so this batch must leave no trace
+        if not self._in_parts.update():  # float16 overflowed, so this batch must leave no trace
             self._undo()
 
     def prefetch(self, step: Step) -> None:

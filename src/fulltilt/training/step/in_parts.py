@@ -23,7 +23,8 @@ from fulltilt.training.runtime import reseed
 from fulltilt.training.step.late_reading import Number
 from fulltilt.training.step.losses import widest_float
 from fulltilt.training.step.shares import Shares
-from fulltilt.training.workers.exchange import GradientExchange
+from fulltilt.training.workers.exchange import BucketExchange, Exchange
+from fulltilt.training.workers.host_exchange import HostExchange
 from fulltilt.training.workers.peers import GroupPeers
 from fulltilt.training.workers.process_group import ProcessGroup, Topic
 
@@ -37,7 +38,7 @@ class InParts:
         self._step, self._known = replica.step, replica.known_loss
         self._function = LossFunction(replica.loss, replica.modules[1:])
         self._axes = replica.rehearsal.sample_axes if group.size > 1 and not self._known else []
-        self._exchange = GradientExchange(group) if group.size > 1 else None
+        self._exchange = _exchange_for(group)
         self._norm_library = take_over_batch_norm() if group.size > 1 else None
         self._draws = Draws(replica.modules, group.device)
         self._whole_loss: WholeLoss | None = None
@@ -48,6 +49,13 @@ class InParts:
         if self._norm_library is not None:
             internals.destroy_library(self._norm_library)
 
+    def update(self) -> bool:
+        return self._exchange.update(self._step) if self._exchange else self._step.update()
+
+    def make_whole(self) -> None:
+        if self._exchange is not None:
+            self._exchange.make_whole()
+
     def compute(self, rows: range, seed: int, load: Callable[[], list[Batch]], flags: Flags) -> tuple[Number, Any]:
         """`load` gives this worker's shard of each micro-batch. Returns the loss, and the totals of `flags`."""
         self._step.clear_gradients()
@@ -57,6 +65,8 @@ class InParts:
             try:
                 parts = list(zip(self._shares.micro_batches_of(rows), load(), strict=True))
                 sums = self._added_up([self._backward(rows, seed, parts[at:]) for at in range(len(parts))])
+                if exchange and isinstance(sums, Tensor):
+                    sums = self._group.all_reduce_tensor(sums)
             except Exception as error:
                 if exchange is not None and is_out_of_memory(error):
                     self._step.clear_gradients()
@@ -64,7 +74,7 @@ class InParts:
                 raise
             if isinstance(sums, Tensor):
                 totals = exchange.finish(flags()) if exchange else list(flags())
-                loss_sum, weight = self._group.all_reduce_tensor(sums) if exchange else sums
+                loss_sum, weight = sums
                 self._scale_gradients(torch.where(weight == 0, 1, len(rows) / weight).float())
                 return loss_sum / weight, totals
             loss, count, *totals = exchange.finish([*sums, *flags()]) if exchange else [*sums, *flags()]
@@ -131,6 +141,12 @@ class InParts:
         """For class weights, ignored labels or changing lengths, with which a batch's weight is not its size."""
         if gradients := [parameter.grad for parameter in self._replica.trainable() if parameter.grad is not None]:
             internals.foreach_multiply(gradients, factor)
+
+
+def _exchange_for(group: ProcessGroup) -> Exchange | None:
+    if group.size == 1:
+        return None
+    return HostExchange(group) if group.shares_memory and group.device.type == "cpu" else BucketExchange(group)
 
 
 @contextmanager

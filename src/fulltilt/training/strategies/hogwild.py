@@ -1,15 +1,8 @@
 """The workers take whole batches, and update one set of weights in shared memory without locking it."""
 
 import math
-import mmap
-import shutil
-import sys
-import tempfile
-import uuid
 from collections.abc import Iterator
-from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from fulltilt.errors import InputError
@@ -22,8 +15,6 @@ from fulltilt.training.workers.flat import Flat, grouped
 from fulltilt.training.workers.process_group import ProcessGroup
 
 STEPS_FOR_EACH = 16  # in a round
-
-_MEMORY_FOLDER = Path("/dev/shm")
 
 
 class Hogwild(LooseStrategy):
@@ -82,21 +73,4 @@ class Hogwild(LooseStrategy):
         self._tickets_used += len(steps) + self.group.size  # each worker draws one too many
 
     def _shared_like(self, tensors: list[Tensor]) -> Tensor:
-        size = sum(tensor.nbytes for tensor in tensors)
-        if sys.platform == "win32":  # a mapped file could not be deleted, but memory can have a name
-            shared = mmap.mmap(-1, size, tagname=self.group.all_gather(f"fulltilt-{uuid.uuid4().hex}")[0])
-            self.group.barrier()
-            return torch.frombuffer(shared, dtype=tensors[0].dtype)
-        name = ""
-        if self.group.rank == 0:
-            # Containers often have only 64 MB there, and a write past that kills the process.
-            has_room = _MEMORY_FOLDER.is_dir() and shutil.disk_usage(_MEMORY_FOLDER).free > 2 * size
-            name = tempfile.mkdtemp(prefix="fulltilt-", dir=_MEMORY_FOLDER if has_room else None)
-        try:
-            file = Path(self.group.all_gather(name)[0], "weights")
-            memory = torch.from_file(str(file), shared=True, size=size, dtype=torch.uint8)
-            self.group.barrier()
-        finally:
-            if name:  # the memory lasts as long as it is mapped
-                shutil.rmtree(name, ignore_errors=True)
-        return memory.view(tensors[0].dtype)
+        return self.group.shared_bytes(sum(tensor.nbytes for tensor in tensors)).view(tensors[0].dtype)

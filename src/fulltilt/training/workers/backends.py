@@ -17,7 +17,7 @@ from fulltilt.training.workers.placement import Ranks
 LOOPBACK = "127.0.0.1"
 
 # The watchdog decides when a wait is too long: it knows how long a step takes, and does not count a suspension.
-_FOREVER = timedelta(days=7)
+FOREVER = timedelta(days=7)
 _c10d: Any = dist  # its classes for Gloo and NCCL have no complete type stubs
 
 
@@ -53,7 +53,7 @@ def connect(store: dist.Store, ranks: Ranks, device: torch.device, address: str 
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     # By default a failure ends the whole process, which may be a notebook.
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
-    options = internals.nccl_options(_FOREVER)
+    options = internals.nccl_options(FOREVER)
     return Backends(
         store, host, _c10d.ProcessGroupNCCL(dist.PrefixStore("bulk", store), ranks.rank, ranks.size, options)
     )
@@ -63,8 +63,8 @@ def _gloo(store: dist.Store, ranks: Ranks, address: str | None) -> Any:
     gloo = _c10d.ProcessGroupGloo
     with _threads_that_wait_their_turn():
         if address is None:
-            return gloo(store, ranks.rank, ranks.size, _FOREVER)
-        return gloo(store, ranks.rank, ranks.size, internals.gloo_options(address, _FOREVER))
+            return gloo(store, ranks.rank, ranks.size, FOREVER)
+        return gloo(store, ranks.rank, ranks.size, internals.gloo_options(address, FOREVER))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ DistributedDataParallel cannot call a step off, needs a flag and a further messa
 where uneven shares need a sum.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fulltilt.engine.memory import PeerOutOfMemoryError
+from fulltilt.engine.step import SplitStep
 from fulltilt.training.workers.flat import Flat, grouped
 from fulltilt.training.workers.process_group import ProcessGroup
 
@@ -29,9 +31,34 @@ def as_used(total: Tensor, usage: float) -> Tensor | None:
     return None if not usage else total if usage > 0 else total.to_sparse(1)
 
 
-class GradientExchange:
-    """For each step: `begin`, the backward pass, and then `finish` or `call_off`."""
+class Exchange(ABC):
+    """For each step: `begin`, the backward pass, and then `finish` and `update`, or else `call_off`."""
 
+    sends_early = False  # whether a gradient is complete when the backward pass reaches it
+
+    @abstractmethod
+    def begin(self, parameters: Sequence[Tensor]) -> set[int]:
+        """Returns the ids of its hooks' handles."""
+
+    @abstractmethod
+    def finish(self, figures: Sequence[float]) -> list[float]:
+        """Leaves the totals in `grad`. Returns the workers' totals of `figures`."""
+
+    @abstractmethod
+    def call_off(self, is_first: bool) -> None:
+        """After memory has run out, here if `is_first`."""
+
+    def update(self, step: SplitStep) -> bool:
+        return step.update()
+
+    def make_whole(self) -> None:  # noqa: B027
+        """Every worker calls this before anything else reads the gradients or the optimizer's state."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+class BucketExchange(Exchange):
     def __init__(self, group: ProcessGroup) -> None:
         self._group = group
         self._parameters: list[int] = []
@@ -43,9 +70,9 @@ class GradientExchange:
             hook.remove()
 
     def begin(self, parameters: Sequence[Tensor]) -> set[int]:
-        """Returns the ids of its hooks' handles."""
         if list(map(id, parameters)) != self._parameters:
             self.close()
+            self._group.routine.forget()
             size = min(_LARGEST_BUCKET, max(_SMALLEST_BUCKET, sum(p.nbytes for p in parameters) / _WANTED_BUCKETS))
             self._parameters = list(map(id, parameters))
             self._buckets = [Flat(group) for group in grouped(reversed(parameters), size)]
@@ -58,19 +85,23 @@ class GradientExchange:
         self._sent: list[Any] = []
         self.sends_early = False
         self._changed_after_sending = False  # as when a weight is used in two reentrant checkpoints
+        if self._group.device.type != "cpu":
+            self._group.routine.begin()
         return {hook.id for hook in self._hooks}
 
     def finish(self, figures: Sequence[float]) -> list[float]:
-        """Leaves the totals in `grad`. Returns the workers' totals of `figures`."""
         self._send_rest()
         pairs = [pair for bucket in self._buckets for pair in zip(bucket.tensors, bucket.views, strict=True)]
         usage = [usage_of(parameter.grad) for parameter, _ in pairs]
+        routine = self._group.routine
+        is_stale = self._changed_after_sending or routine.has_missed_a_bucket
         try:
-            resend, *totals = self._group.all_reduce_scalars(self._changed_after_sending, *figures, *usage)
+            resend, *totals = self._group.all_reduce_scalars(is_stale, *figures, *usage)
         except PeerOutOfMemoryError:
-            self._wait()
+            self.call_off(is_first=False)
             raise
         self._wait()
+        routine.forget() if resend else routine.end()
         if resend:
             self._sent = []
             self._send_rest()
@@ -80,11 +111,11 @@ class GradientExchange:
         return totals[: len(figures)]
 
     def call_off(self, is_first: bool) -> None:
-        """After memory has run out, here if `is_first`."""
         if is_first:
             self._group.call_off()
         self._send_rest()  # the others have sent theirs, or will
         self._wait()
+        self._group.routine.forget()
 
     def _send_rest(self) -> None:
         self.sends_early = False

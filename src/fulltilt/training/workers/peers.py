@@ -23,5 +23,7 @@ class GroupPeers:
     def all_reduce_tensor(self, values: Tensor) -> Tensor:
         return self.group.all_reduce_tensor(values.zero_() if self.is_idle else values, self.topic)
 
-    def all_gather_rows(self, row: Tensor, takes_part: bool) -> Tensor:
-        return self.group.all_gather_rows(row, takes_part and not self.is_idle, self.topic)
+    def all_gather_rows(self, row: Tensor) -> Tensor:
+        rows = row.new_zeros(self.group.size, len(row))
+        rows[self.group.rank] = row
+        return self.group.all_reduce_tensor(rows, self.topic)

@@ -1,7 +1,6 @@
 """How many workers there are, and the device and threads that each gets."""
 
 import logging
-import os
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Self
@@ -10,11 +9,13 @@ import torch
 
 from fulltilt.errors import InputError
 from fulltilt.hardware.cores import available_cores
+from fulltilt.launchers import Launch, launched
 from fulltilt.training.runtime import choose_device
 
 logger = logging.getLogger(__name__)
 
 MOST_WORKERS = 256  # on one host
+USE_FEWER = "Use fewer workers, or the device cpu."
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Placement:
     ranks: Ranks
     devices: tuple[torch.device, ...]  # of this host's workers
     threads: int  # of each
-    from_torchrun: bool = False
+    launch: Launch | None = None  # if another program has started the workers
     may_use_fewer: bool = False  # nobody asked for this many workers
     has_fixed_threads: bool = False
 
@@ -54,53 +55,48 @@ class Placement:
 
 
 def place(device: str | torch.device, workers: int | None, threads: int | None, *, cpu_only: bool = False) -> Placement:
-    """Without `workers`: as many as torchrun started, or one for each GPU that "auto" finds, or else one."""
+    """Without `workers`: as many as a launcher started, one for each GPU that "auto" finds, or else one."""
     if workers is not None and not (isinstance(workers, Integral) and 1 <= workers <= MOST_WORKERS):
         raise InputError(f"workers must be a whole number from 1 to {MOST_WORKERS}, not {workers!r}.")
     first = choose_device("cpu" if cpu_only and device == "auto" else device)
     if cpu_only and first.type != "cpu":
         raise InputError(f"This strategy shares the CPU's memory, so it cannot train on {first}. Choose another one.")
-    if launched := None if workers == 1 else torchrun_ranks():  # each of torchrun's may train a model of its own
-        if workers not in (None, launched.size):
-            raise InputError(f"torchrun started {launched.size} workers, but workers is {workers}. Leave it out.")
-        ranks = launched
+    if launch := None if workers == 1 else launched():  # each of a launcher's processes may train a model of its own
+        if workers not in (None, launch.size):
+            raise InputError(
+                f"{launch.launcher} started {launch.size} workers, but workers is {workers}. Leave it out."
+            )
+        ranks = Ranks(launch.rank, launch.size, launch.local_rank, launch.local_size)
     else:
         count = int(workers or (torch.cuda.device_count() if device == "auto" and first.type == "cuda" else 1))
         ranks = Ranks(0, count, 0, count)
-    each = threads or _threads_for_each(ranks, from_torchrun=launched is not None)
-    may_use_fewer = workers is None and not launched
-    return Placement(ranks, _devices(first, ranks), each, launched is not None, may_use_fewer, threads is not None)
+    each, may_use_fewer = threads or _threads_for_each(ranks, launch), workers is None and not launch
+    return Placement(ranks, _devices(first, ranks, launch), each, launch, may_use_fewer, threads is not None)
 
 
-def torchrun_ranks() -> Ranks | None:
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
-        return None
-    return Ranks(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
-
-
-def _devices(first: torch.device, ranks: Ranks) -> tuple[torch.device, ...]:
+def _devices(first: torch.device, ranks: Ranks, launch: Launch | None) -> tuple[torch.device, ...]:
     count = ranks.local_size
     if first.type == "cpu" or ranks.size == 1:
         return (first,) * count
     if first.type != "cuda":
         raise InputError(f"Several workers need CPUs or CUDA devices, not {first}. Use one worker, or the device cpu.")
-    if count > torch.cuda.device_count():
-        raise InputError(
-            f"{count} workers need a GPU each, but there are {torch.cuda.device_count()}. "
-            "Use fewer workers, or the device cpu."
-        )
-    if first.index is None or first.index == ranks.local_rank:
-        return tuple(torch.device("cuda", index) for index in range(count))
+    # A launcher may show each worker only its own GPU. Joining finds out whether two have the same.
+    if count > (visible := torch.cuda.device_count()) and not launch:
+        raise InputError(f"{count} workers need a GPU each, but there are {visible}. {USE_FEWER}")
+    if first.index is None or first.index == ranks.local_rank % visible:
+        return tuple(torch.device("cuda", index % visible) for index in range(count))
     if count > 1:
         raise InputError(f"{count} workers cannot share {first}. Use the device cuda, and set CUDA_VISIBLE_DEVICES.")
     return (first,)
 
 
-def _threads_for_each(ranks: Ranks, *, from_torchrun: bool) -> int:
+def _threads_for_each(ranks: Ranks, launch: Launch | None) -> int:
     cores = available_cores()
+    if launch and launch.cpus:  # it may be bound to those, and then sees no others
+        return min(launch.cpus, cores, torch.get_num_threads())
     if ranks.local_size > cores and ranks.local_rank == 0:
         logger.warning(f"{ranks.local_size} workers share {cores} cores here. More workers than cores are slower.")
-    if from_torchrun and ranks.local_size > 1:
+    if launch and ranks.local_size > 1:
         own = torch.get_num_threads()  # 1 is torchrun's default, and no choice of the user's
         return max(1, min(cores // ranks.local_size, cores if own == 1 else own))
     return max(1, min(cores, torch.get_num_threads()) // ranks.local_size)

@@ -1,16 +1,10 @@
-"""What the workers of one job say to each other. A group of one says nothing.
-
-NCCL hangs unless all workers launch the same operations in the same order. So on GPUs nothing is launched until a
-message between the hosts has shown that every worker is about to launch it.
-"""
+"""What the workers of one job say to each other. A group of one says nothing."""
 
 import json
 import os
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -22,13 +16,14 @@ from torch import Tensor
 from fulltilt.engine.memory import PeerOutOfMemoryError
 from fulltilt.engine.sharding.shard import Doubles
 from fulltilt.errors import InputError, WorkerError, describe
+from fulltilt.training.workers import shared_memory
 from fulltilt.training.workers.backends import Backends
 from fulltilt.training.workers.placement import Ranks
+from fulltilt.training.workers.routine import PendingSum, Routine
 from fulltilt.training.workers.watchdog import Watchdog
 
-_HEADER = 3  # the topic, the number of values, and how many sums this worker has queued
+_HEADER = 4  # the topic, the number of values, how far this worker followed the routine, and the sums it has queued
 _MOST_VALUES_IN_MESSAGE = 1025  # enough for a batch norm of 512 channels
-_SECONDS_AWAKE = 0.02
 _NOTHING = np.empty(0)
 
 
@@ -45,19 +40,14 @@ class LostWorkerError(WorkerError):
     """A connection broke, which is the effect of another failure."""
 
 
-@dataclass
-class PendingSum:
-    values: Tensor
-    work: Any = None  # PyTorch's, once it is launched
-
-
 class ProcessGroup:
     def __init__(self, ranks: Ranks, device: torch.device, backends: Backends | None, watchdog: Watchdog) -> None:
         self.ranks, self.rank, self.size, self.device = ranks, ranks.rank, ranks.size, device
         self.watchdog = watchdog
         self.first_failure: Callable[[], BaseException | None] = lambda: None
         self._backends = backends
-        self._queued: deque[PendingSum] = deque()
+        self.routine = Routine(self._launch)
+        self._board: shared_memory.Board | None = None
 
     @classmethod
     def alone(cls, device: torch.device) -> "ProcessGroup":
@@ -68,11 +58,21 @@ class ProcessGroup:
         assert self._backends is not None
         return self._backends
 
+    @property
+    def shares_memory(self) -> bool:
+        return self._board is not None
+
+    def shared_bytes(self, size: int) -> Tensor:
+        """For workers on one host."""
+        return shared_memory.shared_bytes(size, self.rank, self.all_gather)
+
     def close(self) -> None:
         self.watchdog.close()
+        if self._board is not None:
+            self._board.close()
         if self._backends is not None:
             self._backends.abort()
-        self._backends = None
+        self._backends = self._board = None
 
     def all_reduce(self, values: Doubles, topic: Topic = Topic.SCALARS) -> Doubles:
         """The sum of every worker's vector."""
@@ -90,20 +90,12 @@ class ProcessGroup:
         """The same for a dense tensor, which it may overwrite. The host does not wait for a GPU."""
         if values.is_cpu:
             return torch.from_numpy(self.all_reduce(values.numpy().ravel(), topic)).view(values.shape)
-        self._agree_on(topic, values.numel())
-        self.wait(self._launch(PendingSum(values)))
+        if not self.routine.add(pending := PendingSum(values, topic)):
+            self.routine.make_room_for(values)
+            self._agree_on(topic, values.numel())
+            self.routine.launch(pending)
+        self.wait(pending)
         return values
-
-    def all_gather_rows(self, row: Tensor, takes_part: bool, topic: Topic) -> Tensor:
-        """A matrix on the GPU, with the vector of each worker that takes part."""
-        room = row.new_zeros(self.size, len(row))  # once all have agreed, running out of memory would be too late
-        taking_part = self._agree_on(topic, len(row), np.array([takes_part], np.float64))[:, 0]
-        rows = room[: int(taking_part.sum())]
-        if takes_part:
-            rows[int(taking_part[: self.rank].sum())] = row
-        if len(rows):
-            self.wait(self._launch(PendingSum(rows)))
-        return rows
 
     def all_reduce_scalars(self, *figures: float) -> list[float]:
         return list(figures) if self.size == 1 else list(self.all_reduce(np.array(figures, np.float64)).tolist())
@@ -117,9 +109,12 @@ class ProcessGroup:
 
     def warm_up(self) -> None:
         """NCCL connects on first use, which takes longer than the watchdog allows a step."""
-        if self.size > 1:
-            self.barrier()
-            self.wait(self.start_all_reduce(torch.zeros(1, device=self.device)))
+        if self.size == 1:
+            return
+        if self.ranks.local_size == self.size and shared_memory.can_share(self.rank, self.all_gather):
+            self._board = shared_memory.Board(len(self._post[0]), self.rank, self.size, self.all_gather)
+        self.barrier()
+        self.wait(self.start_all_reduce(torch.zeros(1, device=self.device)))
 
     def require_intact(self) -> None:
         """For results that have been read from a GPU. A sum that NCCL gave up on leaves garbage in its tensor."""
@@ -136,11 +131,14 @@ class ProcessGroup:
 
         All workers must start the same sums in the same order, but each may do so between other messages of its own.
         """
+        if (pending := self.routine.add_bucket(values)) is not None:
+            return pending
         pending = PendingSum(values)
         if self.device.type == "cpu":
-            return self._launch(pending)
-        self._queued.append(pending)
-        self._meet(Topic.QUEUED)
+            self._launch(pending)
+        else:
+            self.routine.queued.append(pending)
+            self._meet(Topic.QUEUED)
         return pending
 
     def wait(self, pending: PendingSum) -> None:
@@ -198,17 +196,16 @@ class ProcessGroup:
                 raise failure from failure.__cause__
             raise LostWorkerError(f"The connection to another worker broke ({describe(error)}).") from error
 
-    def _launch(self, pending: PendingSum) -> PendingSum:
+    def _launch(self, pending: PendingSum) -> None:
         with self.talking():
             pending.work = self.backends.bulk.allreduce([pending.values])
         if self.device.type != "cpu":
             self.watchdog.follow(pending.work.is_completed)
-        return pending
 
     def _agree_on(self, topic: Topic, count: int, values: Doubles = _NOTHING) -> Doubles:
         """Every worker's values, once all have asked for the same."""
         messages = self._meet(topic, count, values)
-        requests = messages[:, :2].tolist()
+        requests = messages[:, :3].tolist()
         if any(request[0] == Topic.OUT_OF_MEMORY for request in requests):
             raise PeerOutOfMemoryError
         if any(request != requests[0] for request in requests):
@@ -220,12 +217,13 @@ class ProcessGroup:
 
     def _meet(self, topic: Topic, count: int = 0, values: Doubles = _NOTHING) -> Doubles:
         """Launches the sums that all have queued. A worker with more to say repeats it until the others listen."""
+        self.routine.leave()
         while True:
             messages = self._swap(topic, count, values)
             if self.device.type == "cpu":
                 return messages
-            for _ in range(int(messages[:, 2].min())):
-                self._launch(self._queued.popleft())
+            for _ in range(int(messages[:, 3].min())):
+                self.routine.launch(self.routine.queued.popleft())
             if topic == Topic.QUEUED or Topic.QUEUED not in messages[:, 0].tolist():
                 return messages
 
@@ -235,8 +233,11 @@ class ProcessGroup:
         All messages have one length, so that a worker which ran out of memory can answer whatever the others ask.
         """
         own, sent, received, rows = self._post
-        own[0], own[1], own[2], own[_HEADER : _HEADER + len(values)] = topic, count, len(self._queued), values
+        own[:_HEADER] = topic, count, self.routine.followed, len(self.routine.queued)
+        own[_HEADER : _HEADER + len(values)] = values
         with self.talking():
+            if self._board is not None:
+                return self._board.swap(own[: _HEADER + len(values)])
             self._finish(self.backends.host.allgather([rows], [sent]))
         return received
 
@@ -249,8 +250,7 @@ class ProcessGroup:
 
     def _finish(self, work: Any) -> None:
         if hasattr(os, "sched_yield"):
-            # A core that has gone to sleep takes longer to wake than a small message takes to arrive.
-            end = time.perf_counter() + _SECONDS_AWAKE
+            end = time.perf_counter() + shared_memory.SECONDS_AWAKE
             while not work.is_completed() and time.perf_counter() < end:
                 os.sched_yield()
         work.wait()
