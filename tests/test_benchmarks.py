@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 pytestmark = pytest.mark.slow
 
@@ -17,7 +18,7 @@ FOLDER = Path(__file__).parents[1] / "benchmarks"
 SHRINKING = """
 import contestants, networks
 contestants.race.__defaults__ = (0,)
-tiny = networks.Network(lambda: networks.deep_mnist((1, 8, 8), 10), (4, 1, 8, 8))
+tiny = networks.Network(lambda: networks.deep_mnist((3, 8, 8), 10), (4, 3, 8, 8))
 for table in (networks.NETWORKS, networks.TUNED_ON):
     table.update(dict.fromkeys(table, tiny))
 """
@@ -38,7 +39,7 @@ TINY = {
     "strategy_speeds": ("vgg --rounds 1", {"STRATEGIES": ["sync"], "UNTIMED_STEPS": 1, "STEPS": 3}),
     "tables": ("--rounds 1", {"SHAPES": [(50, 3)]}),
     "threads": ("vgg", {}),
-    "time_to_accuracy": ("data --epochs 1 --chart chart.png", {}),
+    "time_to_accuracy": ("photos --epochs 1 --chart chart.png", {}),
     "training": ("tiny-mlp --no-compile", {}),
     "user_kernels": (
         "",
@@ -50,7 +51,7 @@ TINY = {
 WITH_OTHER_LIBRARIES = {
     "fast_curves": ("transformers", "--steps 11", {}),
     "fast_speed": ("timm", "", {"FAMILIES": "{'Tiny': {'tiny': benchmark.Model(*tiny)}}"}),
-    "few_photos": ("sklearn huggingface_hub", "data --seeds 1 --photos 6", {}),
+    "few_photos": ("sklearn huggingface_hub", "photos --seeds 1 --photos 6", {}),
     "fine_tuning": ("timm transformers accelerate", "--steps 2", {}),
     "half_precision": ("peft", "--steps 2 --tokens 4", {}),
     "other_layers": ("timm transformers", "dcgan", {}),
@@ -74,6 +75,9 @@ def run(python, stripes, write_idx, tmp_path, monkeypatch):
     (tmp_path / "digits").mkdir()
     for split, name in (("train", "train"), ("test", "t10k")):
         pixels = np.random.default_rng(len(split)).integers(256, size=(60, 28, 28), dtype="u1")
+        for number, picture in enumerate(pixels[:12]):
+            (folder := tmp_path / "photos" / split / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(picture).save(folder / f"{number}.png")
         write_idx(tmp_path / "digits" / f"{name}-images-idx3-ubyte", pixels)
         write_idx(tmp_path / "digits" / f"{name}-labels-idx1-ubyte", np.arange(60, dtype="u1") % 10)
         (tmp_path / "tables" / f"{split}.csv").write_text("x,y\n" + "".join(f"{n},{n // 5}\n" for n in range(10)))
@@ -85,7 +89,7 @@ def run(python, stripes, write_idx, tmp_path, monkeypatch):
             "-c", f"{SHRINKING}import {name} as benchmark\n{changes}exit(benchmark.main())", *arguments.split()
         )
         assert done.status == 0, done.err
-        assert re.search(r"\d\.\d", done.out.splitlines()[-1]), done.out
+        assert re.search(r"\d\.\d", done.out.strip().splitlines()[-1]), done.out
 
     return run
 

@@ -95,7 +95,7 @@ def _for_members(rows: int, numbers: int, jitter: Jitter, *, balance: bool) -> R
     """Few rows or many columns need a brake, while other tables are fitted closely, as trees fit them."""
     is_small, is_wide = rows < _FEW_ROWS, numbers > MOST_EMBEDDED
     batch_size = 32 if is_small and is_wide else 128 if rows < 2000 else 192 if rows < _MANY_ROWS else 256
-    most_epochs = 60 if not is_small else 30 if is_wide else 40
+    most_epochs = 30 if is_small and is_wide else 40
     epochs = min(most_epochs, max(1, round(min(4.5e5, 2e9 / max(1, numbers)) / rows)))
     if balance:  # given longer, it learns the rare rows by heart, and their weights stop mattering
         most_epochs = epochs = min(epochs, max(round(epochs / 20), math.ceil(_STEPS_WITH_BALANCE * batch_size / rows)))

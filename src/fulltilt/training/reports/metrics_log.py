@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
+from tensorboard.compat.proto.graph_pb2 import GraphDef
 from torch import nn
 
 from fulltilt.engine.nested import cloned
@@ -44,7 +45,7 @@ class MetricsLog(Callback):
 
     def add_graph(self, model: nn.Module, rehearsal: Rehearsal) -> None:
         try:
-            graph = model_graph(model, cloned(rehearsal.example.inputs), rehearsal.call)
+            graph = _graph_on_few_samples(model, rehearsal)
         except Exception as error:  # a picture is no reason to refuse a model that trains
             self._why_no_graph = describe(error)
             return
@@ -102,3 +103,11 @@ class MetricsLog(Callback):
 
 def _tag_of(column: str) -> str:
     return "train/learning_rate" if column == "learning_rate" else column.replace("_", "/", 1)
+
+
+def _graph_on_few_samples(model: nn.Module, rehearsal: Rehearsal) -> GraphDef:
+    """The recording holds every result, which for a whole batch can take seconds and gigabytes."""
+    with suppress(Exception):  # some models take only their own batch size
+        (pair,) = rehearsal.examples(range(min(2, rehearsal.example.size)))
+        return model_graph(model, cloned(pair.inputs), rehearsal.call)
+    return model_graph(model, cloned(rehearsal.example.inputs), rehearsal.call)
