@@ -1,6 +1,7 @@
 """Shows when each strategy pays: samples per second on 2 workers of one thread, as a multiple of one such worker's.
 
-For a slow link, run it in a network namespace whose loopback is throttled. docs/performance.md has the command.
+The workers talk as those of two hosts do. For a slow link, run it in a network namespace whose loopback is throttled.
+docs/performance.md has the command.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from torch.utils.data import TensorDataset
 import fulltilt as ft
 from fulltilt.training.reports.progress import ProgressReport
 from fulltilt.training.strategies import STRATEGIES
+from fulltilt.training.workers import shared_memory
 
 UNTIMED_STEPS, STEPS = 32, 96  # whole rounds of every strategy
 
@@ -66,6 +68,8 @@ def main() -> None:
     parser.add_argument("--slowdown", type=float, default=1, help="how many times as long the second worker takes")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    can_share = shared_memory.can_share  # one worker's refusal counts for all
+    shared_memory.can_share = lambda rank, gather: can_share(rank, lambda own: gather(False if own is True else own))
     print(describe_machine(), end="\n\n")
     print_row("Network", *STRATEGIES, heading=True)
     for name in options.networks:
