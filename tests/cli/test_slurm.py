@@ -132,6 +132,23 @@ def test_the_tasks_of_srun_train_as_one_job(slurm, require_one_workers_weights):
     require_one_workers_weights("runs/data-1", 30)
 
 
+SCRIPT = """
+import os, torch, fulltilt as ft
+torch.manual_seed(0)
+x, model = torch.randn(40, 4).double(), torch.nn.Linear(4, 4).double()
+for _ in range(2):
+    ft.fit(model, (x, x.argmax(1)), batch_size=10, device="cpu")
+print(os.environ.get("SLURM_PROCID"), *(f"{each:.9f}" for each in model.bias.tolist()))
+"""
+
+
+def test_a_script_that_calls_fit_twice_gives_one_workers_weights_on_both_nodes(slurm, python):
+    _, *alone = python("-c", SCRIPT).out.split()
+    done = slurm.run("srun", "--nodes=2", "--ntasks=2", "python", "-c", SCRIPT)
+    assert sorted(map(str.split, done.stdout.splitlines())) == [["0", *alone], ["1", *alone]], done.stderr
+    assert done.stderr.count("workers: 2 (1 on this host)") == 2
+
+
 def test_the_manuals_script_saves_when_it_is_requeued_and_then_goes_on(slurm, require_one_workers_weights):
     Path("train.sh").write_text(re.search(r"```sh\n(#!/bin/bash.*?)```", MANUAL.read_text(), re.DOTALL)[1])
     flags = [*FLAGS, "--steps", 1500, "--checkpoint-every", 10**6, "--threads", 1]
