@@ -415,12 +415,15 @@ def test_an_accelerated_part_of_an_accelerated_model(pair):
     check_pass(*pair, images(), NET)
 
 
+NEEDS_JIT = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has dropped it")
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize(
     "convert",
     [
-        lambda model, x: torch.jit.trace(model, x),
-        lambda model, x: torch.jit.script(model),
+        pytest.param(lambda model, x: torch.jit.trace(model, x), marks=NEEDS_JIT),
+        pytest.param(lambda model, x: torch.jit.script(model), marks=NEEDS_JIT),
         lambda model, x: torch.fx.symbolic_trace(model),
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: torch.compile(model, backend="aot_eager"),

@@ -105,13 +105,8 @@ class Square(torch.autograd.Function):
         return 2 * ctx.saved_tensors[0] * upstream
 
 
-def swish(x):
-    return x * torch.sigmoid(x)
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_no_computation_is_left_out():
-    scripted = torch.jit.script(swish)
+    scripted = torch.jit.CompilationUnit("def swish(x):\n    return x * torch.sigmoid(x)\n").swish
 
     def forward(x, gru, attention):
         h = gru(x)[0]

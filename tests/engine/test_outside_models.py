@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import assert_close, assert_same_state, fast_errors, logged
+from compare import assert_close, assert_same_state, fast_errors, logged, timings_where
 
 import fulltilt as ft
-from fulltilt.engine import arithmetic
+from fulltilt.engine import timings
 
 timm, transformers = pytest.importorskip("timm"), pytest.importorskip("transformers")
 
@@ -71,7 +71,7 @@ def test_language_models_on_padded_batches(kind, options, ops):
     assert {op: ran[op] for op in ops} == ops
 
 
-def test_fast_precision_on_a_pretrained_transformers_own_activations(monkeypatch):
+def test_fast_precision_on_a_pretrained_transformers_own_activations(any_size_is_timed):
     """They have outlying features, which take up much of the integers' range."""
     try:
         model, tokenizer = (
@@ -79,8 +79,6 @@ def test_fast_precision_on_a_pretrained_transformers_own_activations(monkeypatch
         )
     except OSError:
         pytest.skip(f"{MINILM} cannot be downloaded")
-    monkeypatch.setattr(arithmetic, "processor_gains", lambda: True)
-    monkeypatch.setattr(arithmetic, "has_bfloat16_unit", lambda: False)
     calls = []
     layers = [layer for layer in model.encoder.modules() if isinstance(layer, torch.nn.Linear)]
     for layer in layers:
@@ -92,5 +90,6 @@ def test_fast_precision_on_a_pretrained_transformers_own_activations(monkeypatch
     ]
     states = model(**tokenizer(sentences[:8], padding=True, return_tensors="pt")).last_hidden_state
     upstreams = torch.autograd.grad(states, [output for *_, output in calls], torch.randn(states.shape))
-    for (layer, x, _), upstream in zip(calls, upstreams, strict=True):
-        assert max(fast_errors(F.linear, x, layer.weight, upstream=upstream)) < 3e-3
+    with timings.adopting(timings_where("integers")):
+        for (layer, x, _), upstream in zip(calls, upstreams, strict=True):
+            assert 2e-6 < max(fast_errors(F.linear, x, layer.weight, upstream=upstream)) < 3e-3  # floats give less

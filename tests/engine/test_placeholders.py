@@ -99,7 +99,7 @@ reverse = Reverse.apply
 USES = {
     "autograd function": reverse,
     "autograd function in place": lambda h: DoubleInPlace.apply(h.clone()) + DoubleInPlace.apply(h * 2),
-    "TorchScript": lambda h: torch.jit.script(swish)(h),
+    "TorchScript": lambda h: torch.jit.CompilationUnit("def swish(x):\n    return x * torch.sigmoid(x)\n").swish(h),
     "torch.compile": lambda h: torch.compile(swish, backend="aot_eager")(h),
     "cond": lambda h: torch.cond(h.sum() > 0, torch.sin, torch.cos, (h,)),
     "a tracer": lambda h: torch.jit.trace(swish, h, check_trace=False)(h),
@@ -129,6 +129,8 @@ USES = {
 
 @pytest.mark.parametrize("name", USES)
 def test_a_use_between_two_blocks_costs_them_nothing(name):
+    if name == "a tracer" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has dropped its tracer")
     model = Call(lambda x, first, second: second(USES[name](first(x))), block(), block())
     pair = accelerated_and_exact(model)
     for _ in range(2):
