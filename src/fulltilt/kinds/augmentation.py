@@ -50,7 +50,7 @@ class Jitter(Struct, frozen=True, tag="jitter"):
 
     def apply(self, batch: Tensor, draws: Tensor) -> Tensor:
         noise = (draws - 0.5) * (self.deviation * math.sqrt(12))
-        noise[:, list(self.spared)] = 0
+        noise.index_fill_(1, torch.tensor(self.spared, dtype=torch.long).to(noise.device, non_blocking=True), 0)
         return batch + noise
 
 
