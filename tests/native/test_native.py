@@ -17,7 +17,9 @@ ON_X86 = platform.machine() == "x86_64"
 
 def needs(*programs):
     missing = [program for program in programs if not shutil.which(program)]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}; .ci/run or scripts/test-release installs them")
+    return pytest.mark.skipif(
+        bool(missing), reason=f"needs {', '.join(missing)}; .ci/run or scripts/test-release installs them"
+    )
 
 
 def run(*command):
