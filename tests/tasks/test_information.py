@@ -216,6 +216,18 @@ def test_smoothing_is_undone_on_the_validation_samples(random):
     assert 0.97 < np.mean([each.probability for each in run.predict(pictures)]) < 0.999
 
 
+@pytest.mark.parametrize(("gap", "steps", "most"), [(6, 20, 0.03), (0, 200, 0.1)], ids=["too timid", "too sure"])
+def test_a_small_table_with_a_test_split_is_calibrated_and_trained_on_whole(random, gap, steps, most):
+    Path("data").mkdir()
+    for split, rows in {"train": 300, "test": 1000}.items():
+        labels = np.arange(rows) % 2
+        columns = {f"x{each}": random.normal(size=rows) + gap * labels * (each < 2) for each in range(20)}
+        pd.DataFrame(columns | {"label": np.array(["a", "b"])[labels]}).to_csv(f"data/{split}.csv", index=False)
+    ft.train("data", steps=steps, out="run")
+    assert list(stored()["scores"]) == ["test"]
+    assert stored()["scores"]["test"]["calibration_error"] < most
+
+
 def test_the_calibration_error_weighs_each_bin_by_its_samples():
     confidences, are_right = np.array([0.95, 0.95, 0.95, 1, 0.55]), np.array([1, 1, 1, 0, 1])
     assert calibration_error(confidences, are_right) == pytest.approx((0.85 + 0.45) / 5)

@@ -20,6 +20,7 @@ from fulltilt.errors import InputError
 logger = logging.getLogger(__name__)
 
 _MOST_FOR_VALIDATION = 2000  # these measure an accuracy of 98% to within 0.3 points
+FEWEST_TO_HOLD_OUT, FEWEST_TO_SPARE = 50, 500  # the second is for data that has a test split
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,7 +154,7 @@ def _hold_out(
 
 def _validation_size(manifest: Manifest, has_test: bool) -> int:
     """Without a test split they give the only honest score, so more are taken."""
-    fewest, share = (500, 10) if has_test else (50, 5)
+    fewest, share = (FEWEST_TO_SPARE, 10) if has_test else (FEWEST_TO_HOLD_OUT, 5)
     return min(len(manifest) // share, _MOST_FOR_VALIDATION) if len(manifest) >= fewest else 0
 
 

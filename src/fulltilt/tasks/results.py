@@ -9,17 +9,20 @@ from fulltilt.tasks.evidence import EVIDENCE_FILE, Evidence, evidence_of
 from fulltilt.tasks.familiar import FAMILIAR_FILE, familiar_as_bytes
 from fulltilt.tasks.folds import HELD_OUT_FILE, HeldOutScores
 from fulltilt.tasks.job import Trained
+from fulltilt.tasks.rehearsal import Rehearsed
 from fulltilt.tasks.report.page import report_page
 from fulltilt.tasks.result import Result
 
 logger = logging.getLogger(__name__)
 
 
-def store_results(trained: Trained, division: Division, folds: HeldOutScores | None) -> dict[str, Result]:
+def store_results(
+    trained: Trained, division: Division, folds: HeldOutScores | None, rehearsed: Rehearsed | None
+) -> dict[str, Result]:
     """The one that says most about new data comes first. The test split is scored only here."""
     (run, model, loss), val, started = trained, division.held_out.get("val"), time.perf_counter()
-    if folds:
-        model = model.calibrated_by(folds.scores, folds.samples, loss)
+    if scored := folds or rehearsed:
+        model = model.calibrated_by(scored.scores, scored.samples, loss)
     elif val:
         model = model.calibrated(val, loss)
     found = {

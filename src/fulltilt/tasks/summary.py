@@ -14,7 +14,7 @@ _TIP = "with so few photos, --pretrained usually scores far higher"
 
 
 def summary(run: RunFolder, results: Sequence[Result], train: Samples, before: dict[str, float]) -> str:
-    """`before` has the seconds that were spent on the data, and on any folds, before this training."""
+    """`before` has the seconds that were spent on the data, and on any other models, apart from this training."""
     seconds, elapsed = defaultdict(float, run.settings["timing"]["seconds"]), run.settings["timing"]["elapsed"]
     spent = before | {
         "data": before["data"] + seconds["data"],

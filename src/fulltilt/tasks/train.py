@@ -85,20 +85,25 @@ def train_run(data: Any, options: Options, importing: Importing = nullcontext) -
         from fulltilt.engine.internals import without_loading_the_compiler
         from fulltilt.tasks.folds import cross_validate
         from fulltilt.tasks.job import train_model
+        from fulltilt.tasks.rehearsal import needs_rehearsal, rehearse
         from fulltilt.tasks.results import store_results
         from fulltilt.tasks.summary import summary
         from fulltilt.training.runtime import thread_count
-    start, deadline = start or _start(options, importing), options.minutes and started + 60 * options.minutes
+    start, may_rehearse = start or _start(options, importing), needs_rehearsal(division, options)
+    deadline = options.minutes and started + 60 * options.minutes / (1 + may_rehearse)
     with without_loading_the_compiler():
-        spent, folds = {"data": reading_seconds}, None
+        spent, folds, rehearsed = {"data": reading_seconds}, None, None
         if options.folds:
             folds_started, folds = time.perf_counter(), cross_validate(given.encoding, division, start, deadline)
             start.options = replace(options, out=folds.run, resume=True)
             spent["folds"] = time.perf_counter() - folds_started
         if not (trained := train_model(given.encoding, division, start, deadline)):
             return None
+        rehearsal_started = time.perf_counter()
+        if may_rehearse and (rehearsed := rehearse(trained, given.encoding, division, start)):
+            spent["calibration"] = time.perf_counter() - rehearsal_started
     with thread_count(options.threads):
-        results = store_results(trained, division, folds)
+        results = store_results(trained, division, folds, rehearsed)
     trained.run.update(timing=trained.run.settings["timing"] | {"elapsed": time.perf_counter() - started})
     return trained.run.path, summary(trained.run, list(results.values()), division.train, spent)
 
