@@ -18,7 +18,7 @@ from machine import describe_machine, print_row
 from networks import NETWORKS, Network
 
 import fulltilt as ft
-from fulltilt.training.reports.progress import ProgressReport
+from fulltilt.training.loop import Loop
 from fulltilt.training.workers.process_group import ProcessGroup
 
 STEPS_PER_TURN = 4  # the first is not timed, since it inherits the caches or, for the workers, a head start
@@ -32,12 +32,14 @@ def measure(network: Network, rounds: int) -> tuple[np.ndarray, Counter[str]]:
     alone = Contestant(network, "TrainStep")
     data = torch.randn(8 * batch, *sample), torch.randint(10, (8 * batch,))
     ends, found, sent, sent_by_step = [], [], Counter(), []
-    swap, model = ProcessGroup._swap, network.build()
+    swap, train, model = ProcessGroup._swap, Loop._train, network.build()
 
-    def on_step_end(*_):
+    def timed_step(loop, *arguments):
+        """A callback would not do: ours hear of quick steps in bunches, and a user's makes the gradients whole."""
+        train(loop, *arguments)
         ends.append(time.perf_counter())
         sent_by_step.append(sent.copy())
-        if len(ends) % STEPS_PER_TURN == 0:
+        if len(ends) % STEPS_PER_TURN == 0 and loop.training.rank == 0:
             found.append([np.diff(ends[-STEPS_PER_TURN:]).mean(), seconds_alone(1), seconds_alone(2)])
             torch.set_num_threads(1)
 
@@ -51,7 +53,7 @@ def measure(network: Network, rounds: int) -> tuple[np.ndarray, Counter[str]]:
         return swap(*arguments)
 
     with (
-        patch.object(ProgressReport, "on_step_end", on_step_end),
+        patch.object(Loop, "_train", timed_step),
         patch.object(ProcessGroup, "_swap", counted_swap),
         contextlib.redirect_stderr(io.StringIO()),
     ):

@@ -295,6 +295,9 @@ struct Parameter {
   float* values;
   float* gradient;
   float *momentum, *variance, *largest_variance, *steps;
+  // For a shard: the other workers' gradients, which are first added to this one, and where they fetch the result.
+  std::span<const float* const> other_gradients{};
+  float* shared_values = nullptr;
 };
 
 struct Kernels {

@@ -6,7 +6,7 @@
 namespace fulltilt::FULLTILT_ISA {
 namespace {
 
-constexpr Index kLine = 16;
+constexpr Index kLine = 16, kShardBlock = 16 * kLine;
 
 // Shares the parameters evenly among tasks, as if they lay end to end.
 class Shares {
@@ -38,6 +38,26 @@ template <class Update>
 void for_each_share(std::span<const Parameter> parameters, const Update& update) {
   const Shares shares(parameters);
   run_tasks(shares.count, [&](Index part) { shares.for_each(part, update); });
+}
+
+// A shard is added up, updated and passed on in blocks that stay in the cache, so that memory is crossed only once.
+template <class Update>
+void update_each_share(std::span<const Parameter> parameters, const Update& update) {
+  for_each_share(parameters, [&](const Parameter& p, const Range floats) {
+    if (!p.shared_values) return update(p, floats);
+    floats.for_each_block(kShardBlock, [&](const Range block) {
+      float* const total = p.gradient + block.begin;
+      for (const float* const other : p.other_gradients) {
+        for_each_vector(block.size(), [&](Index at, int lanes) FULLTILT_INLINE_LAMBDA {
+          store(total + at, load(total + at, lanes) + load(other + block.begin + at, lanes), lanes);
+        });
+      }
+      update(p, block);
+      for_each_vector(block.size(), [&](Index at, int lanes) FULLTILT_INLINE_LAMBDA {
+        store(p.shared_values + block.begin + at, load(p.values + block.begin + at, lanes), lanes);
+      });
+    });
+  });
 }
 
 // Adam's corrections for its averages' start at zero.
@@ -81,7 +101,7 @@ void adam(const Adam& settings, std::span<const Parameter> parameters) {
   for (const Parameter& parameter : parameters) *parameter.steps += 1;
   if (parameters.empty()) return;
   const Corrections usual(settings, *parameters[0].steps);  // nearly always, all have taken as many steps
-  for_each_share(parameters, [&](const Parameter p, const Range floats) {
+  update_each_share(parameters, [&](const Parameter p, const Range floats) {
     const Adam s = settings;
     const Corrections own = *p.steps == usual.steps ? usual : Corrections(s, *p.steps);
     const float step_size = own.step_size, unbias = own.unbias;
@@ -109,7 +129,7 @@ void adam(const Adam& settings, std::span<const Parameter> parameters) {
 }
 
 void sgd(const Sgd& settings, std::span<const Parameter> parameters) {
-  for_each_share(parameters, [&](const Parameter p, const Range floats) {
+  update_each_share(parameters, [&](const Parameter p, const Range floats) {
     const auto rate = static_cast<float>(settings.rate), decay = static_cast<float>(settings.weight_decay);
     const auto kept = static_cast<float>(settings.momentum), fresh = static_cast<float>(1 - settings.dampening);
     const float sign = settings.maximize ? -1 : 1;

@@ -13,6 +13,7 @@ namespace {
 // It holds only addresses, so it must be used at once.
 struct Parameters {
   std::vector<Parameter> all;
+  std::vector<std::vector<const float*>> other_gradients;
   nb::list weights;
   Index floats = 0;
 
@@ -34,6 +35,26 @@ struct Parameters {
     for (std::size_t at = 0; at < state.size(); ++at) fits = fits && take(state[at], *kept[at]);
     all.push_back(p), weights.append(tensor), floats += p.size;
     return fits;
+  }
+
+  // For each parameter: where its new values go, followed by the other workers' gradients.
+  void share(const nb::list& places) {
+    other_gradients.assign(all.size(), {});
+    for (std::size_t row = 0; row < all.size(); ++row) {
+      for (const nb::handle place : nb::borrow<nb::list>(places[row])) {
+        const auto view = view_of_weight(place);
+        if (!view || view->element != Element::float32 || !view->is_dense() || view->count() != all[row].size) {
+          throw nb::value_error("a shared place must be like its shard");
+        }
+        float* const address = reinterpret_cast<float*>(view->data);
+        if (all[row].shared_values) {
+          other_gradients[row].push_back(address);
+        } else {
+          all[row].shared_values = address;
+        }
+      }
+      all[row].other_gradients = other_gradients[row];
+    }
   }
 
   // A parameter that is listed twice steps twice.
@@ -123,7 +144,7 @@ double clip(const Kernels& kernels, const Parameters& parameters, double largest
 }  // namespace
 
 void bind_updates(nb::module_& m, nb::class_<Kernels>& kernels) {
-  nb::class_<Parameters>(m, "Parameters").def_ro("weights", &Parameters::weights);
+  nb::class_<Parameters>(m, "Parameters").def_ro("weights", &Parameters::weights).def("share", &Parameters::share);
   m.def("checked_parameters", checked);
   m.def("checked_group", checked_group);
   kernels.def("adam", adam).def("sgd", sgd).def("clip", clip);

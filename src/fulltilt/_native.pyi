@@ -116,6 +116,7 @@ def is_in_range(tensor: Tensor, least: float, limit: float, ignored: float, /) -
 class Parameters:
     @property
     def weights(self) -> list[Tensor]: ...
+    def share(self, places: list[list[Tensor]], /) -> None: ...
 
 def checked_group(
     weights: list[Tensor], states: dict[Tensor, Any], names: tuple[str | None, ...], /

@@ -55,6 +55,8 @@ def train(folder, name):
     x[50, 0, 0, 0] = 9
     loader = torch.utils.data.DataLoader(list(zip(x, y, strict=True)), 12)
     options = {"epochs": 3, "callbacks": [looks], "seed": 0, "device": "cpu", "checkpoint_every": 10}
+    if name == "sgd":  # class weights scale the gradients between their exchange and the update
+        options["loss"] = nn.CrossEntropyLoss(torch.tensor([1.0, 3.0, 0.5]))
     ft.fit(model, loader, optimizer=OPTIMIZERS[name], out=folder, **options)
     stored = state_file.decode(Path(folder, "checkpoints/step-000000020.safetensors").read_bytes())
     return model.state_dict(), looks.seen, stored["optimizers"]

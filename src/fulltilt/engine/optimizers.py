@@ -1,16 +1,24 @@
 """Which optimizers may have their step taken for them, on either device, and several that act as one."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fulltilt.engine import internals
 
-# Takes a weight, and a tensor in its memory order.
-PartOf = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 PartialUpdate = Callable[[], list[tuple[torch.Tensor, dict[str, torch.Tensor]]]]
+
+
+class OwnShard(Protocol):
+    """The part of the weights that one of several workers updates."""
+
+    def part_of(self, weight: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor` is in the weight's memory order. The part may be empty."""
+
+    def places_of(self, weight: torch.Tensor) -> list[torch.Tensor]:
+        """Where the part's new values go, followed by the other workers' gradients for it."""
 
 
 class Several:

@@ -15,7 +15,7 @@ from fulltilt.engine.accelerate import can_run_on_engine, on_engine
 from fulltilt.engine.gpu.layout import ChannelsLast
 from fulltilt.engine.gpu.recorder import recorder_for
 from fulltilt.engine.gpu.updates import FusedUpdate
-from fulltilt.engine.optimizers import PartialUpdate, PartOf, Several, clear_gradients, members_of, parameters_of
+from fulltilt.engine.optimizers import OwnShard, PartialUpdate, Several, clear_gradients, members_of, parameters_of
 from fulltilt.engine.precision import Precision
 from fulltilt.engine.saved_tensors import SavedTensors
 from fulltilt.errors import InputError
@@ -175,9 +175,9 @@ class SplitStep:
         self._update(self.optimizer)
         return True
 
-    def partial_update(self, part_of: PartOf) -> PartialUpdate | None:
+    def partial_update(self, shard: OwnShard) -> PartialUpdate | None:
         """In place of `update`, for a worker that updates a shard. None unless each value's update stands alone."""
-        return None if self._partial_update is None else self._partial_update(part_of)
+        return None if self._partial_update is None else self._partial_update(shard)
 
 
 class TrainStep:

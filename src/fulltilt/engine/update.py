@@ -12,7 +12,7 @@ from torch.optim import SGD, Optimizer
 
 from fulltilt import _native
 from fulltilt.engine import extension, internals
-from fulltilt.engine.optimizers import PartialUpdate, PartOf, is_plain
+from fulltilt.engine.optimizers import OwnShard, PartialUpdate, is_plain
 
 Settings = dict[str, Any]
 
@@ -34,8 +34,8 @@ def try_to_update(optimizer: Optimizer) -> bool:
     return True
 
 
-def partial_update(optimizers: list[Optimizer], part_of: PartOf) -> PartialUpdate | None:
-    """What updates only a part of each weight, and returns each weight with its state. None if the kernels cannot."""
+def partial_update(optimizers: list[Optimizer], shard: OwnShard) -> PartialUpdate | None:
+    """What adds up, updates and passes on the shard, and returns each weight with its state. None if kernels cannot."""
     work = [(each, _checked_groups(each)) for each in optimizers]
     if any(groups is None for _, groups in work):
         return None
@@ -47,12 +47,13 @@ def partial_update(optimizers: list[Optimizer], part_of: PartOf) -> PartialUpdat
                 weights: list[Any] = whole.weights
                 pairs = [(weight, optimizer.state.get(weight, {})) for weight in weights]
                 checked = _native.checked_parameters(
-                    [part_of(weight, weight.detach()) for weight in weights],
-                    [part_of(weight, weight.grad) for weight in weights],
-                    [[part_of(weight, state[name]) for weight, state in pairs] for name in names],
+                    [shard.part_of(weight, weight.detach()) for weight in weights],
+                    [shard.part_of(weight, weight.grad) for weight in weights],
+                    [[shard.part_of(weight, state[name]) for weight, state in pairs] for name in names],
                     [state[counter] for _, state in pairs if counter],
                 )
                 assert checked is not None
+                checked.share([shard.places_of(weight) for weight in weights])
                 _run(_kernel_of(optimizer), checked, group)
                 updated += [(weight, {name: state[name] for name in names}) for weight, state in pairs]
             internals.note_step(optimizer)

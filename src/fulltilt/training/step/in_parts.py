@@ -139,6 +139,8 @@ class InParts:
 
     def _scale_gradients(self, factor: Number) -> None:
         """For class weights, ignored labels or changing lengths, with which a batch's weight is not its size."""
+        if self._exchange is not None:
+            self._exchange.add_up()
         if gradients := [parameter.grad for parameter in self._replica.trainable() if parameter.grad is not None]:
             internals.foreach_multiply(gradients, factor)
 

@@ -42,7 +42,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def finish(self, figures: Sequence[float]) -> list[float]:
-        """Leaves the totals in `grad`. Returns the workers' totals of `figures`."""
+        """Leaves the totals in `grad`, at the latest by `add_up`. Returns the workers' totals of `figures`."""
 
     @abstractmethod
     def call_off(self, is_first: bool) -> None:
@@ -50,6 +50,9 @@ class Exchange(ABC):
 
     def update(self, step: SplitStep) -> bool:
         return step.update()
+
+    def add_up(self) -> None:  # noqa: B027
+        """Comes before the gradients are scaled, since an exchange may leave the adding to `update`."""
 
     def make_whole(self) -> None:  # noqa: B027
         """Every worker calls this before anything else reads the gradients or the optimizer's state."""

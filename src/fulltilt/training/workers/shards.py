@@ -53,19 +53,24 @@ class Shards:
             return [(p, copies[writer, p.offset : p.offset + p.length * kind.itemsize].view(kind)) for p, kind in typed]
 
         rank, others = group.rank, [each for each in range(group.size) if each != group.rank]
-        self._group, self._own = group, {piece.parameter: piece for piece in pieces_of(rank)}
+        self._group, self._own = group, {id(parameters[piece.parameter]): piece for piece in pieces_of(rank)}
         self._outgoing = [place for other in others for place in places(other, rank)]
         self._incoming = [place for other in others for place in places(rank, other)]
         self._own_results = places(rank, rank)
         self._other_results = [place for other in others for place in places(other, other)]
+        self._places: dict[int, list[Tensor]] = {id(each): [] for each in parameters}
+        for piece, place in self._own_results + self._incoming:
+            self._places[id(parameters[piece.parameter])].append(place)
 
-    def own_part(self, index: int, tensor: Tensor) -> Tensor:
-        """Of a parameter, or of a tensor in its memory order. It may be empty."""
-        return self._own.get(index, _Piece(index, 0, 0, 0)).of(tensor)
+    def part_of(self, weight: Tensor, tensor: Tensor) -> Tensor:
+        return self._own.get(id(weight), _Piece(0, 0, 0, 0)).of(tensor)
+
+    def places_of(self, weight: Tensor) -> list[Tensor]:
+        return self._places[id(weight)]
 
     @torch.no_grad()
     def send(self, gradients: Tensors) -> None:
-        """A message between the workers must follow, and then `add_up`."""
+        """A message between the workers must follow, and then `add_up` or a partial update."""
         for piece, place in self._outgoing:
             if gradients[piece.parameter] is None:
                 place.zero_()
@@ -83,6 +88,11 @@ class Shards:
         """Gives each worker the others' shards. A message must have passed since the last call."""
         if pairs := _pairs(self._own_results, tensors):
             foreach_copy(pairs[1], pairs[0])
+        self.fetch(tensors)
+
+    @torch.no_grad()
+    def fetch(self, tensors: Tensors) -> None:
+        """The second half of `all_gather`, for shards that an update has already put in their places."""
         self._group.barrier()
         if pairs := _pairs(self._other_results, tensors):
             foreach_copy(*pairs)
