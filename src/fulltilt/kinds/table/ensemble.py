@@ -13,7 +13,7 @@ from fulltilt.kinds.networks import FromData
 
 _MEMBERS = 16
 _WIDTH = 96
-_SLOW_PACE = 0.04
+_SLOW_PACE = 0.15
 _BINS = 32
 _EMBEDDED_SIZE = 256  # about how many values a row becomes, which bounds the members' cost
 _NARROWEST_BIN = 1e-5  # in deviations; a narrower one lies between equal values

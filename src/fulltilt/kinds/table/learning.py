@@ -41,7 +41,7 @@ class TableLearning(Learning):
             return {}
         found: dict[str, Any] = {
             "task": encoding.origin.label_format.task,
-            "dropout": 0.05 * (len(train) >= _MANY_ROWS),
+            "dropout": 0.1 if _is_soon_overfitted(encoding, len(train)) else 0.05 * (len(train) >= _MANY_ROWS),
         }
         for feature, sort, slots, places in encoding.blocks:
             if sort in ("index", "tokens"):
@@ -82,7 +82,7 @@ class TableLearning(Learning):
             return _OTHER_WORK.recipe(
                 (width,), rows, rate=3e-3, augmentation=jitter if rows <= _MOST_ROWS_TO_JITTER else None
             )
-        recipe = _for_members(rows, len(encoding.places_of("numbers", "one-hot", "bag")), jitter, balance=balance)
+        recipe = _for_members(encoding, rows, jitter, balance=balance)
         if len(encoding.places_of("tokens")):  # whose steps are dear, and which is soon learned
             return replace(recipe, epochs=min(recipe.epochs, math.ceil(_STEPS_WITH_TEXT * recipe.batch_size / rows)))
         return recipe
@@ -91,20 +91,27 @@ class TableLearning(Learning):
 LEARNING = TableLearning()
 
 
-def _for_members(rows: int, numbers: int, jitter: Jitter, *, balance: bool) -> Recipe:
-    """Few rows or many columns need a brake, while other tables are fitted closely, as trees fit them."""
+def _is_soon_overfitted(encoding: TableEncoding, rows: int) -> bool:
+    """Classes are learned by heart sooner than numbers. A smaller table has other brakes, and few steps as it is."""
+    return _FEW_ROWS <= rows < _MANY_ROWS and encoding.origin.label_format.task != "regression"
+
+
+def _for_members(encoding: TableEncoding, rows: int, jitter: Jitter, *, balance: bool) -> Recipe:
+    """Few rows or many columns need a brake, while large tables are fitted closely, as trees fit them."""
+    numbers = len(encoding.places_of("numbers", "one-hot", "bag"))
     is_small, is_wide = rows < _FEW_ROWS, numbers > MOST_EMBEDDED
+    is_close = rows >= _MANY_ROWS and not len(encoding.places_of("tokens"))
     batch_size = 32 if is_small and is_wide else 128 if rows < 2000 else 192 if rows < _MANY_ROWS else 256
-    most_epochs = 30 if is_small and is_wide else 40
+    most_epochs = 20 if _is_soon_overfitted(encoding, rows) else 30 if is_small and is_wide else 40
     epochs = min(most_epochs, max(1, round(min(4.5e5, 2e9 / max(1, numbers)) / rows)))
     if balance:  # given longer, it learns the rare rows by heart, and their weights stop mattering
         most_epochs = epochs = min(epochs, max(round(epochs / 20), math.ceil(_STEPS_WITH_BALANCE * batch_size / rows)))
     return Recipe(
-        rate=1e-3 if is_wide else 1e-2,
+        rate=1e-3 if is_wide else 2e-2 if is_close else 1e-2,
         epochs=epochs,
         most_epochs=most_epochs,
         batch_size=batch_size,
-        weight_decay=0.05 if is_wide or rows >= _MANY_ROWS else 1.0 if is_small else 0.1,
+        weight_decay=0.05 if is_wide else 0.02 if is_close else 1.0 if is_small else 0.1,
         betas=(0.9, 0.95),
         schedule="warm_up_then_linear",
         augmentation=jitter if is_small and numbers and not balance else None,

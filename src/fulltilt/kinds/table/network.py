@@ -12,7 +12,8 @@ from fulltilt.kinds.table.ensemble import Members, linear_per_member
 
 MOST_EMBEDDED = 256  # values that a row's numbers become, which bounds the members' cost
 _MEMBERS, _WIDTH = 12, 96
-_BINS, _BINS_WHEN_WIDE, _MOST_CURVES = 40, 4, 4
+_BINS, _BINS_WHEN_WIDE, _MOST_CURVES = 64, 4, 4
+_ROUGHNESS = 0.1
 _NARROWEST_BIN = 1e-5  # in deviations; a narrower one lies between equal values
 _LINEAR_RANGE = 20  # in deviations
 _CATEGORY_SIZE, _TEXT_SIZE = 8, 64
@@ -99,9 +100,10 @@ class _Numbers(_Embedding):
         bins, curves = (_BINS_WHEN_WIDE, 1) if is_wide else (_BINS, own * _MEMBERS)
         self.places, self.spreads = nn.Buffer(torch.tensor(places)), nn.Buffer(torch.ones(count, 1, 1))
         self.centres, self.inverse_widths = (nn.Buffer(torch.zeros(count, 1, bins)) for _ in range(2))
-        # A curve starts as a mix of the value and its rank, and a gap as the mean.
+        # A curve starts as a rough mix of the value and its rank, and a gap as the mean.
         self.slopes = nn.Parameter(torch.ones(count, 1, 1) if is_wide else 0.4 * torch.randn(count, 1, curves))
-        self.rises = nn.Parameter(torch.randn(count, 1, curves).repeat(1, bins, 1) * (0 if is_wide else 1 / bins))
+        rises = torch.randn(count, 1, curves) / bins + _ROUGHNESS * torch.randn(count, bins, curves)
+        self.rises = nn.Parameter(torch.zeros_like(rises) if is_wide else rises)
         self.gaps = nn.Parameter(torch.zeros(count, 1, curves))
         self.projection = nn.Linear(count, MOST_EMBEDDED) if is_wide else None
 
