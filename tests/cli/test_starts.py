@@ -132,7 +132,8 @@ def test_minutes_shortens_the_schedule_and_a_resumed_run_keeps_its_length(cli, s
     command = "train", stripes, "--minutes", 0.5, "--out", "run"
     assert cli(*command).status == 0
     stored = settings("run")
-    assert 60 < stored["steps_done"] == stored["training"]["steps"] < 30 / 0.25
+    # A second model, which calibrates so small a data set, gets half of the time.
+    assert 30 < stored["steps_done"] == stored["training"]["steps"] < 15 / 0.25
     assert (stored["status"], stored["stop_reason"]) == ("finished", None)
     assert float(Path("run/metrics.csv").read_text().splitlines()[-1].split(",")[2]) < stored["recipe"]["rate"] / 50
     shutil.copytree("run", "copy")

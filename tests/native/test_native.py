@@ -56,6 +56,7 @@ def test_neon_under_emulation(tmp_path):
     assert run("qemu-aarch64", program, 100) == ["neon"]
 
 
+@pytest.mark.release
 @pytest.mark.skipif(not ON_X86, reason="the limits are for 8 lanes")
 @needs("cmake", "make", "g++")
 def test_the_division_of_work_on_many_cores_and_unequal_ones(tmp_path):
