@@ -22,6 +22,8 @@ settings.load_profile("seeded")
 os.environ["FULLTILT_STRICT"] = "1"
 # The methods that a Zen 3's timings choose, so that the tests take the same paths on every machine and in every run.
 os.environ["FULLTILT_TIMINGS"] = str(Path(__file__).parent / "support" / "timings.json")
+# The tests get a cache of their own, which must not hide the pretrained weights.
+os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")))
 
 # A script's background jobs start with Ctrl-C ignored, and the tests that press it would then fail.
 signal.signal(signal.SIGINT, signal.default_int_handler)

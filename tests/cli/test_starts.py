@@ -129,11 +129,11 @@ def test_minutes_shortens_the_schedule_and_a_resumed_run_keeps_its_length(cli, s
 
     monkeypatch.setattr("fulltilt.tasks.train.time", type("Time", (), {"perf_counter": now}))
     monkeypatch.setattr(time_budget, "time", type("Time", (), {"perf_counter": now}))
-    command = "train", stripes, "--minutes", 0.5, "--out", "run"
+    command = "train", stripes, "--minutes", 1, "--out", "run"
     assert cli(*command).status == 0
     stored = settings("run")
     # A second model, which calibrates so small a data set, gets half of the time.
-    assert 30 < stored["steps_done"] == stored["training"]["steps"] < 15 / 0.25
+    assert 60 < stored["steps_done"] == stored["training"]["steps"] < 30 / 0.25
     assert (stored["status"], stored["stop_reason"]) == ("finished", None)
     assert float(Path("run/metrics.csv").read_text().splitlines()[-1].split(",")[2]) < stored["recipe"]["rate"] / 50
     shutil.copytree("run", "copy")
