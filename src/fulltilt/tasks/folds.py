@@ -85,13 +85,8 @@ def cross_validate(encoding: Encoding, division: Division, start: Start, deadlin
                 logger.info(f"Fold {number} of {len(folds)}: {fold.describe()}")
                 now, share = time.perf_counter(), 1 / (len(folds) - number + 2)
                 own = Start.of(replace(options, out=folder, resume=True), whole=train)
-                with only_errors():  # the last training gives all the notices
-                    trained = train_model(
-                        encoding, replace(fold, held_out={}), own, deadline and now + share * (deadline - now)
-                    )
-                assert trained is not None
-                with thread_count(options.threads):
-                    found = objective.adopted(trained.model.scores(held), trained.model.task.objective)
+                fold_deadline = deadline and now + share * (deadline - now)
+                found = score_fold(encoding, fold, own, fold_deadline, objective)
                 write_whole(file, safetensors.torch.save({"scores": found.contiguous()}))
             shutil.rmtree(folder, ignore_errors=True)
             fold_of[is_held := np.isin(train.rows, held.rows)] = number - 1
@@ -108,6 +103,17 @@ def cross_validate(encoding: Encoding, division: Division, start: Start, deadlin
         torch.from_numpy(scores[is_scored]),
         folds[-1].caveat("val"),
     )
+
+
+def score_fold(
+    encoding: Encoding, fold: Division, start: Start, deadline: float | None, objective: Objective
+) -> Tensor:
+    """Trains a model on the fold, and gives its scores for the validation samples as `objective` would have them."""
+    with only_errors():  # the stored model's training gives all the notices
+        trained = train_model(encoding, replace(fold, held_out={}), start, deadline)
+    assert trained is not None
+    with thread_count(start.options.threads):
+        return objective.adopted(trained.model.scores(fold.held_out["val"]), trained.model.task.objective)
 
 
 @contextmanager

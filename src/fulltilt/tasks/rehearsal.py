@@ -13,10 +13,10 @@ from fulltilt.data.samples import Samples
 from fulltilt.data.splits import FEWEST_TO_HOLD_OUT, FEWEST_TO_SPARE, Division, Splitting, divide
 from fulltilt.kinds.encoding import Encoding
 from fulltilt.progress import only_errors
-from fulltilt.tasks.job import Trained, train_model
+from fulltilt.tasks.folds import score_fold
+from fulltilt.tasks.job import Trained
 from fulltilt.tasks.options import Options
 from fulltilt.tasks.starts import Start
-from fulltilt.training.runtime import thread_count
 
 logger = logging.getLogger(__name__)
 
@@ -42,11 +42,7 @@ def rehearse(trained: Trained, encoding: Encoding, division: Division, start: St
     if not (held := part.held_out.get("val")):
         return None
     logger.info(f"Calibrating: a second model is trained without {len(held)} of the samples, and scored on those.")
-    with tempfile.TemporaryDirectory() as scratch, only_errors():
+    with tempfile.TemporaryDirectory() as scratch:
         own, alone = copy(start), replace(options, out=Path(scratch, "run"), resume=False, workers=1, strategy="sync")
         own.options, own.whole = replace(alone, epochs=None, steps=settings["steps_done"]), division.train
-        second = train_model(encoding, replace(part, held_out={}), own, None)
-    assert second is not None
-    with thread_count(options.threads):
-        scores = trained.model.task.objective.adopted(second.model.scores(held), second.model.task.objective)
-    return Rehearsed(scores, held)
+        return Rehearsed(score_fold(encoding, part, own, None, trained.model.task.objective), held)
