@@ -66,7 +66,7 @@ def main() -> None:
         ours, theirs, seconds = zip(*on_photos(options, Path(scratch)), strict=True)
     for name, scores in [("fulltilt", ours), ("scikit-learn", theirs)]:
         print(f"{name:<12}  {statistics.mean(scores):.4f}  ({', '.join(f'{score:.4f}' for score in scores)})")
-    print(f"The longest command took {max(seconds):.0f} s.")
+    print(f"The longest command took {max(seconds):.1f} s.")
 
 
 if __name__ == "__main__":

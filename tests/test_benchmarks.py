@@ -89,7 +89,7 @@ def run(python, stripes, write_idx, tmp_path, monkeypatch):
             "-c", f"{SHRINKING}import {name} as benchmark\n{changes}exit(benchmark.main())", *arguments.split()
         )
         assert done.status == 0, done.err
-        assert re.search(r"\d[.,]\d", "".join(done.out.strip().splitlines()[-2:])), done.out
+        assert re.search(r"\d[.,]\d", done.out.strip().splitlines()[-1]), done.out
 
     return run
 
